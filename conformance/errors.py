@@ -1,0 +1,17 @@
+"""The errors that a user is meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SetupError(Exception):
+    """Bad input or a missing prerequisite. Shown as one short message, with exit status 4."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
+    """The error for a name that is not one of `known`, with the nearest match if there is one."""
+    names = sorted(set(known))
+    near = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 15 else ""
+    return SetupError(f"unknown {what} {name!r}.{guess}{choices}")

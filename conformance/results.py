@@ -1,0 +1,130 @@
+"""The model of `results.json`: all that the gate and the reports know about a run."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+import msgspec
+
+from conformance.declarations import Declarations
+
+FORMAT = 1
+
+Status = Literal["crash", "timeout", "fail", "flaky", "deviation", "pass", "unsupported", "skipped"]
+Level = Literal["smoke", "standard", "exhaustive"]
+Execution = Literal["native", "fallback", "unknown"]
+Kind = Literal[
+    "value",
+    "dtype",
+    "shape",
+    "placement",
+    "missing error",
+    "unexpected error",
+    "input changed",
+    "write out of bounds",
+    "state changed",
+    "not repeatable",
+    "assertion",
+]
+
+STATUSES: tuple[Status, ...] = get_args(Status)  # Worst first.
+FAILING: tuple[Status, ...] = ("crash", "timeout", "fail", "flaky")
+LEVELS: tuple[Level, ...] = get_args(Level)  # Each includes those before it.
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=STATUSES.index)
+
+
+class Element(msgspec.Struct, array_like=True):
+    """One element of a result. Values are text, since JSON has no NaN and no 64-bit integers."""
+
+    position: list[int]
+    actual: str
+    low: str  # The acceptable range. `low == high` where one value is right.
+    high: str
+    wrong: bool
+
+
+class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The first failure of a case, shrunk where it could be."""
+
+    kind: Kind | None = None  # None for a crash or a timeout.
+    call: str = ""  # As Python source: "torch.bincount(input, minlength=3)".
+    arguments: dict[str, str] = {}  # Each tensor in the call: "int64[3] = [1, 2, 2]".
+    detail: str = ""
+    diagnosis: str = ""  # "passes when contiguous; fails when `input` is strided"
+    dtype: str = ""  # Of the elements.
+    elements: list[Element] = []  # A stretch of the result that holds the first wrong element.
+    signal: str = ""  # This and the next two describe a dead or hung worker.
+    stack: str = ""
+    stderr: str = ""
+
+
+class Case(msgspec.Struct, kw_only=True):
+    """What happened to one pytest item, whatever the baseline expected."""
+
+    id: str
+    suite: str
+    op: str
+    status: Status
+    checks: int = 0  # Device calls that were judged.
+    message: str = ""  # One line: what went wrong, or why it was skipped or unsupported.
+    repro: str | None = None  # Relative to the report folder.
+    level: Level = "smoke"  # The lowest level that runs this case.
+    params: dict[str, str] = {}  # Cast cases have `source` and `target`, most others `dtype`.
+    seconds: float = 0.0
+    execution: Execution = "unknown"
+    failure: Failure | None = None
+    kinds: list[Kind] = []  # Every kind of mismatch that was seen, sorted.
+    variations: list[str] = []  # The smallest failing ones, sorted: "plain", "input=strided".
+    generated: bool = False  # A property case: Hypothesis draws its inputs.
+    counterexample: str = ""  # A failing property case's arguments, to replay whatever the seed.
+    excuse: str = ""  # Why `unsupported` passes the gate. Empty if nothing excuses it.
+    unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
+    declared: dict[str, bool] = {}  # Declarations that spoke of this case, and whether each held.
+    observed: dict[str, str] = {}  # What the device did where PyTorch leaves it free, by topic.
+
+
+class DeviceInfo(msgspec.Struct, kw_only=True):
+    """What ran the cases."""
+
+    name: str
+    emulated: bool
+    why: str = ""  # Why it is real or emulated.
+    chip: str = ""
+    cards: int = 1
+    versions: dict[str, str] = {}  # Of torch, the vendor's package and the driver.
+    features: list[str] = []
+    faults: list[str] = []  # Switched on in an emulator.
+    declarations: Declarations = Declarations()
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """How the cases were chosen, and whether all of them ran."""
+
+    harness: str = ""  # Its version.
+    started: str = ""  # ISO 8601, UTC.
+    seconds: float = 0.0
+    level: Level = "standard"
+    seed: int = 0
+    suites: list[str] = []  # Installed suites that were asked for. Empty when paths were given.
+    filters: list[str] = []  # Whatever else narrowed the run: "-k cast", "--op=histc", a path.
+    shard: tuple[int, int] | None = None  # I of N.
+    selected: int = 0  # How many cases were to run.
+    incomplete: str = ""  # Why the run did not finish. Empty if it did.
+    rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
+
+
+class Results(msgspec.Struct, kw_only=True):
+    """One run, or the merged shards of one."""
+
+    format: int = FORMAT
+    device: DeviceInfo
+    run: Run = msgspec.field(default_factory=Run)
+    cases: list[Case]
+    summary: dict[Status, int] = {}  # Always counted from `cases`.
+
+    def __post_init__(self) -> None:
+        self.summary = dict.fromkeys(STATUSES, 0)
+        for case in self.cases:
+            self.summary[case.status] += 1

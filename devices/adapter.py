@@ -1,0 +1,87 @@
+"""The one interface behind which every device stands."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from conformance.declarations import Declarations
+from conformance.results import Execution
+
+Feature = Literal[
+    "eager",  # Tensors live on the device. Without it the adapter is a graph adapter.
+    "own_memory",  # Its tensors are not CPU tensors, so mixing the two is an error.
+    "current_card",  # torch.<type>.current_device, set_device and device
+    "method",  # Tensor.<type>() and Module.<type>()
+    "synchronize",  # torch.<type>.synchronize
+    "rng_state",  # torch.<type>.manual_seed, get_rng_state and set_rng_state
+    "generators",  # torch.Generator(device)
+    "streams",  # torch.<type>.Stream, stream and current_stream
+    "events",  # torch.<type>.Event
+    "pinned_memory",
+    "non_blocking",  # Copies with non_blocking=True, both ways.
+]
+
+
+@dataclass
+class Watch:
+    """Where a call ran. Filled in when `Adapter.watch` exits."""
+
+    execution: Execution = "unknown"
+
+
+@dataclass(kw_only=True)
+class Adapter:
+    """Says what a device is, what it supports, how it deviates, and how to run a call on it."""
+
+    name: str  # As `--device` takes it.
+    type: str  # The torch device type of its tensors. "cpu" for a graph adapter.
+    index: int = 0  # The card under test.
+    cards: int = 1
+    emulated: bool = False
+    why: str = ""  # Why it is real or emulated.
+    chip: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    features: frozenset[Feature] = frozenset({"eager", "own_memory"})
+    declarations: Declarations = field(default_factory=Declarations)
+    faults: tuple[str, ...] = ()
+    # Python that readies the device in a repro script, after `import torch`. A graph adapter's
+    # also defines `run`, to do what its method of that name does.
+    setup_source: str = ""
+
+    @property
+    def module(self) -> Any:
+        """`torch.npu` or its like, or None."""
+        return getattr(torch, self.type, None)
+
+    def card(self, index: int) -> str:
+        """How torch spells one card."""
+        return "cpu" if self.type == "cpu" else f"{self.type}:{index}"
+
+    def run(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+        """For graph adapters: compile `function` and run it, with CPU tensors in and out."""
+        raise NotImplementedError(f"{self.name} is an eager device, and compiles no graphs")
+
+    def synchronize(self) -> None:
+        """Wait for queued work, and raise any error that it left."""
+        if "synchronize" in self.features:
+            self.module.synchronize()
+
+    def is_healthy(self) -> bool:
+        """Whether the device still works. A device-side assert can poison it for good."""
+        try:
+            self.synchronize()
+            return torch.tensor([1.0]).to(self.card(self.index)).cpu().tolist() == [1.0]
+        except Exception:
+            return False
+
+    def free_memory(self) -> int | None:
+        """Bytes free on the card under test, or None if that cannot be known."""
+        return None
+
+    @contextmanager
+    def watch(self, aten_op: str) -> Iterator[Watch]:
+        """Tell whether the call inside, of "histc" or "searchsorted.Tensor", say, ran natively."""
+        yield Watch()
