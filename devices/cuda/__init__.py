@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: real through a CUDA build of torch, or emulated."""

@@ -1,0 +1,1 @@
+"""Graphcore IPUs, emulated as a graph device."""

@@ -1,0 +1,1 @@
+"""Huawei Ascend NPUs: real through torch_npu, or emulated."""

@@ -1,0 +1,22 @@
+"""How CUDA is known to differ from the CPU. The real adapter and the emulator share it."""
+
+from typing import get_args
+
+from conformance.declarations import Declarations, Deviation, Float8Name, Unsupported
+
+DECLARATIONS = Declarations(
+    float8=get_args(Float8Name),
+    unsupported=(
+        Unsupported(
+            ops=("histc",),
+            dtypes=("float16", "bfloat16"),
+            reason="CUDA has no histc kernel for 16-bit floats",
+        ),
+    ),
+    deviations=(
+        Deviation(
+            name="histc-out-takes-any-dtype",
+            reason="CUDA copies the counts into `out`, where the CPU demands the input's dtype",
+        ),
+    ),
+)

@@ -1,0 +1,31 @@
+"""A real GPU, through a CUDA build of torch."""
+
+import ctypes
+import sys
+
+import torch
+
+from conformance.devices import probe
+from conformance.devices.adapter import Adapter
+from conformance.devices.cuda.declarations import DECLARATIONS
+from conformance.devices.eager import EagerAdapter, open_backend
+
+
+def find_stack() -> tuple[bool, str]:
+    if torch.version.hip:
+        return True, f"torch is built for ROCm {torch.version.hip}"
+    if not torch.version.cuda:
+        return False, "this torch is built without CUDA"
+    # The default wheel on Linux is a CUDA build, so the build alone shows no intent to use a GPU.
+    driver = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    if probe.attempt(lambda: ctypes.CDLL(driver)) is None:
+        return False, "there is no NVIDIA driver"
+    return True, f"torch is built for CUDA {torch.version.cuda}, and the driver is installed"
+
+
+def open_real(index: int) -> Adapter:
+    adapter = open_backend(EagerAdapter, "cuda", index)
+    adapter.declarations = DECLARATIONS
+    toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    adapter.versions |= {name: str(version) for name, version in toolkits.items() if version}
+    return adapter

@@ -1,0 +1,50 @@
+"""Opens an emulated chip, for a test run or for a repro script."""
+
+import os
+from collections.abc import Sequence
+from typing import get_args
+
+from conformance.devices import faults as known_faults
+from conformance.devices import probe
+from conformance.devices.adapter import Adapter, Feature
+from conformance.devices.eager import EagerAdapter
+from conformance.devices.emulation import cards, runtime
+from conformance.devices.emulation.chips import Chip
+
+FEATURES = frozenset[Feature](get_args(Feature)) - {"generators", "pinned_memory"}
+
+
+def install(chip: Chip, faults: Sequence[str]) -> None:
+    """Install a chip with exactly these faults, and no others."""
+    chosen = known_faults.choose(faults, chip.name)
+    runtime.install(chip)
+    known_faults.switch_on(chosen)
+
+
+def install_for_repro(chip: Chip, faults: Sequence[str]) -> None:
+    """Like `install`, but CONFORMANCE_FAULTS, when set, replaces the faults."""
+    listed = os.environ.get("CONFORMANCE_FAULTS", ",".join(faults))
+    install(chip, [name.strip() for name in listed.split(",") if name.strip()])
+
+
+def open_emulated(chip: Chip, index: int, faults: Sequence[str]) -> Adapter:
+    probe.require_card(chip.name, index, cards.COUNT)
+    install(chip, faults)
+    adapter = EagerAdapter(
+        name=chip.name,
+        type=chip.type,
+        index=index,
+        cards=cards.COUNT,
+        emulated=True,
+        chip=chip.model,
+        versions=probe.versions("numpy", "ml_dtypes"),
+        features=FEATURES,
+        declarations=chip.declarations,
+        faults=tuple(faults),
+        setup_source=(
+            f"from conformance.devices.{chip.name} import emulator\n"
+            f"emulator.install(faults={list(faults)!r})"
+        ),
+    )
+    adapter.select_card()
+    return adapter

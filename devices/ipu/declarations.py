@@ -1,0 +1,32 @@
+"""What PopTorch does and does not do."""
+
+from typing import get_args
+
+from conformance.declarations import Declarations, Deviation, Float8Name, Unsupported
+
+DECLARATIONS = Declarations(
+    unsupported=(
+        Unsupported(ops=("histc", "searchsorted"), reason="PopTorch has no handler for this op"),
+        Unsupported(
+            dtypes=(
+                *("bfloat16", "complex32", "complex64", "complex128"),
+                *("uint16", "uint32", "uint64", *get_args(Float8Name)),
+            ),
+            reason="PopTorch cannot move this dtype to or from an IPU",
+        ),
+    ),
+    deviations=(
+        Deviation(
+            name="narrows-64-bit-types",
+            reason="an IPU has no 64-bit types: PopTorch uses int32 and float32 instead",
+        ),
+        Deviation(
+            name="bincount-length-is-minlength",
+            reason="shapes are fixed at compilation, so the length cannot follow the data",
+        ),
+        Deviation(
+            name="bincount-keeps-weights-dtype",
+            reason="PopTorch scatters the weights into a tensor of their own dtype",
+        ),
+    ),
+)

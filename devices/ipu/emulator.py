@@ -1,0 +1,88 @@
+"""An emulated IPU: it runs a whole function, with CPU tensors in and out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from conformance.devices import faults as known_faults
+from conformance.devices import probe, torch_private
+from conformance.devices.adapter import Adapter, Watch
+from conformance.devices.emulation.chips import Chip
+from conformance.devices.emulation.fallback import map_tensors, name_of, tensors_in
+from conformance.devices.ipu import kernels
+from conformance.devices.ipu.declarations import DECLARATIONS
+
+CHIP = Chip(name="ipu", type="ipu", model="emulated Graphcore IPU", declarations=DECLARATIONS)
+
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "_to_copy": kernels.cast,
+    "copy_": kernels.copy,
+    "bincount": kernels.bincount,
+    "bucketize": kernels.bucketize,
+}
+
+
+def run(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+    """Run `function` as an IPU would run its graph."""
+    CHIP.require("to", *(tensor.dtype for tensor in tensors))
+    inputs = [kernels.cast(tensor) for tensor in tensors]
+    with torch.no_grad(), torch_private.Intercept(_run_op):
+        outputs = function(*inputs)
+    return map_tensors(kernels.cast, outputs)
+
+
+def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
+    dtypes = [tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])]
+    CHIP.require(name_of(op), *dtypes, *filter(None, [kwargs.get("dtype")]))
+    if kernel := _KERNELS.get(str(op).split(".")[1]):
+        return kernel(*args, **kwargs)
+    if _depends_on_data(op, args):
+        raise RuntimeError(f"{op} cannot be compiled: an IPU needs static shapes and values")
+    return map_tensors(_narrow, op(*args, **kwargs))
+
+
+def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:
+    if name_of(op) == "index":
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+def _narrow(tensor: torch.Tensor) -> torch.Tensor:
+    return kernels.cast(tensor) if tensor.dtype in kernels.NARROWED else tensor
+
+
+class IpuAdapter(Adapter):
+    def run(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+        return run(function, *tensors)
+
+    def free_memory(self) -> int | None:
+        return probe.free_host_memory()
+
+    @contextmanager
+    def watch(self, aten_op: str) -> Iterator[Watch]:
+        name = aten_op.partition(".")[0]
+        if any(name in gap.ops for gap in DECLARATIONS.unsupported):
+            yield Watch()
+        else:
+            yield Watch("native" if name in _KERNELS else "fallback")
+
+
+def check_available() -> None:
+    """It is no torch device, so any supported torch can run it."""
+
+
+def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
+    probe.require_card("ipu", index, 1)
+    known_faults.choose(faults, "ipu")
+    return IpuAdapter(
+        name="ipu",
+        type="cpu",
+        emulated=True,
+        chip=CHIP.model,
+        versions=probe.versions("numpy", "ml_dtypes"),
+        features=frozenset(),
+        declarations=DECLARATIONS,
+        setup_source="from conformance.devices.ipu.emulator import run",
+    )

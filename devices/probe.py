@@ -1,0 +1,101 @@
+"""Finds out what a torch backend has, by trying it."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conformance.devices.adapter import Feature
+from conformance.errors import SetupError
+
+
+def attempt(action: Callable[[], Any]) -> Any:
+    """What `action` returns, or None if it raises. A young backend may raise anything."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return action()
+    except Exception:
+        return None
+
+
+def first_line(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return f"{type(error).__name__}: {line[:200]}"
+
+
+def versions(*modules: str) -> dict[str, str]:
+    """The versions of torch and of those of these modules that state one."""
+    found = {
+        name: getattr(importlib.import_module(name), "__version__", None)
+        for name in ("torch", *modules)
+    }
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def count_cards(device_type: str) -> int:
+    """One, unless the backend says otherwise: some accept any index and ignore it."""
+    count = attempt(lambda: int(getattr(torch, device_type).device_count()))
+    return 1 if count is None else int(count)
+
+
+def require_card(name: str, index: int, cards: int) -> None:
+    if cards == 0:
+        raise SetupError(
+            f"the {name} software is installed, but finds no card. "
+            "Check the driver, and which cards are visible to this process."
+        )
+    if index >= cards:
+        choice = "0" if cards == 1 else f"0 to {cards - 1}"
+        raise SetupError(f"{name} has no card {index}: it has {cards}. Use index {choice}.")
+
+
+def features(device_type: str, card: str) -> frozenset[Feature]:
+    """What is there to be tested. Whether it works rightly is for the suites to say."""
+    module: Any = getattr(torch, device_type, None)
+
+    def offers(*names: str) -> bool:
+        return all(hasattr(module, name) for name in names)
+
+    def one() -> torch.Tensor:
+        return torch.tensor([1.0])
+
+    def is_accelerator() -> bool:
+        accelerator = torch.accelerator.current_accelerator()
+        return accelerator is not None and accelerator.type == device_type
+
+    probes: dict[Feature, Callable[[], object]] = {
+        "current_card": lambda: offers("set_device", "device") and module.current_device() >= 0,
+        "method": lambda: hasattr(torch.nn.Module, device_type) and getattr(one(), device_type)(),
+        "synchronize": lambda: module.synchronize() or True,
+        "rng_state": lambda: offers("manual_seed", "set_rng_state") and module.get_rng_state(),
+        "generators": lambda: torch.Generator(card),
+        "streams": lambda: offers("stream", "current_stream") and module.Stream(),
+        "events": lambda: module.Event(),
+        "pinned_memory": lambda: is_accelerator() and one().pin_memory(),
+        "non_blocking": lambda: one().to(card, non_blocking=True).to("cpu", non_blocking=True),
+    }
+    outcomes = {feature: attempt(action) for feature, action in probes.items()}
+    found = [feature for feature, got in outcomes.items() if got is not None and got is not False]
+    return frozenset(["eager", "own_memory", *found])
+
+
+def free_host_memory() -> int | None:
+    """Bytes that this process could still get, within its container's limit if it has one."""
+
+    def available() -> int:
+        return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+
+    def unused_pages() -> int:
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def below_limit() -> int:
+        group = Path("/sys/fs/cgroup")
+        return int((group / "memory.max").read_text()) - int((group / "memory.current").read_text())
+
+    known = [attempt(available) or attempt(unused_pages), attempt(below_limit)]
+    return min((amount for amount in known if amount is not None), default=None)

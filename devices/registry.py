@@ -1,0 +1,180 @@
+"""Finds the adapter for a `--device` argument."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from operator import attrgetter
+from typing import Any, Literal
+
+import torch
+
+from conformance.devices import probe, torch_private
+from conformance.devices.adapter import Adapter
+from conformance.devices.eager import EagerAdapter, open_backend
+from conformance.errors import SetupError, unknown
+
+_EMULATED = ("npu", "cuda", "ipu")
+_BUILT_IN = (*_EMULATED, "cpu")
+_EMULATE_CHOICES = ("auto", "never", "always")
+
+State = Literal["real", "emulated", "unavailable"]
+
+
+@dataclass(frozen=True)
+class Availability:
+    """What `--device=name` would give on this machine."""
+
+    name: str
+    state: State
+    why: str
+
+
+def device_names() -> list[str]:
+    """The built-in devices, registered adapters, and any other backend that torch has loaded."""
+    accelerator = probe.attempt(lambda: torch.accelerator.current_accelerator())
+    loaded = [accelerator and accelerator.type, _foreign_backend()]
+    return list(dict.fromkeys([*_BUILT_IN, *_plugins(), *filter(None, loaded)]))
+
+
+def open_device(
+    spec: str, *, emulate: str = "auto", imports: Sequence[str] = (), faults: Sequence[str] = ()
+) -> Adapter:
+    """Ready the device NAME[:INDEX], and make that card current. Raises `SetupError`."""
+    name, index = _parse(spec)
+    if emulate not in _EMULATE_CHOICES:
+        raise unknown("--emulate value", emulate, _EMULATE_CHOICES)
+    preamble = [_load(target) for target in imports]
+    emulated, why = _decide(name, emulate)
+    if emulated:
+        adapter: Adapter = _emulator(name).open_emulated(index, faults)
+    elif faults:
+        remedy = "--emulate=always" if name in _EMULATED else "--device=npu or --device=cuda"
+        raise SetupError(f"--fault needs an emulator, and this {name} is real. Use {remedy}.")
+    else:
+        adapter = _open_real(name, index)
+    adapter.why = adapter.why or why
+    packages = [target.partition(":")[0].partition(".")[0] for target in imports]
+    adapter.versions = probe.versions(*packages) | adapter.versions
+    adapter.setup_source = "\n".join([*preamble, adapter.setup_source]).strip()
+    return adapter
+
+
+def survey() -> list[Availability]:
+    """The state of each device. It installs no emulator."""
+    return [_availability(name) for name in device_names()]
+
+
+def _availability(name: str) -> Availability:
+    try:
+        emulated, why = _decide(name, "auto")
+        if emulated:
+            _emulator(name).check_available()
+        else:
+            adapter = _open_real(name, 0)
+            emulated, why = adapter.emulated, adapter.why or why
+    except SetupError as error:
+        return Availability(name, "unavailable", str(error))
+    return Availability(name, "emulated" if emulated else "real", why)
+
+
+def _parse(spec: str) -> tuple[str, int]:
+    name, colon, index = spec.partition(":")
+    if colon and not re.fullmatch("[0-9]+", index):
+        raise SetupError(f"bad card index in {spec!r}. Write NAME or NAME:INDEX, as in npu:1.")
+    return name, int(index or 0)
+
+
+def _load(target: str) -> str:
+    """Import MODULE, call its FUNC if one is named, and return source that does the same."""
+    module, _, function = target.partition(":")
+    try:
+        loaded = importlib.import_module(module)
+        if function:
+            attrgetter(function)(loaded)()
+    except Exception as error:
+        raise SetupError(
+            f"--device-import={target} failed ({probe.first_line(error)}). "
+            "Give MODULE or MODULE:FUNC, installed in this environment."
+        ) from error
+    return f"import {module}\n{module}.{function}()" if function else f"import {module}"
+
+
+def _decide(name: str, emulate: str) -> tuple[bool, str]:
+    """Whether to emulate, and why."""
+    if name not in device_names() and probe.attempt(lambda: torch.device(name)) is None:
+        error = unknown("device", name, device_names())
+        raise SetupError(f"{error} Load any other backend with --device-import=MODULE[:FUNC].")
+    if emulate == "always":
+        if name not in _EMULATED:
+            raise SetupError(
+                f"{name} has no emulator: only {', '.join(_EMULATED)} do. Drop --emulate=always."
+            )
+        return True, "--emulate=always was given"
+    if plugin := _plugins().get(name):
+        return False, f"its adapter is registered by {plugin.module}"
+    if not _is_built_in(name):
+        return False, "torch knows this device type"
+    installed, why = _vendor(name).find_stack()
+    if not installed and emulate == "never":
+        remedy = "Use" if name == "ipu" else "Install the vendor's software, or use"
+        raise SetupError(f"there is no real {name}: {why}. {remedy} --emulate=auto to emulate it.")
+    return not installed, why
+
+
+def _open_real(name: str, index: int) -> Adapter:
+    if plugin := _plugins().get(name):
+        return _open_plugin(plugin, index)
+    if _is_built_in(name):
+        adapter: Adapter = _vendor(name).open_real(index)
+        return adapter
+    if name == "meta":
+        raise SetupError("meta tensors hold no values to check. Choose a device that computes.")
+    return open_backend(EagerAdapter, name, index)
+
+
+def _open_plugin(plugin: EntryPoint, index: int) -> Adapter:
+    try:
+        adapter = plugin.load()(index)
+        if not isinstance(adapter, Adapter):
+            raise TypeError(f"it returned {type(adapter).__name__}, not an Adapter")
+    except SetupError:
+        raise
+    except Exception as error:
+        raise SetupError(
+            f"the adapter {plugin.value} failed ({probe.first_line(error)}). "
+            "Repair or uninstall the package that registers it."
+        ) from error
+    probe.require_card(plugin.name, index, adapter.cards)
+    return adapter
+
+
+def _is_built_in(name: str) -> bool:
+    """A backend that only shares a vendor's name gets none of that vendor's declarations."""
+    if name == _foreign_backend():
+        return name in _BUILT_IN and bool(_vendor(name).find_stack()[0])
+    return name in _BUILT_IN
+
+
+def _foreign_backend() -> str | None:
+    """The custom backend that torch has loaded, unless it is one of the emulators."""
+    name = torch_private.custom_backend_name()
+    origin = getattr(getattr(torch, name or "", None), "__name__", "")
+    return None if origin.startswith(f"{__package__}.") else name
+
+
+@cache
+def _plugins() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group="conformance.devices")}
+
+
+def _vendor(name: str) -> Any:
+    """The module with `find_stack` and `open_real`."""
+    return importlib.import_module(".cpu" if name == "cpu" else f".{name}.real", __package__)
+
+
+def _emulator(name: str) -> Any:
+    """The module with `check_available` and `open_emulated`. A real run never imports it."""
+    return importlib.import_module(f".{name}.emulator", __package__)

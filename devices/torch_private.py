@@ -1,0 +1,147 @@
+"""Every private torch API that adapters and emulators rely on. Each has a test."""
+
+import ctypes
+import importlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device, _python_dispatch, backend_registration
+
+Op = Any  # An overload, such as `torch.ops.aten.histc.default`.
+
+_C: Any = torch._C
+_CPU = torch.device("cpu")
+_CPU_KEY = _C.DispatchKey.CPU
+_DLPACK_EXTENSION_DEVICE = 12
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def can_emulate() -> bool:
+    """Whether this torch lets a backend be written in Python alone."""
+    return hasattr(backend_registration, "_setup_privateuseone_for_python_backend") and hasattr(
+        torch.UntypedStorage, "_swap_data_ptr_"
+    )
+
+
+def custom_backend_name() -> str | None:
+    """The device type that holds this process's one PrivateUse1 slot, if any does."""
+    name: str = _C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def register_backend(name: str, module: object) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def relabel(buffer: torch.Tensor, card: int) -> torch.Tensor:
+    """A tensor on `card` that owns the memory of this CPU tensor."""
+    capsule = _C._to_dlpack(buffer)
+    # A DLTensor starts with its data pointer, then its device's type and index.
+    address = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
+    (ctypes.c_int32 * 2).from_address(address)[:] = [_DLPACK_EXTENSION_DEVICE, card]
+    tensor: torch.Tensor = _C._from_dlpack(capsule)
+    return tensor
+
+
+def host_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same bytes as CPU storage. It does not keep them alive."""
+    alias: torch.UntypedStorage = _C._construct_storage_from_data_pointer(
+        storage.data_ptr(), _CPU, storage.nbytes()
+    )
+    return alias
+
+
+def replace_memory(storage: torch.UntypedStorage, donor: torch.UntypedStorage) -> None:
+    """Give `storage`, and so all its views, the memory of `donor`."""
+    # A swap needs equal sizes or one empty side, so the old memory is swapped out first.
+    nothing = relabel(torch.empty(0, device=_CPU), storage.device.index).untyped_storage()
+    for other in (nothing, donor):
+        _C.StorageBase._swap_data_ptr_(storage, other)
+
+
+def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
+def run_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU's kernel whatever the device. Safe for ops that touch only metadata."""
+    return op._op_dk(_CPU_KEY, *args, **kwargs)
+
+
+@cache
+def written_arguments(op: Op) -> tuple[int | str, ...]:
+    """The arguments that `op` writes to, by position or, if keyword-only, by name."""
+    return tuple(
+        argument.name if argument.kwarg_only else position
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+
+
+@cache
+def positions_that_refuse_numbers(op: Op) -> tuple[int, ...]:
+    """Where torch may hand a Python kernel a number for a tensor, but would not take it back."""
+    if _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2]):
+        return ()
+    return tuple(
+        position
+        for position, argument in enumerate(op._schema.arguments)
+        if isinstance(argument.type, torch.TensorType)
+    )
+
+
+def has_kernel(aten_op: str, key: str) -> bool:
+    name = f"aten::{aten_op}"
+    return bool(
+        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
+def has_backend_fallback(key: str) -> bool:
+    return bool(_C._dispatch_has_backend_fallback(_C._dispatch_key_parse(key)))
+
+
+def dispatch_key(device_type: str) -> str:
+    return str(_C._dispatch_key_for_device(device_type))
+
+
+def lazy_metrics() -> Any:
+    """The lazy backend's counters, as `counter_names` and `counter_value`."""
+    return importlib.import_module("torch._lazy.metrics")
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` or `with torch.device(...)` has chosen."""
+    return _device.CURRENT_DEVICE
+
+
+def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
+    """Switch a mode on or off outside any `with` block, leaving other modes in their order."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if active:
+        # Low down, so that open `with` blocks pop their own modes. Torch wants the bottom place.
+        stack.insert(sum(isinstance(other, _device.DeviceContext) for other in stack), mode)
+    for other in stack:
+        _C._push_on_torch_function_stack(other)
+
+
+class Intercept(_python_dispatch.TorchDispatchMode):
+    """Hands every ATen op inside the `with` block to `handler(op, *args, **kwargs)`."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it imports it, which takes seconds.
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, *args, **(kwargs or {}))
