@@ -25,10 +25,27 @@ Kind = Literal[
     "not repeatable",
     "assertion",
 ]
+Category = Literal[  # Why a gate fails, in the order that reports show.
+    "incomplete",
+    "nothing judged",
+    "new failure",
+    "changed outcome",
+    "changed kind",
+    "spread",
+    "failure in a new case",
+    "undeclared unsupported",
+    "unexpected pass",
+    "vanished",
+    "became skipped",
+    "fallback",
+    "no reason",
+]
 
 STATUSES: tuple[Status, ...] = get_args(Status)  # Worst first.
 FAILING: tuple[Status, ...] = ("crash", "timeout", "fail", "flaky")
 LEVELS: tuple[Level, ...] = get_args(Level)  # Each includes those before it.
+CATEGORIES: tuple[Category, ...] = get_args(Category)
+CORE_SUITES = ("bincount", "bucketize", "cast", "device", "histc")
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -115,6 +132,34 @@ class Run(msgspec.Struct, kw_only=True):
     rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
 
 
+class Finding(msgspec.Struct, kw_only=True):
+    """One reason why the gate fails."""
+
+    category: Category
+    case: str = ""  # Its id. Empty for a finding about the run or the baseline.
+    reason: str
+
+
+class Known(msgspec.Struct, kw_only=True):
+    """The cases of this run that one baseline entry accounts for."""
+
+    cases: list[str]
+    reason: str = ""
+    link: str = ""
+
+
+class Gate(msgspec.Struct, kw_only=True):
+    """The verdict on a run, with all that a report needs from the baseline."""
+
+    passed: bool
+    findings: list[Finding] = []  # By category, then by case.
+    warnings: list[str] = []
+    known: list[Known] = []
+    unexplained: int = 0  # Baseline entries that give no reason.
+    score: float | None = None  # From 0 to 1. None for a partial or incomplete run.
+    update: str = ""  # What `--update-baseline` did.
+
+
 class Results(msgspec.Struct, kw_only=True):
     """One run, or the merged shards of one."""
 
@@ -123,6 +168,7 @@ class Results(msgspec.Struct, kw_only=True):
     run: Run = msgspec.field(default_factory=Run)
     cases: list[Case]
     summary: dict[Status, int] = {}  # Always counted from `cases`.
+    gate: Gate | None = None  # None until the run is judged.
 
     def __post_init__(self) -> None:
         self.summary = dict.fromkeys(STATUSES, 0)

@@ -1,0 +1,20 @@
+"""The gate: whether anything got worse, given a run's results and a baseline."""
+
+from conformance.gate.baseline import Baseline, Entry, load_baseline
+from conformance.gate.conclusion import conclude
+from conformance.gate.declared import load_declarations
+from conformance.gate.expectations import Expectations
+from conformance.gate.judgement import Policy, judge
+from conformance.results import Gate
+
+__all__ = [
+    "Baseline",
+    "Entry",
+    "Expectations",
+    "Gate",
+    "Policy",
+    "conclude",
+    "judge",
+    "load_baseline",
+    "load_declarations",
+]

@@ -1,0 +1,55 @@
+"""Reading and writing whole files, with errors that a user can act on."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from conformance.errors import SetupError
+
+MEBIBYTE = 2**20
+
+
+@contextmanager
+def explaining(action: str, path: Path) -> Iterator[None]:
+    """Turn an error of the file system into a `SetupError`."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot {action} {path}: {error.strerror or error}") from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with explaining("read", path), path.open("rb") as file:
+        data = b"" if (size := path.stat().st_size) > limit else file.read(limit + 1)
+    if max(size, len(data)) > limit:
+        raise SetupError(f"{path} is larger than the limit of {limit // MEBIBYTE} MiB")
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a file in any Unicode encoding, with Unix line ends."""
+    data = read_bytes(path, limit)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace a file so that a reader sees all of the old one, or all of the new."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    with explaining("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            scratch.write_bytes(data)
+            if path.exists():
+                shutil.copymode(path, scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)

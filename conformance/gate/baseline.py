@@ -1,0 +1,114 @@
+"""The model of a baseline file: the failures that a vendor knows of."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from packaging.specifiers import SpecifierSet
+
+from conformance.errors import SetupError
+from conformance.gate import inventory
+from conformance.gate.inventory import SuiteInventory
+from conformance.gate.patterns import matcher
+from conformance.results import DeviceInfo, Kind, Level, Run
+from conformance.toml import TomlFile
+
+FORMAT = 1
+
+Outcome = Literal["fail", "crash", "timeout", "flaky", "unsupported"]
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Cases that are known to go wrong in one way."""
+
+    cases: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # Ids or patterns.
+    excluded: tuple[str, ...] = msgspec.field(default=(), name="except")  # Ids.
+    outcome: Outcome = "fail"
+    kinds: tuple[Kind, ...] = ()  # Empty accepts any, here and in `variations`.
+    variations: tuple[str, ...] = ()
+    reason: str = ""
+    link: str = ""
+    when: dict[str, str] = {}  # Conditions on "chip", or on a name in the device's versions.
+    run: bool = True
+    level: Level | None = None  # This and `seed` default to the baseline's.
+    seed: int | None = None
+    counterexamples: dict[str, str] = {}  # By case id.
+
+    def __post_init__(self) -> None:
+        if not self.run and not self.reason.strip():
+            raise ValueError("an entry with `run = false` needs a `reason`")
+        for condition in filter(_is_range, self.when.values()):
+            SpecifierSet(condition)  # Raises a `ValueError` if it is malformed.
+
+    def applies_to(self, device: DeviceInfo) -> bool:
+        facts = facts_of(device)
+        return all(
+            (fact := facts.get(name.lower())) is not None and _satisfies(fact, condition)
+            for name, condition in self.when.items()
+        )
+
+
+class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: int = FORMAT
+    device: str
+    emulated: bool
+    level: Level | None = None  # None is any, here and in `seed`.
+    seed: int | None = None
+    known: tuple[Entry, ...] = ()
+    inventory: dict[str, SuiteInventory] = {}
+
+    def check_device(self, device: DeviceInfo) -> None:
+        """Raise a `SetupError` unless this baseline is about that device."""
+        if (self.device.strip().lower(), self.emulated) != (device.name.lower(), device.emulated):
+            raise SetupError(
+                f"the baseline is for {_describe(self.device, self.emulated)}, but this run is on "
+                f"{_describe(device.name, device.emulated)}. Keep a baseline file for each."
+            )
+
+    def same_inputs(self, entry: Entry, run: Run) -> bool:
+        """Whether the run is at the entry's level and seed, and so repeats what the entry saw."""
+        level = entry.level or self.level
+        seed = self.seed if entry.seed is None else entry.seed
+        return level in (None, run.level) and seed in (None, run.seed)
+
+
+def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:
+    """Read a baseline. With `missing_ok`, a file that is absent or empty gives None."""
+    if missing_ok and not path.exists():
+        return None
+    file = TomlFile.read(path)
+    return None if missing_ok and not file.parse() else parse_baseline(file)
+
+
+def parse_baseline(file: TomlFile) -> Baseline:
+    data = file.parse()
+    if (version := data.get("format", FORMAT)) != FORMAT:
+        cause = f"format {version!r} is not format {FORMAT}. Upgrade device-conformance to read it."
+        raise file.error(("format",), cause)
+    baseline = file.convert(data, Baseline)
+    if inventory.size(baseline.inventory) > inventory.MOST_CASES:
+        raise file.error(("inventory",), f"more than the limit of {inventory.MOST_CASES:,} cases")
+    return baseline
+
+
+def facts_of(device: DeviceInfo) -> dict[str, str]:
+    """What a condition may ask about."""
+    return {name.lower(): value for name, value in device.versions.items()} | {"chip": device.chip}
+
+
+def _describe(name: str, emulated: bool) -> str:
+    return f"{'an emulated' if emulated else 'a real'} {name}"
+
+
+def _is_range(condition: str) -> bool:
+    return condition.lstrip().startswith(("<", ">", "=", "!", "~"))
+
+
+def _satisfies(fact: str, condition: str) -> bool:
+    if _is_range(condition):
+        # Drivers number themselves freely, so only the leading release is compared.
+        release = re.search(r"\d+(\.\d+)*", fact)
+        return release is not None and release[0] in SpecifierSet(condition)
+    matches = matcher(condition.strip().lower())
+    return any(matches(text.lower()) for text in (fact, fact.partition("+")[0]))

@@ -1,0 +1,137 @@
+"""Writing a revised baseline over the old text, so that comments stay with their entries.
+
+tomlkit is slow, and gives the comment above a table to the table before. So the text is cut
+into one block per table, and only the blocks that change go through tomlkit.
+"""
+
+import bisect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import tomli
+import tomlkit
+from tomlkit.items import Array
+
+from conformance.errors import SetupError
+from conformance.gate.baseline import Baseline, Entry
+from conformance.toml import TomlFile
+
+PREAMBLE = "# Known failures. Give each a reason: --update-baseline keeps reasons and comments.\n"
+INVENTORY_NOTE = "# The cases that were judged. --update-baseline rewrites everything below.\n"
+LINE_WIDTH = 100
+
+_HEADER = re.compile(r"""\s*\[\[?\s*["']?(known["']?\s*\]\]|inventory\b)""", re.IGNORECASE)
+_BLANK = msgspec.to_builtins(Entry(cases=("",)))
+
+
+def rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[int | None]) -> str:
+    head, *blocks = _blocks(file.text)
+    entries = [block for block in blocks if "known" in map(str.lower, tomli.loads(block))]
+    known = old.known if old else ()
+    if len(entries) != len(known) or "inventory" in tomli.loads(head):
+        raise SetupError(f"{file.path}: to update it, write each entry as a [[known]] table")
+    parts = [_edit(head or PREAMBLE, _head(old) if old else {}, _head(new))]
+    for entry, origin in zip(new.known, origins, strict=True):
+        if origin is None:
+            parts.append("[[known]]\n" + _edit("", {}, _fields(entry)))
+        else:
+            parts.append(_edit(entries[origin], _fields(known[origin]), _fields(entry)))
+    tables = [
+        f"[inventory.{tomlkit.key(suite).as_string()}]\n"
+        + _edit("", {}, msgspec.to_builtins(cases))
+        for suite, cases in new.inventory.items()
+    ]
+    parts.append(INVENTORY_NOTE + "\n".join(tables))
+    return "\n\n".join(part.strip("\n") for part in parts) + "\n"
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """The text before the first table, then each table with the comments that lead up to it."""
+    lines: list[str] = []
+    for line in text.split("\n"):
+        if _HEADER.match(line) and _is_whole("".join(lines)):
+            cut = _start_of_comments(lines)
+            yield "".join(lines[:cut])
+            lines = lines[cut:]
+        if line + "\n" != INVENTORY_NOTE:
+            lines.append(line + "\n")
+    yield "".join(lines) if text else ""
+
+
+def _is_whole(text: str) -> bool:
+    """False where what looks like a header lies inside a string."""
+    try:
+        tomli.loads(text)
+    except tomli.TOMLDecodeError:
+        return False
+    return True
+
+
+def _start_of_comments(lines: Sequence[str]) -> int:
+    """Closing comments belong to the next table, but for those above a blank line."""
+    start = len(lines)
+    while start and lines[start - 1].lstrip()[:1] in ("", "#") and '"""' not in lines[start - 1]:
+        start -= 1
+    return next((at for at in range(start, len(lines)) if lines[at].isspace()), start)
+
+
+def _head(baseline: Baseline) -> dict[str, Any]:
+    keys = ("format", "device", "emulated", "level", "seed")
+    return {key: value for key in keys if (value := getattr(baseline, key)) is not None}
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
+    """What to write: whatever is not a default, and what a reader looks for even if it is."""
+    fields = msgspec.to_builtins(entry).items()
+    return {k: value for k, value in fields if k in ("outcome", "reason") or value != _BLANK[k]}
+
+
+def _edit(text: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Change only the keys whose values differ."""
+    if before == after:
+        return text
+    document = tomlkit.parse(text.rstrip() + "\n" if text else "")
+    tables = [value[0] for key, value in document.items() if key.lower() == "known" and value]
+    table: Any = tables[0] if tables else document
+    spelling = {key.lower(): key for key in table}
+    for name in before.keys() - after.keys():
+        table.pop(spelling.get(name, name), None)
+    for name, value in after.items():
+        key = spelling.get(name, name)
+        if before.get(name) == value:
+            continue
+        if isinstance(array := table.get(key), Array) and "#" in array.as_string():
+            _edit_array(array, value)
+        else:
+            table[key] = _item(value)
+    return tomlkit.dumps(document)
+
+
+def _edit_array(array: Array, values: Sequence[str]) -> None:
+    for index in reversed(range(len(array))):
+        if array[index] not in values:
+            del array[index]
+    for value in values:
+        if value not in array:
+            array.insert(bisect.bisect(list(array), value), value)
+
+
+def _item(value: Any) -> Any:
+    if isinstance(value, str):
+        return _string(value)
+    if isinstance(value, dict):
+        pairs = (f"{_string(k).as_string()} = {_string(v).as_string()}" for k, v in value.items())
+        return tomlkit.value("{ " + ", ".join(pairs) + " }")
+    if isinstance(value, tuple | list):
+        items = [_string(each).as_string() for each in value]
+        # Ids go one to a line, so that a diff shows which came and went.
+        if any("/" in item for item in items) or sum(map(len, items)) > LINE_WIDTH:
+            return tomlkit.value("[\n" + "".join(f"    {item},\n" for item in items) + "]")
+        return tomlkit.value(f"[{', '.join(items)}]")
+    return value
+
+
+def _string(text: str) -> Any:
+    return tomlkit.string(text.encode(errors="backslashreplace").decode())

@@ -1,0 +1,125 @@
+"""What every summary says about a run, as plain text that each format escapes in its own way."""
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from conformance.gate.judgement import judge, why_partial
+from conformance.reports.text import counted, first
+from conformance.results import STATUSES, DeviceInfo, Finding, Gate, Results, Run, Status
+
+EMULATED = "EMULATED: this run is no evidence about hardware."
+MOST_SUITES = 20
+
+
+class Section(NamedTuple):
+    title: str
+    items: list[str]
+
+
+def gate_of(results: Results) -> Gate:
+    return results.gate or judge(results)
+
+
+def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
+    """What ran, and how."""
+    versions = device.versions | ({"harness": run.harness} if run.harness else {})
+    about = ["emulated" if device.emulated else "real", device.chip, counted(device.cards, "card")]
+    chosen = [f"level {run.level}", f"seed {run.seed}", why_partial(run)]
+    facts = {
+        "device": f"{device.name} ({', '.join(filter(None, about))})",
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "run": ", ".join(filter(None, chosen)),
+        "faults": ", ".join(device.faults),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def table(results: Results) -> list[list[str]]:
+    """Cases by suite and status: a row of titles, the suites, and the total."""
+    counts: dict[str, Counter[Status]] = defaultdict(Counter)
+    for case in results.cases:
+        counts[case.suite][case.status] += 1
+    rows = sorted(counts.items())
+    if len(rows) > MOST_SUITES:
+        rows[MOST_SUITES:] = [("others", sum((row for _, row in rows[MOST_SUITES:]), Counter()))]
+    rows.append(("total", Counter(results.summary)))
+    shown: list[Status] = ["pass", *(s for s in STATUSES if s != "pass" and results.summary[s])]
+    return [["suite", *shown], *([name, *(f"{row[s]:,}" for s in shown)] for name, row in rows)]
+
+
+def totals(results: Results, gate: Gate) -> str:
+    checks = counted(sum(case.checks for case in results.cases), "check")
+    if gate.score is not None:
+        # Rounded down, so that only a perfect run shows 100%.
+        score = f"Score: {math.floor(gate.score * 1000) / 10}% at level {results.run.level}."
+    elif why_partial(results.run):
+        score = "No score: this is a partial run."
+    else:
+        score = "No score: the run is incomplete, or judged nothing."
+    return f"{checks} in {counted(len(results.cases), 'case')}. {score}"
+
+
+def verdict(results: Results, gate: Gate) -> str:
+    counts = Counter(finding.category for finding in gate.findings)
+    parts = [f"{category}: {count:,}" for category, count in counts.items()]
+    if known := sum(len(group.cases) for group in gate.known):
+        parts.append(f"known to the baseline: {known:,}")
+    emulated = " on an EMULATED device" if results.device.emulated else ""
+    why = f" ({', '.join(parts)})" if parts else ""
+    return f"Gate {'passed' if gate.passed else 'FAILED'}{emulated}{why}"
+
+
+def describe(finding: Finding) -> str:
+    return ": ".join(filter(None, (finding.case, finding.reason)))
+
+
+def findings(gate: Gate) -> list[Section]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for finding in gate.findings:
+        groups[finding.category].append(describe(finding))
+    return [Section(category.capitalize(), items) for category, items in groups.items()]
+
+
+def notes(results: Results, gate: Gate) -> list[Section]:
+    """What does not fail the gate, but qualifies a pass."""
+    unchecked: Counter[str] = Counter()
+    for case in results.cases:
+        if case.unchecked:
+            unchecked.update(case.unchecked)
+    skipped = Counter(case.message for case in results.cases if case.status == "skipped")
+    fallback = sorted({case.op for case in results.cases if case.execution == "fallback"})
+    declared = results.device.declarations
+    baseline = [gate.update] if gate.update else []
+    if gate.unexplained:
+        baseline.append(f"{counted(gate.unexplained, 'entry', 'entries')} without a reason")
+    sections = [
+        Section("Not checked", _tally(unchecked, "check")),
+        Section("Skipped", _tally(skipped, "case")),
+        Section("Fell back to the CPU", [", ".join(first(fallback, 12))] if fallback else []),
+        Section("Declared deviations", [f"{d.name}: {d.reason}" for d in declared.deviations]),
+        Section(
+            "Declared tolerances",
+            [f"{each.ulp} ulp for {each.name}: {each.reason}" for each in declared.tolerances],
+        ),
+        Section("Warnings", gate.warnings),
+        Section("Baseline", baseline),
+    ]
+    return [section for section in sections if section.items]
+
+
+def _tally(reasons: Counter[str], noun: str) -> list[str]:
+    ranked = sorted(reasons.items(), key=lambda item: (-item[1], item[0]))
+    return [f"{counted(count, noun)}: {reason or 'no reason given'}" for reason, count in ranked]
+
+
+def rerun(results: Results, case_id: str) -> str:
+    options = results.run.rerun or [f"--device={results.device.name}"]
+    return shlex.join(["pytest", *options, f"--case={case_id}"])
+
+
+def first_rerun(results: Results, gate: Gate) -> str:
+    """The command for the first case that fails the gate. Empty if there is none."""
+    ids = (each.case for each in gate.findings if each.case and each.category != "vanished")
+    return next((rerun(results, case_id) for case_id in ids), "")

@@ -1,0 +1,73 @@
+"""Writing the report folder, during a run and at its end."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from conformance.errors import SetupError
+from conformance.files import explaining, write_atomically
+from conformance.reports import junit, markdown, scripts
+from conformance.reports.facts import gate_of
+from conformance.reports.storage import JOURNAL, RESULTS, encode, read_results
+from conformance.results import Case, DeviceInfo, Results, Run
+
+# Every file that is made from the results. A new kind of report needs only a line here.
+REPORTS: dict[str, Callable[[Results], str | bytes]] = {
+    "junit.xml": junit.render,
+    "summary.md": markdown.render,
+}
+
+
+def write_reports(results: Results, folder: Path) -> None:
+    """Write the results and each report. Results with no gate are judged with no baseline."""
+    cases = sorted(results.cases, key=lambda case: case.id)
+    results = replace(results, cases=cases, gate=gate_of(results))
+    write_atomically(folder / RESULTS, encode(results))
+    for name, render in REPORTS.items():
+        write_atomically(folder / name, render(results))
+
+
+class Journal:
+    """A report folder while cases arrive. If the process dies, it reads as an incomplete run."""
+
+    def __init__(self, folder: Path, device: DeviceInfo, run: Run) -> None:
+        """Open the folder, and remove the report of the run before."""
+        self.folder = folder
+        with explaining("write to", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in [*_earlier_scripts(folder), *(folder / name for name in REPORTS)]:
+                path.unlink(missing_ok=True)
+            (folder / JOURNAL).unlink(missing_ok=True)
+        self.describe(device, run)
+
+    def describe(self, device: DeviceInfo, run: Run) -> None:
+        """Say what is running. Call it again when more is known, such as the number of cases."""
+        run = replace(run, incomplete="the run was killed, or is still going")
+        write_atomically(self.folder / RESULTS, encode(Results(device=device, run=run, cases=[])))
+
+    def append(self, case: Case, script: str = "") -> Case:
+        """Record a finished case. Returns it with `repro` set to where its script went."""
+        case = replace(case, repro=scripts.script_name(case.id) if script else None)
+        with explaining("write to", self.folder), (self.folder / JOURNAL).open("ab") as file:
+            file.write(encode(case))
+        if case.repro:
+            write_atomically(self.folder / case.repro, script)
+        return case
+
+    def finish(self, results: Results) -> None:
+        write_reports(results, self.folder)
+        with explaining("write to", self.folder):
+            (self.folder / JOURNAL).unlink(missing_ok=True)
+
+
+def _earlier_scripts(folder: Path) -> list[Path]:
+    """Only those that the earlier results list, under the name that the harness gives them."""
+    with suppress(SetupError):
+        return [
+            folder / case.repro
+            for case in read_results(folder).cases
+            if case.repro and case.repro == scripts.script_name(case.id)
+        ]
+    return []

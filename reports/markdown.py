@@ -1,0 +1,63 @@
+"""`summary.md`, for a job summary or a comment on a pull request."""
+
+import re
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from conformance.reports import facts
+from conformance.reports.text import counted, first, one_line
+from conformance.results import Known, Results
+
+SIZE_LIMIT = 60_000  # In bytes. GitHub refuses a comment of over 65,536 characters.
+
+
+def render(results: Results) -> str:
+    for limit in (20, 5, 1):
+        text = "\n".join(_lines(results, limit)) + "\n"
+        if len(text.encode()) <= SIZE_LIMIT:
+            break
+    return text
+
+
+def _lines(results: Results, limit: int) -> Iterator[str]:
+    gate = facts.gate_of(results)
+    yield f"## {facts.verdict(results, gate)}\n"
+    if results.device.emulated:
+        yield f"> **{facts.EMULATED}**\n"
+    for name, text in facts.identity(results.device, results.run).items():
+        yield f"- {name.capitalize()}: {_code(text)}"
+    yield f"\n{facts.totals(results, gate)}\n"
+    titles, *rows = facts.table(results)
+    yield f"| {' | '.join(titles)} |\n|---{'|--:' * (len(titles) - 1)}|"
+    for suite, *counts in rows:
+        yield f"| {' | '.join([_code(suite.replace('|', '/'), 40), *counts])} |"
+    for title, items in [*facts.findings(gate), *facts.notes(results, gate)]:
+        yield from _section(title, [_code(item) for item in items], limit)
+    if gate.known:
+        yield from _section("Known failures", [_known(group) for group in gate.known], limit)
+    if command := facts.first_rerun(results, gate):
+        yield f"\nRerun a case: {_code(command, 1000)}"
+
+
+def _section(title: str, items: list[str], limit: int) -> list[str]:
+    return [f"\n### {title}\n", *(f"- {item}" for item in first(items, limit))]
+
+
+def _known(group: Known) -> str:
+    more = f" and {counted(len(group.cases) - 1, 'other')}" if len(group.cases) > 1 else ""
+    reason = _code(group.reason) if group.reason.strip() else "no reason given"
+    return f"{_code(''.join(group.cases[:1]))}{more}: {reason}{_link(group.link)}"
+
+
+def _link(link: str) -> str:
+    address = quote(link.strip(), safe=":/?#&=%+@,;", errors="replace")
+    if re.fullmatch(r"https?://.{1,500}", address, re.IGNORECASE):
+        return f" ([ticket]({address}))"
+    return f" ({_code(link)})" if address else ""
+
+
+def _code(text: str, width: int = 200) -> str:
+    """A code span: the one place where a forge acts on no markup, mention or address."""
+    line = one_line(text, width)
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"

@@ -1,0 +1,44 @@
+"""The lines that a run, or a merge, prints."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance.reports import facts
+from conformance.reports.text import first, one_line, visible
+from conformance.results import DeviceInfo, Results, Run
+
+MOST_ITEMS = 5
+
+
+def header(device: DeviceInfo, run: Run) -> list[str]:
+    lines = [f"{name}: {text}" for name, text in facts.identity(device, run).items()]
+    if device.emulated:
+        lines.append(f"{facts.EMULATED} {f'({device.why})' if device.why else ''}")
+    return [one_line(line, 300) for line in lines]
+
+
+def footer(results: Results, folder: Path | None = None) -> list[str]:
+    """Ends with the verdict. Give no folder where no report was written."""
+    gate = facts.gate_of(results)
+    lines = [*_table(facts.table(results)), "", facts.totals(results, gate)]
+    for section in [*facts.notes(results, gate), *facts.findings(gate)]:
+        lines += section_lines(section, MOST_ITEMS)
+    lines.append("")
+    if command := facts.first_rerun(results, gate):
+        lines.append(f"Rerun a case: {one_line(command, 1000)}")
+    if folder:
+        lines.append(f"Report: {visible(str(folder))}")
+    if results.device.emulated:
+        lines.append(facts.EMULATED)
+    return [*lines, facts.verdict(results, gate)]
+
+
+def section_lines(section: facts.Section, limit: int) -> list[str]:
+    return [f"{section.title}:", *(f"  {one_line(item)}" for item in first(section.items, limit))]
+
+
+def _table(rows: list[list[str]]) -> Iterator[str]:
+    rows = [[one_line(cell, 40) for cell in row] for row in rows]
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *counts in rows:
+        yield "  ".join([name.ljust(name_width), *map(str.rjust, counts, widths)])
