@@ -52,7 +52,7 @@ def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=STATUSES.index)
 
 
-class Element(msgspec.Struct, array_like=True):
+class Element(msgspec.Struct, array_like=True, gc=False):
     """One element of a result. Values are text, since JSON has no NaN and no 64-bit integers."""
 
     position: list[int]
@@ -77,7 +77,7 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     stderr: str = ""
 
 
-class Case(msgspec.Struct, kw_only=True):
+class Case(msgspec.Struct, kw_only=True, gc=False):
     """What happened to one pytest item, whatever the baseline expected."""
 
     id: str

@@ -58,7 +58,7 @@ class TomlFile:
                 start = headers[step] if step < len(headers) else start
                 continue
             key = re.compile(
-                rf"^(?:[^#\n]*?[\s\[{{,.])??[\"']?{re.escape(step)}[\"']?\s*[=\].]", re.M
+                rf"^(?:[^#\n]*?[ \t\[{{,.])??[\"']?{re.escape(step)}[\"']?\s*[=\].]", re.M
             )
             table = re.compile(rf"^[ \t]*\[\[\s*{re.escape(step)}\s*\]\]", re.M)
             headers = [match.start() for match in table.finditer(self.text, start)]

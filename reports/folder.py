@@ -37,10 +37,11 @@ class Journal:
         self.folder = folder
         with explaining("write to", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            for path in [*_earlier_scripts(folder), *(folder / name for name in REPORTS)]:
-                path.unlink(missing_ok=True)
+            stale = [*(folder / name for name in REPORTS), *_earlier_scripts(folder)]
             (folder / JOURNAL).unlink(missing_ok=True)
-        self.describe(device, run)
+            self.describe(device, run)
+            for path in stale:
+                path.unlink(missing_ok=True)
 
     def describe(self, device: DeviceInfo, run: Run) -> None:
         """Say what is running. Call it again when more is known, such as the number of cases."""
@@ -49,11 +50,9 @@ class Journal:
 
     def append(self, case: Case, script: str = "") -> Case:
         """Record a finished case. Returns it with `repro` set to where its script went."""
-        case = replace(case, repro=scripts.script_name(case.id) if script else None)
+        case = replace(case, repro=scripts.save_script(case.id, script, self.folder))
         with explaining("write to", self.folder), (self.folder / JOURNAL).open("ab") as file:
             file.write(encode(case))
-        if case.repro:
-            write_atomically(self.folder / case.repro, script)
         return case
 
     def finish(self, results: Results) -> None:

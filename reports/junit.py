@@ -10,7 +10,7 @@ from conformance.results import Case, Finding, Known, Results
 GATE_SUITE = "gate"  # Holds the findings that are about no case of this run.
 
 
-def render(results: Results) -> bytes:
+def render(results: Results) -> str:
     gate = facts.gate_of(results)
     known = {case_id: group for group in gate.known for case_id in group.cases}
     findings: dict[str, list[Finding]] = defaultdict(list)
@@ -40,8 +40,7 @@ def render(results: Results) -> bytes:
         skipped = str(_count("skipped", tests))
         suite = SubElement(root, "testsuite", _totals(f"{prefix}.{name}", tests), skipped=skipped)
         suite.extend([_properties(results), *tests])
-    document: bytes = tostring(root, encoding="utf-8", xml_declaration=True)
-    return document + b"\n"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
 def _test(prefix: str, suite: str, name: str, seconds: float) -> Element:

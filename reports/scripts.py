@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from conformance.files import MEBIBYTE, read_text
+from conformance.files import MEBIBYTE, read_text, write_atomically
 from conformance.results import Case
 
 FOLDER = "repro"
@@ -32,3 +32,11 @@ def find_script(case: Case, folder: Path) -> Path | None:
 def read_script(case: Case, folder: Path) -> str:
     path = find_script(case, folder)
     return read_text(path, SIZE_LIMIT) if path else ""
+
+
+def save_script(case_id: str, script: str, folder: Path) -> str | None:
+    """Write a script, unless it is empty. Returns the case's `repro`."""
+    if not script:
+        return None
+    write_atomically(folder / script_name(case_id), script)
+    return script_name(case_id)

@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -74,10 +73,3 @@ def _read_journal(path: Path) -> list[Case]:
     with suppress(msgspec.DecodeError, UnicodeError):  # The run may have died in mid-line.
         cases.append(decoder.decode(last))
     return list({case.id: case for case in cases}.values())
-
-
-def schema() -> dict[str, Any]:
-    """The JSON Schema of `results.json`."""
-    generated = msgspec.json.schema(Results)
-    generated["$defs"]["Results"]["required"].insert(0, "format")
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **generated}

@@ -8,6 +8,7 @@ import msgspec
 from packaging.specifiers import SpecifierSet
 
 from conformance.errors import SetupError
+from conformance.files import explaining
 from conformance.gate import inventory
 from conformance.gate.inventory import SuiteInventory
 from conformance.gate.patterns import matcher
@@ -75,8 +76,12 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:
     """Read a baseline. With `missing_ok`, a file that is absent or empty gives None."""
-    if missing_ok and not path.exists():
-        return None
+    with explaining("read", path):
+        missing = not path.exists()
+    if missing:
+        if missing_ok:
+            return None
+        raise SetupError(f"there is no baseline {path}. Create it with --update-baseline.")
     file = TomlFile.read(path)
     return None if missing_ok and not file.parse() else parse_baseline(file)
 

@@ -35,6 +35,8 @@ class Expectations:
     def candidates(self, case_id: str) -> list[Entry]:
         """Every entry that matches, strongest first."""
         patterns = [*self._patterns.get(stem(case_id), ()), *self._patterns.get(_ANY_STEM, ())]
+        if not patterns and case_id not in self._exact:
+            return []
         found = [(case_id, entry) for entry in self._exact.get(case_id, ())]
         found += [(name, entry) for name, entry in patterns if matcher(name)(case_id)]
         found.sort(key=lambda match: self._rank(*match))

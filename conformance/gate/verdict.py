@@ -78,4 +78,4 @@ def _spread(now: Sequence[str], before: Sequence[str]) -> list[str]:
 
 
 def _conditions(variation: str) -> set[str]:
-    return set(variation.replace(",", " ").replace("+", " ").split()) - {"plain"}
+    return set(variation.split("+")) - {"plain"}
