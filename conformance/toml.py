@@ -31,13 +31,17 @@ class TomlFile:
         try:
             return tomli.loads(self.text)
         except tomli.TOMLDecodeError as error:
-            raise SetupError(f"{self.path}:{error.lineno}: not valid TOML: {error.msg}") from None
+            # Quoted, since the culprit may be invisible, like a pasted no-break space.
+            found = self.text[error.pos :].partition("\n")[0][:30]
+            cause = f"{error.msg} at {found!r}" if found else error.msg
+            raise SetupError(f"{self.path}:{error.lineno}: not valid TOML: {cause}") from None
         except (RecursionError, ValueError) as error:
             raise SetupError(f"{self.path}: not valid TOML: {error}") from None
 
     def convert(self, data: dict[str, Any], model: type[Model]) -> Model:
         try:
-            return msgspec.convert(self._tidy(data, inspect.type_info(model), ()), model)
+            tidied = self._tidy(data, inspect.type_info(model), ())
+            return msgspec.convert(tidied, model, strict=False)  # A number may be in quotes.
         except msgspec.ValidationError as error:
             cause, _, path = str(error).partition(" - at `$")
             steps = re.findall(r"\.([\w-]+)|\[(\d+)\]", path)

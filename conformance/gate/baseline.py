@@ -88,8 +88,8 @@ def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:
 
 def parse_baseline(file: TomlFile) -> Baseline:
     data = file.parse()
-    if (version := data.get("format", FORMAT)) != FORMAT:
-        cause = f"format {version!r} is not format {FORMAT}. Upgrade device-conformance to read it."
+    if (version := str(data.get("format", FORMAT))) != str(FORMAT):
+        cause = f"this version reads format {FORMAT}, not {version}. Upgrade device-conformance."
         raise file.error(("format",), cause)
     baseline = file.convert(data, Baseline)
     if inventory.size(baseline.inventory) > inventory.MOST_CASES:

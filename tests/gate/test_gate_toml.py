@@ -31,6 +31,8 @@ def test_files_from_windows_read_as_clean_ones(read_edited, name, encoding):
         ("declarations.toml", '"float64"', '"torch.Double"'),
         ("declarations.toml", '["histc"]', '"aten::histc"'),
         ("declarations.toml", "reason", "Reason"),
+        ("declarations.toml", "ulp = 2", 'ulp = "2"'),
+        ("baseline-1.toml", "format = 1", 'format = "1"'),
     ],
 )
 def test_other_spellings_mean_the_same(read_edited, name, old, new):
@@ -42,6 +44,7 @@ def test_other_spellings_mean_the_same(read_edited, name, old, new):
     [
         ("baseline-1.toml", '"crash"', "crash", ":24: not valid TOML"),
         ("baseline-1.toml", '"crash"', '"crsh"', ":24: .*Did you mean 'crash'"),
+        ("baseline-1.toml", "run = ", "run =\xa0", r":25: .* at '\\xa0false'"),
         ("baseline-1.toml", "run =", "runs =", ":25: .*Did you mean 'run'"),
         ("baseline-1.toml", "run = false", 'run = "no"', ":25: `run`: Expected `bool`"),
         ("baseline-1.toml", "Takes the host down.", "", ":22: .*needs a `reason`"),
