@@ -46,8 +46,8 @@ def count_cards(device_type: str) -> int:
 def require_card(name: str, index: int, cards: int) -> None:
     if cards == 0:
         raise SetupError(
-            f"the {name} software is installed, but finds no card. "
-            "Check the driver, and which cards are visible to this process."
+            f"torch finds no {name} card. Check that this torch is built for {name}, "
+            "that the driver works, and which cards are visible to this process."
         )
     if index >= cards:
         choice = "0" if cards == 1 else f"0 to {cards - 1}"

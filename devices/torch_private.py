@@ -117,7 +117,7 @@ def lazy_metrics() -> Any:
 
 
 def default_device() -> torch.device | None:
-    """What `torch.set_default_device` or `with torch.device(...)` has chosen."""
+    """What `torch.set_default_device` has chosen."""
     return _device.CURRENT_DEVICE
 
 
@@ -126,8 +126,8 @@ def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     stack = [other for other in reversed(stack) if other is not mode]
     if active:
-        # Low down, so that open `with` blocks pop their own modes. Torch wants the bottom place.
-        stack.insert(sum(isinstance(other, _device.DeviceContext) for other in stack), mode)
+        # Low down, so that open `with` blocks pop their own modes. A default device stays lowest.
+        stack.insert(0 if default_device() is None else 1, mode)
     for other in stack:
         _C._push_on_torch_function_stack(other)
 

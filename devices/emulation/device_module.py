@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from conformance.devices.emulation import cards, chips, rng
+from conformance.devices.emulation import cards, chips, rng, streams
 from conformance.devices.emulation.cards import DeviceLike
 from conformance.devices.emulation.streams import Event as Event
 from conformance.devices.emulation.streams import Stream as Stream
@@ -53,6 +53,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def synchronize(device: DeviceLike = None) -> None:
     cards.index_of(device)
+    streams.drain()
 
 
 def manual_seed(seed: int) -> None:

@@ -8,6 +8,8 @@ import torch
 from conformance.devices.emulation import cards, casts, chips, memory
 from conformance.devices.emulation.dtypes import FLOATS, INTEGERS, Array
 
+_BLOCK = 2**16  # Elements at a time, which keeps the 64-bit temporaries small.
+
 
 def kernel(
     input: torch.Tensor,
@@ -24,7 +26,10 @@ def kernel(
     if low == high and values.size:
         low, high = data_range(values)
     check_range(low, high)
-    counts = count(find_bins(within(values, low, high), bins, low, high), bins)
+    counts = np.zeros(bins, np.int64)
+    for start in range(0, values.size or 1, _BLOCK):
+        block = within(values[start : start + _BLOCK], low, high)
+        np.add.at(counts, find_bins(block, bins, low, high), 1)
     return memory.deliver(as_result(counts, input.dtype), card, out)
 
 
@@ -69,34 +74,31 @@ def check_range(low: float, high: float) -> None:
         raise RuntimeError("histc: max must be larger than min")
 
 
-def within(values: Array, low: float, high: float) -> Array:
-    """The values that count, in 64 bits. NaN is in no range."""
+def in_64_bits(values: Array) -> Array:
     with np.errstate(invalid="ignore"):  # A signalling NaN is no error.
-        wide = values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
-    counted: Array = wide[(wide >= low) & (wide <= high)]
+        return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
+
+
+def within(values: Array, low: float, high: float) -> Array:
+    """The values that count. NaN is in no range."""
+    wide = in_64_bits(values)
+    counted: Array = values[(wide >= low) & (wide <= high)]
     return counted
 
 
 def find_bins(values: Array, bins: int, low: float, high: float) -> Array:
     if low == high:  # Constant data lies in the middle of a range that is widened both ways.
         return np.full(values.shape, bins // 2)
-    if values.dtype.kind == "f":
+    wide = in_64_bits(values)
+    if wide.dtype.kind == "f":
         # Scaling by a power of two is exact, and keeps the widest range from overflowing.
         shift = -math.frexp(max(abs(low), abs(high)))[1]
         low, high = math.ldexp(low, shift), math.ldexp(high, shift)
-        found = position(np.ldexp(values, shift), bins, low, high)
+        found = (np.ldexp(wide, shift, out=wide) - low) * bins / (high - low)
     else:
         overflows = max(abs(low), abs(high), (high - low) * bins) >= 2**63
-        found = ((values.astype(object) if overflows else values) - low) * bins // (high - low)
+        found = ((wide.astype(object) if overflows else wide) - low) * bins // (high - low)
     return np.asarray(np.minimum(found.astype(np.int64), bins - 1))
-
-
-def position(values: Array, bins: int, low: float, high: float) -> Array:
-    return (values - low) * bins / (high - low)
-
-
-def count(found: Array, bins: int) -> Array:
-    return np.bincount(found, minlength=bins)
 
 
 def as_result(counts: Array, dtype: torch.dtype) -> Array:

@@ -15,10 +15,18 @@ from conformance.devices.emulation.dtypes import NUMPY, TORCH, Array
 CPU = torch.device("cpu")
 JUNK = 0x6B  # Fills fresh memory, so that an output which nothing wrote to shows.
 
-_WRITABLE = 0x200
-_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+
+class _Bytes:
+    """Shows a storage to numpy, and keeps it alive for as long as an array needs it."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+        self.__array_interface__ = {
+            "data": (storage.data_ptr(), False),
+            "shape": (storage.nbytes(),),
+            "typestr": "|u1",
+            "version": 3,
+        }
 
 
 def adopt(buffer: torch.Tensor, card: int) -> torch.Tensor:
@@ -34,14 +42,18 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, card: int) -> torch.Tenso
 
 
 def empty(size: Sequence[int], *, device: torch.device, **options: Any) -> torch.Tensor:
-    return adopt(torch.empty(size, device=CPU, **_unpinned(options)), cards.index_of(device))
+    return adopt(torch.empty(size, device=CPU, **_unpinned(options)), factory_card(device))
 
 
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, device: torch.device, **options: Any
 ) -> torch.Tensor:
     buffer = torch.empty_strided(size, stride, device=CPU, **_unpinned(options))
-    return adopt(buffer, cards.index_of(device))
+    return adopt(buffer, factory_card(device))
+
+
+def factory_card(device: torch.device) -> int:
+    return cards.index_of(device)
 
 
 def _unpinned(options: dict[str, Any]) -> dict[str, Any]:
@@ -55,21 +67,18 @@ def new_storage(nbytes: int, device: cards.DeviceLike) -> torch.UntypedStorage:
 
 
 def whole_storage(tensor: torch.Tensor) -> Array:
-    """All the storage under a CPU or device tensor, as a flat array that must not outlive it."""
+    """All the storage under a CPU or device tensor, as a flat array."""
     storage, dtype = tensor.untyped_storage(), NUMPY[tensor.dtype]
     count = storage.nbytes() // dtype.itemsize
-    if count == 0:
-        return np.empty(0, dtype)
-    return np.frombuffer(_bytes_at(storage.data_ptr(), storage.nbytes(), _WRITABLE), dtype, count)
+    return np.ndarray(count, dtype, np.asarray(_Bytes(storage)) if count else None)
 
 
 def elements(tensor: torch.Tensor) -> Array:
-    """A tensor's elements as they are stored, in an array that must not outlive it."""
+    """An array over a CPU or device tensor's elements, as they are stored."""
     dtype = NUMPY[tensor.dtype]
     if tensor.numel() == 0:
         return np.empty(tensor.shape, dtype)
-    storage, width = tensor.untyped_storage(), dtype.itemsize
-    raw = _bytes_at(storage.data_ptr(), storage.nbytes(), _WRITABLE)
+    raw, width = np.asarray(_Bytes(tensor.untyped_storage())), dtype.itemsize
     strides = [step * width for step in tensor.stride()]
     return np.ndarray(tensor.shape, dtype, raw, int(tensor.storage_offset()) * width, strides)
 
@@ -130,6 +139,11 @@ def resize(tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.T
 def release(tensor: torch.Tensor) -> torch.Tensor:
     """`set_()`: leave the tensor empty, with a storage of its own."""
     return tensor.set_(new_storage(0, tensor.device), 0, (0,), (1,))
+
+
+def can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether `tensor.data = other` works. Without it `Module.to` would untie shared weights."""
+    return all(t.layout == torch.strided and not t.is_meta for t in (tensor, other))
 
 
 def on_host(tensor: torch.Tensor, storage: torch.UntypedStorage | None = None) -> torch.Tensor:

@@ -25,6 +25,7 @@ KERNELS: dict[str, tuple[ModuleType, str]] = {
     "empty_strided": (memory, "empty_strided"),
     "resize_": (memory, "resize"),
     "set_": (memory, "release"),
+    "_has_compatible_shallow_copy_type": (memory, "can_swap_data"),
     "_copy_from": (copies, "copy_from"),
     "_to_copy": (copies, "to_copy"),
     "bincount": (bincount, "kernel"),

@@ -97,10 +97,14 @@ def common_dtype(boundaries: torch.Tensor, input: Input) -> torch.dtype:
     return torch.result_type(boundaries, input)
 
 
+def values_of(input: Input) -> Array:
+    return memory.read(input) if isinstance(input, torch.Tensor) else np.asarray(input)
+
+
 def promote(boundaries: torch.Tensor, input: Input) -> tuple[Array, Array]:
     """Both operands, rounded to the dtype in which they are compared."""
     dtype = common_dtype(boundaries, input)
-    values = memory.read(input) if isinstance(input, torch.Tensor) else np.asarray(input)
+    values = values_of(input)
     if values.size and dtype not in FLOATS + INTEGERS:
         raise NotImplementedError(f"searchsorted is not implemented for {dtype}")
     edges = casts.convert(memory.read(boundaries), dtype)

@@ -13,6 +13,10 @@ from conformance.devices.emulation import cards, chips
 _thread = threading.local()
 
 
+def drain() -> None:
+    """What every `synchronize` ends in. No work is ever left to wait for."""
+
+
 class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
         self.enable_timing = enable_timing
@@ -36,7 +40,7 @@ class Event:
         """Return at once."""
 
     def synchronize(self) -> None:
-        """Return at once."""
+        drain()
 
 
 class Stream:
@@ -60,7 +64,7 @@ class Stream:
         """Return at once."""
 
     def synchronize(self) -> None:
-        """Return at once."""
+        drain()
 
 
 _default_of = cache(Stream)

@@ -1,5 +1,23 @@
 """Known bugs, and legal differences, that can be switched on in an emulator."""
 
+from conformance.devices.faults import (  # noqa: F401  (Importing registers their faults.)
+    in_bincount,
+    in_casts,
+    in_copies,
+    in_histc,
+    in_runtime,
+    in_search,
+    legal,
+)
 from conformance.devices.faults.fault import FAULTS, Fault, choose, switch_on
 
-__all__ = ["FAULTS", "Fault", "choose", "switch_on"]
+# Known bugs and differences that are no fault here, and why.
+NOT_CARRIED = {
+    "cuda-bincount-value-above-int-max": "its result needs 17 GB of host memory",
+    "flaggems-bucketize-tail-overread": "it changes no value, and the emulators map no guard pages",
+    "mps-pin-memory-wrong-device": "a Python backend cannot pin memory",
+    "directml-float-times-bool-dtype": "it is in mul_, for which the emulators have no kernel",
+    "legal-histc-counts-exactly": "it is always on: the clean emulators count in integers",
+}
+
+__all__ = ["FAULTS", "NOT_CARRIED", "Fault", "choose", "switch_on"]

@@ -1,9 +1,9 @@
-"""What a fault is, and how it takes the place of one step of an emulator."""
+"""What a fault is, and how it takes the place of a step of an emulator."""
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
 from conformance.errors import SetupError, unknown
@@ -11,58 +11,40 @@ from conformance.errors import SetupError, unknown
 Step = Callable[..., Any]
 Suite = Literal["bincount", "cast", "histc", "bucketize", "device"]
 
+PYTORCH = "https://github.com/pytorch/pytorch"
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Fault:
     name: str
     suite: Suite  # The suite that should notice.
-    devices: tuple[str, ...]  # The emulators that can carry it.
     summary: str
-    url: str  # The public report, if there is one.
-    legal: bool  # It differs from the CPU and is correct: no suite may blame it.
-    blind: bool  # It was written by someone who had not seen the suites.
-    step: Step  # The function of the emulator that it replaces.
-    replacement: Step  # Called with that function first, and then with its arguments.
+    url: str = ""  # The public report, if there is one.
+    devices: tuple[str, ...] = ("npu", "cuda")  # The emulators that can carry it.
+    legal: bool = False  # It differs from the CPU and is correct: no suite may blame it.
+    blind: bool = False  # It was chosen and written with no sight of the suites.
+    replacements: dict[Step, Step] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def device(self) -> str:
         """The emulator that carries it by default."""
         return self.devices[0]
 
+    def replaces(self, step: Step) -> Callable[[Step], Step]:
+        """Register a faulty version of `step`. It is given the clean one, then the arguments."""
+
+        def register(replacement: Step) -> Step:
+            if FAULTS.setdefault(self.name, self) is not self:
+                raise ValueError(f"two faults are named {self.name!r}")
+            self.replacements[step] = replacement
+            return replacement
+
+        return register
+
 
 FAULTS: dict[str, Fault] = {}
 
 _replaced: list[tuple[object, str, Step]] = []
-
-
-def fault(
-    name: str,
-    suite: Suite,
-    step: Step,
-    summary: str,
-    url: str = "",
-    *,
-    devices: tuple[str, ...] = ("npu", "cuda"),
-    legal: bool = False,
-    blind: bool = False,
-) -> Callable[[Step], Step]:
-    """Register the decorated function as a faulty version of `step`."""
-
-    def register(replacement: Step) -> Step:
-        FAULTS[name] = Fault(
-            name=name,
-            suite=suite,
-            devices=devices,
-            summary=summary,
-            url=url,
-            legal=legal,
-            blind=blind,
-            step=step,
-            replacement=replacement,
-        )
-        return replacement
-
-    return register
 
 
 def choose(names: Sequence[str], device: str) -> list[Fault]:
@@ -82,8 +64,14 @@ def switch_on(faults: Sequence[Fault]) -> None:
     """Switch these faults on, and all others off."""
     while _replaced:
         setattr(*_replaced.pop())
-    for chosen in faults:
-        module, name = sys.modules[chosen.step.__module__], chosen.step.__name__
-        clean = getattr(module, name)
-        _replaced.append((module, name, clean))
-        setattr(module, name, partial(chosen.replacement, clean))
+    for fault in faults:
+        for step, replacement in fault.replacements.items():
+            _replace(step, replacement)
+
+
+def _replace(step: Step, replacement: Step) -> None:
+    *classes, name = step.__qualname__.split(".")
+    owner = reduce(getattr, classes, sys.modules[step.__module__])
+    inner = getattr(owner, name)  # Another fault may be there already.
+    _replaced.append((owner, name, inner))
+    setattr(owner, name, lambda *args, **kwargs: replacement(inner, *args, **kwargs))

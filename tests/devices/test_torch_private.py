@@ -1,0 +1,80 @@
+"""The private APIs that need a backend are tested in `eager_scenarios.py`."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from conformance.devices import torch_private
+
+aten = torch.ops.aten
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_this_torch_can_emulate():
+    assert torch_private.can_emulate()
+
+
+def test_host_storage_aliases():
+    tensor = torch.zeros(2, dtype=torch.uint8)
+    torch_private.host_storage(tensor.untyped_storage())[1] = 7
+    assert tensor.tolist() == [0, 7]
+
+
+def test_lazy_bits_are_copied():
+    target = torch.tensor([1 + 2j])
+    torch_private.copy_lazy_bits(torch._neg_view(target.conj()), target)
+    assert target.tolist() == [-1 + 2j]
+
+
+def test_the_cpu_kernel_makes_views_of_any_device():
+    view = torch_private.run_cpu_kernel(aten.view.default, torch.empty(6, device="meta"), [2, 3])
+    assert (view.shape, view.is_meta) == ((2, 3), True)
+
+
+def test_schemas_are_read():
+    assert torch_private.written_arguments(aten.add_.Tensor) == (0,)
+    assert torch_private.written_arguments(aten.sort.values) == ("values", "indices")
+    assert torch_private.positions_that_refuse_numbers(aten.add.out) == ()
+    assert torch_private.positions_that_refuse_numbers(aten.remainder.Tensor_out)[:2] == (0, 1)
+
+
+def test_the_kernel_table_is_read():
+    assert torch_private.has_kernel("histc", torch_private.dispatch_key("cpu"))
+    assert not torch_private.has_kernel("histc", "XLA")
+    assert not torch_private.has_kernel("no_such_op", "CPU")
+    assert torch_private.has_backend_fallback("Conjugate")
+    assert not torch_private.has_backend_fallback("CPU")
+
+
+def test_a_mode_switched_on_inside_with_blocks_outlives_them():
+    mode = Recorder()
+    with torch.device("meta"), Recorder():
+        torch_private.set_function_mode(mode, active=True)
+    torch.ones(1)
+    torch_private.set_function_mode(mode, active=False)
+    torch.zeros(1)
+    assert mode.seen[-1] is torch.ones
+
+
+def test_a_mode_does_not_disturb_the_default_device():
+    mode = Recorder()
+    torch.set_default_device("meta")
+    torch_private.set_function_mode(mode, active=True)
+    chosen = torch_private.default_device()
+    torch.set_default_device(None)
+    torch_private.set_function_mode(mode, active=False)
+    assert (chosen, torch.ones(1).is_cpu) == (torch.device("meta"), True)
+
+
+def test_intercept_sees_aten_ops():
+    one = torch.ones(1)
+    with torch_private.Intercept(lambda op, x: x + 1 if op is aten.neg.default else x):
+        result = one.neg()
+    assert result.tolist() == [2]
