@@ -1,0 +1,1 @@
+"""The check: puts one call through its variations, judges each, and explains what failed."""

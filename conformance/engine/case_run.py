@@ -1,0 +1,221 @@
+"""Runs one test function, and turns all that happened in it into a `Case`."""
+
+import inspect
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+import pytest
+import torch
+
+from conformance.devices import Adapter
+from conformance.engine import properties, repro
+from conformance.engine.checker import Checker, Poisoned
+from conformance.engine.device import Device, NoResult
+from conformance.engine.explanation import running
+from conformance.engine.ledger import Ledger
+from conformance.engine.portable import Mismatch
+from conformance.engine.trial import Bench, Trial, one_line
+from conformance.engine.variations import Planner
+from conformance.results import FAILING, Case, Failure, Kind, Level
+
+Test = Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """How a case is to be run."""
+
+    level: Level
+    seed: int
+    shrinks: bool = True  # False for a known failure.
+    stops_at_failure: bool = False  # For a debugger.
+    counterexample: str = ""  # Replayed before any example is drawn.
+    # Told of each call before it is made, with its repro, in case the process dies or hangs.
+    journal: Callable[[Failure, str], None] | None = None
+    timeout: float = 60  # How long such a repro waits for the call.
+
+
+class CaseRun:
+    def __init__(self, case: Case, adapter: Adapter, conditions: Conditions) -> None:
+        self._case, self._adapter, self._conditions = case, adapter, conditions
+        self._seed = zlib.crc32(f"{conditions.seed} {case.id}".encode())
+        self._last_call: tuple[Test, Mapping[str, Any]] | None = None
+        self._counterexample = ""
+        self.ledger = Ledger()
+        checker = Checker(
+            case.id,
+            Bench(adapter, self._journal_trial if conditions.journal else None),
+            Planner(case.id, conditions.level, by_input=case.generated),
+            self.ledger,
+            conditions.shrinks,
+            conditions.stops_at_failure,
+        )
+        self.device = Device(checker, case.op)
+
+    @property
+    def case(self) -> Case:
+        case = self.ledger.into(self._case)
+        case.counterexample = self._counterexample if case.status in FAILING else ""
+        return case
+
+    def run(self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]) -> None:
+        """`call` runs `test` with `arguments`. Raises the test's own exception, if it has one."""
+        __tracebackhide__ = True
+        self._last_call = test, arguments
+        if self._conditions.journal:
+            failure = Failure(call=f"{test.__name__}()")
+            script = self._script(failure, isolated_for=self._conditions.timeout)
+            self._conditions.journal(failure, script)
+        try:
+            self._attempt(call, test, arguments)
+        except pytest.skip.Exception as skip:
+            self.skipped(skip.msg or "skipped with no reason")
+        except Poisoned:
+            pass
+        except (Exception, pytest.fail.Exception) as error:
+            if self._conditions.stops_at_failure and self.ledger.failure:
+                raise
+            self._record(error, lambda: self._attempt(call, test, arguments))
+            raise
+        else:
+            # A test that made no check is judged by its own assertions.
+            if not self.ledger.messages:
+                self.ledger.note("pass")
+
+    def skipped(self, reason: str) -> None:
+        if self.ledger.messages:
+            self.ledger.unchecked[reason] += 1
+        self.ledger.note("skipped", reason)
+
+    def errored(self, error: BaseException) -> None:
+        """For an error outside the test function, in a fixture."""
+        self.ledger.failing.add(("plain", "unexpected error"))
+        self.ledger.explain("fail", Failure(kind="unexpected error", detail=one_line(error)), "")
+
+    def _attempt(
+        self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]
+    ) -> None:
+        __tracebackhide__ = True
+        torch.default_generator.manual_seed(self._seed)
+        properties.seed_next_test(self._seed)
+        with self._watching_examples(test) as inner, warnings.catch_warnings():
+            if "device" in arguments:  # Odd layouts and lossy casts are on purpose.
+                warnings.filterwarnings("ignore", category=UserWarning)
+            try:
+                with suppress(NoResult):
+                    self._replay_counterexample(inner)
+                    call()
+            finally:
+                self._restore_card()
+
+    @contextmanager
+    def _watching_examples(self, test: Test) -> Iterator[Test]:
+        """Notes the arguments of each drawn example. Yields the function that they go to."""
+        if (handle := getattr(test, "hypothesis", None)) is None:
+            yield test
+            return
+        inner = handle.inner_test
+
+        def watched(**arguments: Any) -> None:
+            __tracebackhide__ = True
+            before, self._last_call = self.ledger.mismatches, (inner, arguments)
+            try:
+                with suppress(NoResult):
+                    inner(**arguments)
+            finally:
+                if self.ledger.mismatches > before and not self._counterexample:
+                    self._counterexample = self._encode_last_call()
+
+        # Hypothesis names and signs the example after this function.
+        vars(watched).update(vars(inner), __wrapped__=inner, __signature__=inspect.signature(inner))
+        watched.__name__ = inner.__name__
+        handle.inner_test = watched
+        try:
+            yield watched
+        finally:
+            handle.inner_test = inner
+
+    def _replay_counterexample(self, test: Test) -> None:
+        __tracebackhide__ = True
+        if not self._conditions.counterexample:
+            return
+        try:
+            name, arguments = properties.decode_example(self._conditions.counterexample)
+            module = inspect.unwrap(test).__globals__
+            function = test if name == test.__name__ else module[name]
+            if inspect.unwrap(function).__globals__ is not module:
+                raise KeyError(name)
+            inspect.signature(function).bind(device=self.device, **arguments)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            self.ledger.unchecked["the baseline's counterexample no longer fits its case"] += 1
+            return
+        self.device.replay = None if function is test else (function, arguments)
+        function(device=self.device, **arguments)
+
+    def _restore_card(self) -> None:
+        if "current_card" in self._adapter.features:
+            with suppress(Exception):  # A poisoned device is found by its probe.
+                self._adapter.module.set_device(self._adapter.index)
+
+    def _record(self, error: BaseException, retry: Callable[[], None]) -> None:
+        """A test raised, from an assertion of its own or from the device."""
+        self.ledger.poisoned = not self._adapter.is_healthy()
+        if isinstance(error, NotImplementedError) and not self.ledger.poisoned:
+            self.ledger.note("unsupported", one_line(error))
+            self.ledger.excuses.append("")
+            return
+        if isinstance(error, Mismatch):
+            failure = Failure(kind=cast(Kind, error.kind), detail=str(error))
+        else:
+            asserted = isinstance(error, AssertionError | pytest.fail.Exception)
+            kind: Kind = "assertion" if asserted else "unexpected error"
+            failure = Failure(kind=kind, detail=one_line(error))
+        # Hypothesis has already run its last example twice, and says so if they disagreed.
+        is_flaky = properties.is_flaky(error) or (
+            not (self._case.generated or self.ledger.poisoned) and self._passes(retry)
+        )
+        if self._case.generated:
+            self._counterexample = self._counterexample or self._encode_last_call()
+        failure.kind = "not repeatable" if is_flaky else failure.kind or "assertion"
+        self.ledger.failing.add(("plain", failure.kind))
+        script = self._script(failure, is_flaky=is_flaky)
+        self.ledger.explain("flaky" if is_flaky else "fail", failure, script)
+
+    def _passes(self, retry: Callable[[], None]) -> bool:
+        checks = self.ledger.checks
+        try:
+            retry()
+        except (Exception, Poisoned, pytest.fail.Exception, pytest.skip.Exception):
+            self.ledger.poisoned = not self._adapter.is_healthy()
+            return False
+        finally:
+            self.ledger.checks = checks
+        return True
+
+    def _failing_call(self) -> tuple[Test, Mapping[str, Any]]:
+        if self.device.replay:
+            function, arguments = self.device.replay
+            return function, {"device": self.device, **arguments}
+        assert self._last_call
+        return self._last_call
+
+    def _encode_last_call(self) -> str:
+        function, arguments = self._failing_call()
+        drawn = {name: value for name, value in arguments.items() if name != "device"}
+        return properties.encode_example(function.__name__, drawn)
+
+    def _script(self, failure: Failure, **how: Any) -> str:
+        test, arguments = self._failing_call()
+        return repro.of_test(
+            self._case.id, failure, test, arguments, self._adapter, self._seed, **how
+        )
+
+    def _journal_trial(self, trial: Trial) -> None:
+        assert self._conditions.journal
+        failure, seconds = running(trial), self._conditions.timeout
+        script = repro.of_trial(self._case.id, failure, trial, self._adapter, isolated_for=seconds)
+        self._conditions.journal(failure, script)

@@ -1,0 +1,135 @@
+"""Lays a tensor out in a larger buffer, whose other elements are decoys and guards."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from conformance.dtypes import (
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    Array,
+    from_bytes,
+    raw_bytes,
+)
+
+Shape = tuple[int, ...]
+_GUARD = 32  # Elements after the last one.
+
+
+def _strides(shape: Shape, order: Sequence[int], step: int = 1, padding: int = 0) -> Shape:
+    """`order` lists the dimensions from outermost to innermost."""
+    strides = [0] * len(shape)
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * max(shape[dim], 1) + padding
+    return tuple(strides)
+
+
+def _expanded(shape: Shape) -> Shape:
+    dim = _first_long_dim(shape)
+    strides = _strides((*shape[:dim], 1, *shape[dim + 1 :]), range(len(shape)))
+    return (*strides[:dim], 0, *strides[dim + 1 :])
+
+
+def _first_long_dim(shape: Shape) -> int:
+    return next(dim for dim, size in enumerate(shape) if size > 1)
+
+
+@dataclass(frozen=True)
+class Trait:
+    """One way in which a layout departs from a fresh contiguous tensor."""
+
+    aspect: str  # A layout has at most one trait of each aspect.
+    phrase: str
+    fits: Callable[[Shape, torch.dtype], bool] = lambda shape, dtype: True
+    strides: Callable[[Shape], Shape] | None = None
+    offset: int = 0
+
+
+TRAITS = {
+    "strided": Trait(
+        "strides",
+        "is strided",
+        lambda shape, _: len(shape) >= 1,
+        lambda shape: _strides(shape, range(len(shape)), step=2),
+    ),
+    "transposed": Trait(
+        "strides",
+        "is transposed",
+        lambda shape, _: len(shape) >= 2,
+        lambda shape: _strides(shape, range(len(shape))[::-1]),
+    ),
+    "padded": Trait(
+        "strides",
+        "has gaps between its rows",
+        lambda shape, _: len(shape) >= 2,
+        lambda shape: _strides(shape, range(len(shape)), padding=3),
+    ),
+    "channels_last": Trait(
+        "strides",
+        "is channels-last",
+        lambda shape, _: len(shape) >= 3,
+        lambda shape: _strides(shape, [0, *range(2, len(shape)), 1]),
+    ),
+    "expanded": Trait("strides", "is expanded", lambda shape, _: math.prod(shape) > 1, _expanded),
+    "offset": Trait("offset", "has a storage offset", offset=64),
+    "unaligned": Trait("offset", "has an unaligned storage offset", offset=3),
+    "conj": Trait("lazy", "is lazily conjugated", lambda _, dtype: dtype in COMPLEX_DTYPES),
+    "neg": Trait(
+        "lazy", "is lazily negated", lambda _, dtype: dtype in FLOAT_DTYPES + COMPLEX_DTYPES
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    data: torch.Tensor  # What is uploaded.
+    view: tuple[Shape, Shape, int] | None = None  # The arguments of `as_strided`.
+    lazy: str = ""  # Source that sets the view's conjugate or negative bit.
+
+
+def broadcastable(tensor: torch.Tensor) -> torch.Tensor:
+    """The nearest values that an expanded tensor can hold: one slice, repeated."""
+    dim = _first_long_dim(tuple(tensor.shape))
+    return tensor.narrow(dim, tensor.shape[dim] // 2, 1).expand(tensor.shape).contiguous()
+
+
+@cache
+def _decoys(dtype: torch.dtype) -> Array:
+    """Small enough to be valid indices, so that a stray read gives a wrong value, not a crash."""
+    values = [1, 0, 1] if dtype == torch.bool else [101, 1, 77]
+    return raw_bytes(torch.tensor(values).to(dtype)).reshape(3, -1)
+
+
+def _decoy_rows(count: int, dtype: torch.dtype) -> Array:
+    return np.tile(_decoys(dtype), (count // 3 + 1, 1))[:count]
+
+
+def junk(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """What a destination holds before the call."""
+    return from_bytes(_decoy_rows(math.prod(shape), dtype), dtype, shape)
+
+
+def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> Layout:
+    if not traits:
+        return Layout(tensor.resolve_conj().resolve_neg().contiguous())
+    shape, dtype = tuple(tensor.shape), tensor.dtype
+    strides, offset, lazy = _strides(shape, range(len(shape))), 0, ""
+    for trait in (TRAITS[name] for name in traits):
+        strides = trait.strides(shape) if trait.strides else strides
+        offset += trait.offset
+    if "conj" in traits:
+        tensor, lazy = tensor.conj(), ".conj()"
+    if "neg" in traits:
+        tensor, lazy = tensor.neg(), "._neg_view()"
+    used = np.array(offset)
+    for size, stride in zip(shape, strides, strict=True):
+        used = np.add.outer(used, np.arange(size) * stride)
+    rows = _decoy_rows(int(used.max(initial=offset)) + 1 + _GUARD, dtype)
+    element = f"V{dtype.itemsize}"  # Bytes are moved as they are, whatever they mean.
+    rows.view(element)[used.reshape(-1), 0] = raw_bytes(tensor).view(element)
+    return Layout(from_bytes(rows, dtype, (len(rows),)), (shape, strides, offset), lazy)

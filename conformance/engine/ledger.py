@@ -1,0 +1,76 @@
+"""Adds up the checks of one case."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import msgspec
+
+from conformance.engine.trial import Trial
+from conformance.engine.variations import label
+from conformance.results import Case, Execution, Failure, Kind, Status, worst
+
+
+@dataclass
+class Ledger:
+    checks: int = 0
+    messages: dict[Status, str] = field(default_factory=dict)  # The first for each status seen.
+    failure: Failure | None = None
+    repro: str = ""
+    failing: set[tuple[str, Kind]] = field(default_factory=set)  # Variation and kind.
+    excuses: list[str] = field(default_factory=list)  # One for each refusal, "" if it has none.
+    unchecked: Counter[str] = field(default_factory=Counter)
+    refused: Counter[str] = field(default_factory=Counter)  # Unchecked, if the status hides them.
+    declared: dict[str, bool] = field(default_factory=dict)
+    observed: dict[str, str] = field(default_factory=dict)
+    executions: set[Execution] = field(default_factory=set)
+    poisoned: bool = False
+    mismatches: int = 0
+
+    def note(self, status: Status, message: str = "") -> None:
+        self.messages.setdefault(status, message)
+
+    def passed(self, trial: Trial) -> None:
+        self.checks += 1
+        for name, was_needed in trial.declared.items():
+            self.declared[name] = self.declared.get(name, False) or was_needed
+        if needed := [name for name, was_needed in trial.declared.items() if was_needed]:
+            self.note("deviation", f"as declared: {', '.join(needed)}")
+        self.note("pass")
+        if not trial.variation and trial.result and trial.expected:
+            for freedom in trial.expected.freedoms:
+                if freedom.topic not in self.observed and freedom.where.any():
+                    self.observed[freedom.topic] = freedom.choice(trial.result.values)
+
+    def failed(self, trial: Trial, kind: Kind) -> None:
+        self.checks += 1
+        self.mismatches += 1
+        self.failing.add((label(trial.variation), kind))
+
+    def explain(self, status: Status, failure: Failure, repro: str) -> None:
+        """Keep the case's first failure, unless this one is steady and that one was flaky."""
+        if status in self.messages:
+            return
+        call = f"{failure.call}: " if failure.call else ""
+        self.note(status, f"{failure.kind}: {call}{failure.detail.partition(chr(10))[0]}")
+        if status == worst(self.messages):
+            self.failure, self.repro = failure, repro
+
+    def into(self, case: Case) -> Case:
+        status = worst(self.messages)
+        ranked: tuple[Execution, ...] = ("fallback", "unknown", "native")
+        return msgspec.structs.replace(
+            case,
+            status=status,
+            message=self.messages[status],
+            checks=self.checks,
+            execution=min(self.executions, key=ranked.index, default="unknown"),
+            failure=self.failure,
+            kinds=sorted({kind for _, kind in self.failing}),
+            variations=sorted({variation for variation, _ in self.failing}),
+            excuse=min(self.excuses, key=bool, default="") if status == "unsupported" else "",
+            unchecked=dict(
+                self.unchecked + (Counter() if status == "unsupported" else self.refused)
+            ),
+            declared=self.declared,
+            observed=self.observed,
+        )

@@ -1,0 +1,117 @@
+"""Helpers whose source is pasted into repro scripts, so they need nothing but torch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+class Mismatch(AssertionError):
+    """The device differs from PyTorch. `kind` says in what."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two CPU tensors are the same, but for the payloads of NaNs."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    dense = [t.detach().resolve_conj().resolve_neg().contiguous() for t in (first, second)]
+    a, b = (t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in dense)
+    return torch.equal(a, b) or repr(first.tolist()) == repr(second.tolist())
+
+
+def assert_equal(kind: str, what: str, actual: object, expected: object) -> None:
+    __tracebackhide__ = True
+    if actual != expected:
+        raise Mismatch(kind, f"{what} is {actual}, expected {expected}")
+
+
+def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = None) -> None:
+    """`actual` has the dtype, shape and values of the CPU tensor, and lives `on` that card."""
+    __tracebackhide__ = True
+    if on is not None:
+        assert_equal("placement", "the device", str(actual.device), on)
+    assert_equal("dtype", "the dtype", actual.dtype, expected.dtype)
+    assert_equal("shape", "the shape", tuple(actual.shape), tuple(expected.shape))
+    found = actual.detach().cpu()
+    if not same_values(found, expected):
+        raise Mismatch("value", f"got {found}, expected {expected}")
+
+
+def assert_untouched(
+    name: str, buffer: torch.Tensor, before: torch.Tensor, view: Any = None, written: bool = False
+) -> None:
+    """The buffer that holds `name` at `view` is as it was, but for the view if that is written."""
+    after = buffer.to("cpu", copy=True)
+    before = before.to(after.dtype)  # Some devices narrow what they are given.
+    if written:
+        after.as_strided(*view).copy_(before.as_strided(*view))
+    if same_values(after, before):
+        return
+    now, then = (t.as_strided(*view) if view else t for t in (after, before))
+    if not same_values(now, then):
+        raise Mismatch("input changed", f"`{name}` was {then} and is now {now}")
+    pairs = enumerate(zip(after.tolist(), before.tolist(), strict=True))
+    changed = [at for at, (new, old) in pairs if repr(new) != repr(old)]
+    detail = f"elements {changed[:10]} of the buffer changed, which are not part of `{name}`"
+    raise Mismatch("write out of bounds", detail)
+
+
+@contextmanager
+def rejected(what: str) -> Iterator[None]:
+    """The block must raise. The error's type and wording are free."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception:
+        return
+    raise Mismatch("missing error", f"{what} was accepted, expected an error")
+
+
+@contextmanager
+def deterministic_mode() -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def assert_within(
+    what: str,
+    actual: torch.Tensor,
+    low: torch.Tensor,
+    high: torch.Tensor,
+    or_nan: torch.Tensor | None = None,
+) -> None:
+    """Each number of `actual` is within its bounds. A range that starts at NaN holds NaN alone."""
+    actual = actual.resolve_conj().resolve_neg().contiguous()
+    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    actual = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
+    wrong = []
+    rows: Any = zip(actual.flatten().tolist(), low.tolist(), high.tolist(), strict=True)
+    for at, (value, least, most) in enumerate(rows):
+        if math.isnan(value):
+            held = math.isnan(least) or (or_nan is not None and bool(or_nan[at]))
+        else:
+            signs = math.copysign(1, least), math.copysign(1, most)
+            held = least <= value <= most and math.copysign(1, value) in signs
+        if not held:
+            due = least if repr(least) == repr(most) else f"{least} to {most}"
+            wrong.append(f"{what}[{at}] is {value}, expected {due}")
+    if wrong:
+        raise Mismatch("value", "\n".join([f"{len(wrong)} of {len(low)} are wrong", *wrong[:10]]))
+
+
+def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    import base64
+    import zlib
+
+    data = bytearray(zlib.decompress(base64.b64decode(packed)))
+    return torch.frombuffer(data, dtype=torch.uint8).view(dtype).reshape(shape).clone()

@@ -1,0 +1,91 @@
+"""The set of acceptable results of one call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from conformance.dtypes import Array, from_numbers, numbers
+
+
+class InvalidCall(Exception):
+    """The call has no result: a device must raise."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A closed range for each number. A range that starts at NaN holds NaN alone."""
+
+    low: Array
+    high: Array
+    or_nan: Array | None = None  # Where NaN is acceptable besides.
+
+    def misses(self, actual: Array) -> Array:
+        """A mask of the numbers that are out of bounds."""
+        held = (self.low <= actual) & (actual <= self.high)
+        if actual.dtype.kind == "f":
+            # Comparisons cannot tell -0.0 from 0.0.
+            sign = np.signbit(actual)
+            held &= (sign == np.signbit(self.low)) | (sign == np.signbit(self.high))
+            held |= np.isnan(actual) & self.nan_mask()
+        missed: Array = ~held
+        return missed
+
+    def nan_mask(self) -> Array:
+        due: Array = np.isnan(self.low)
+        return due if self.or_nan is None else due | self.or_nan
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """A choice that PyTorch leaves to the device, and the answers that have a name."""
+
+    topic: str
+    where: Array
+    answers: Callable[[], Mapping[str, Array]]  # Each holds the numbers under `where` only.
+
+    def choice(self, actual: Array) -> str:
+        chosen = actual[self.where]
+        matches = (
+            name
+            for name, answer in self.answers().items()
+            if np.array_equal(chosen, answer, equal_nan=True)
+        )
+        return next(matches, "other")
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Acceptable results. Bounds are flat, as `conformance.dtypes.numbers` gives values."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    values: Bounds
+    # Of a histogram: an element may choose between two bins, but it is counted once.
+    running_totals: Bounds | None = None
+    freedoms: tuple[Freedom, ...] = ()
+
+    @classmethod
+    def exactly(cls, result: torch.Tensor) -> "Expected":
+        values = numbers(result)
+        return cls(result.dtype, tuple(result.shape), Bounds(values, values))
+
+    @property
+    def is_unique(self) -> bool:
+        bounds = self.values
+        alike = np.array_equal(bounds.low, bounds.high, equal_nan=True)
+        return alike and (bounds.or_nan is None or not bounds.or_nan.any())
+
+    def same_as(self, other: "Expected") -> bool:
+        ends = (self.values.low, other.values.low), (self.values.high, other.values.high)
+        return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
+            ours is theirs or np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in ends
+        )
+
+    def example(self) -> torch.Tensor:
+        """A tensor that is within the bounds of each element."""
+        return from_numbers(self.values.high, self.dtype, self.shape)
+
+
+Oracle = Callable[..., Expected]

@@ -1,0 +1,66 @@
+"""Float formats, and rounding to them in exact arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from conformance.dtypes import Array, name_of, numpy_dtype, part_of
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary float format, whose values are held in float64."""
+
+    precision: int  # Significant bits, the implicit one included.
+    smallest_normal: float
+    largest: float
+    has_infinity: bool
+    has_negative_zero: bool
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-self.precision
+
+    def spacing(self, values: Array) -> Array:
+        """The unit in the last place, at each value."""
+        size = np.fmax(np.fmin(np.abs(values), self.largest), self.smallest_normal)
+        ulp: Array = np.ldexp(1.0, np.frexp(size)[1] - self.precision)
+        return ulp
+
+    def round(self, values: Array, to_integer: Callable[[Array], Array] = np.rint) -> Array:
+        """To nearest, ties to even. Overflow gives infinity, even where the format has none."""
+        if values.dtype.kind != "f":
+            values = values.astype(np.float64) if self.precision == 53 else _round_to_odd(values)
+        with np.errstate(all="ignore"):
+            ulp = self.spacing(values)
+            rounded = to_integer(values / ulp) * ulp
+        rounded = np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)
+        return rounded if self.has_negative_zero else rounded + 0.0
+
+
+@cache
+def format_of(dtype: torch.dtype) -> Format:
+    info = ml_dtypes.finfo(numpy_dtype(dtype))
+    name = name_of(part_of(dtype))
+    return Format(
+        precision=int(info.nmant) + 1,
+        smallest_normal=float(info.smallest_normal),
+        largest=float(info.max),
+        has_infinity="fn" not in name,
+        has_negative_zero=not name.endswith("uz"),
+    )
+
+
+def _round_to_odd(integers: Array) -> Array:
+    """As float64, with the bits that it cannot hold folded into one, so that no tie is made."""
+    if integers.itemsize < 8:
+        return integers.astype(np.float64)
+    dropped = integers & 0x7FF
+    folded = (integers - dropped) | ((dropped != 0).astype(integers.dtype) << 11)
+    fits = np.abs(integers.astype(np.float64)) < 2.0**53
+    return np.where(fits, integers, folded).astype(np.float64)

@@ -1,0 +1,100 @@
+"""searchsorted and bucketize: one right index, unless the boundaries are out of order."""
+
+import bisect
+import math
+
+import numpy as np
+import torch
+
+from conformance.dtypes import Array, numbers
+from conformance.oracles.cast import cast
+from conformance.oracles.expected import Bounds, Expected, Freedom, InvalidCall
+
+
+def bucketize(
+    input: torch.Tensor | float,
+    boundaries: torch.Tensor,
+    out_int32: bool = False,
+    right: bool = False,
+) -> Expected:
+    if boundaries.ndim != 1:
+        raise InvalidCall("bucketize takes 1-d boundaries")
+    return searchsorted(boundaries, input, out_int32, right)
+
+
+def searchsorted(
+    sorted_sequence: torch.Tensor,
+    input: torch.Tensor | float,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: torch.Tensor | None = None,
+) -> Expected:
+    common = torch.result_type(sorted_sequence, input)
+    if not isinstance(input, torch.Tensor):
+        input = torch.tensor(input, dtype=torch.float64 if type(input) is float else torch.int64)
+    _validate(sorted_sequence, input, sorter)
+    right = right or side == "right"
+    rows, length = math.prod(sorted_sequence.shape[:-1]), sorted_sequence.shape[-1]
+    per_row = input.numel() // rows if rows else 0
+
+    # PyTorch compares in the promoted dtype, which can round. Comparing exactly is as good.
+    readings = [(numbers(sorted_sequence), numbers(input))]
+    if sorted_sequence.dtype != input.dtype:
+        readings = [
+            (readings[0][0].astype(np.longdouble), readings[0][1].astype(np.longdouble)),
+            (cast(sorted_sequence, common).values.low, cast(input, common).values.low),
+        ]
+    ends = []
+    for flat_boundaries, flat_values in readings:
+        boundaries, values = (
+            flat_boundaries.reshape(rows, length),
+            flat_values.reshape(rows, per_row),
+        )
+        if sorter is not None:
+            boundaries = np.take_along_axis(boundaries, numbers(sorter).reshape(rows, length), 1)
+        ends.append(_search(boundaries, values, right))
+    low, high = np.min(ends, axis=(0, 1)), np.max(ends, axis=(0, 1))
+
+    unsorted = ends[-1][0] < ends[-1][1]
+    freedom = Freedom(
+        "boundaries that are unsorted or hold NaN",
+        unsorted,
+        lambda: {
+            name: all_[unsorted] for name, all_ in _methods(boundaries, values, right).items()
+        },
+    )
+    dtype = torch.int32 if out_int32 else torch.int64
+    return Expected(dtype, tuple(input.shape), Bounds(low, high), freedoms=(freedom,))
+
+
+def _validate(boundaries: torch.Tensor, input: torch.Tensor, sorter: torch.Tensor | None) -> None:
+    rows_match = input.ndim > 0 and boundaries.shape[:-1] == input.shape[:-1]
+    if boundaries.ndim == 0 or (boundaries.ndim > 1 and not rows_match):
+        raise InvalidCall("searchsorted takes one row of boundaries, or one for each row of input")
+    if sorter is not None:
+        order = numbers(sorter)
+        if sorter.shape != boundaries.shape or ((order < 0) | (order >= sorter.shape[-1])).any():
+            raise InvalidCall("a sorter holds one index in range for each boundary")
+
+
+def _search(boundaries: Array, values: Array, right: bool) -> Array:
+    """The least and the greatest acceptable index of each value. numpy also sorts NaN last."""
+    ends = np.zeros((2, *values.shape), np.int64)
+    for row, (sequence, wanted) in enumerate(zip(boundaries, values, strict=True)):
+        if (sequence[:-1] <= sequence[1:]).all() and not np.isnan(sequence).any():
+            ends[:, row] = np.searchsorted(sequence, wanted, "right" if right else "left")
+        else:
+            ends[1, row] = sequence.size
+    return ends.reshape(2, values.size)
+
+
+def _methods(boundaries: Array, values: Array, right: bool) -> dict[str, Array]:
+    """What two common kernels give."""
+    searched, counted = [], []
+    for sequence, wanted in zip(boundaries, values, strict=True):
+        for value in wanted:
+            follows = sequence > value if right else sequence >= value
+            searched.append(bisect.bisect_left(follows, True))
+            counted.append(np.count_nonzero(sequence <= value if right else sequence < value))
+    return {"binary search": np.array(searched), "counts smaller boundaries": np.array(counted)}
