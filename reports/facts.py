@@ -49,11 +49,15 @@ def table(results: Results) -> list[list[str]]:
     return [["suite", *shown], *([name, *(f"{row[s]:,}" for s in shown)] for name, row in rows)]
 
 
+def percent(score: float) -> str:
+    """Rounded down, so that only a perfect run shows 100%."""
+    return f"{math.floor(score * 1000) / 10}%"
+
+
 def totals(results: Results, gate: Gate) -> str:
     checks = counted(sum(case.checks for case in results.cases), "check")
     if gate.score is not None:
-        # Rounded down, so that only a perfect run shows 100%.
-        score = f"Score: {math.floor(gate.score * 1000) / 10}% at level {results.run.level}."
+        score = f"Score: {percent(gate.score)} at level {results.run.level}."
     elif why_partial(results.run):
         score = "No score: this is a partial run."
     else:
@@ -114,9 +118,12 @@ def _tally(reasons: Counter[str], noun: str) -> list[str]:
     return [f"{counted(count, noun)}: {reason or 'no reason given'}" for reason, count in ranked]
 
 
+def rerun_prefix(results: Results) -> str:
+    return shlex.join(["pytest", *(results.run.rerun or [f"--device={results.device.name}"])])
+
+
 def rerun(results: Results, case_id: str) -> str:
-    options = results.run.rerun or [f"--device={results.device.name}"]
-    return shlex.join(["pytest", *options, f"--case={case_id}"])
+    return f"{rerun_prefix(results)} {shlex.quote(f'--case={case_id}')}"
 
 
 def first_rerun(results: Results, gate: Gate) -> str:

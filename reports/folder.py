@@ -1,6 +1,6 @@
 """Writing the report folder, during a run and at its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,16 +8,21 @@ from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.files import explaining, write_atomically
-from conformance.reports import junit, markdown, scripts
+from conformance.reports import badge, junit, markdown, page, scripts
 from conformance.reports.facts import gate_of
+from conformance.reports.lineup import Lineup, Source
 from conformance.reports.storage import JOURNAL, RESULTS, encode, read_results
 from conformance.results import Case, DeviceInfo, Results, Run
+
+PAGE = "report.html"
 
 # Every file that is made from the results. A new kind of report needs only a line here.
 REPORTS: dict[str, Callable[[Results], str | bytes]] = {
     "junit.xml": junit.render,
     "summary.md": markdown.render,
 }
+# The same, for those that can show several runs.
+LINEUP_REPORTS: dict[str, Callable[[Lineup], str]] = {PAGE: page.render, "badge.svg": badge.render}
 
 
 def write_reports(results: Results, folder: Path) -> None:
@@ -27,6 +32,14 @@ def write_reports(results: Results, folder: Path) -> None:
     write_atomically(folder / RESULTS, encode(results))
     for name, render in REPORTS.items():
         write_atomically(folder / name, render(results))
+    write_page([(results, folder)], folder)
+
+
+def write_page(sources: Sequence[Source], folder: Path) -> None:
+    """Write the HTML report and its badge, and nothing else."""
+    lineup = Lineup(sources)
+    for name, render in LINEUP_REPORTS.items():
+        write_atomically(folder / name, render(lineup))
 
 
 class Journal:
@@ -37,7 +50,8 @@ class Journal:
         self.folder = folder
         with explaining("write to", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            stale = [*(folder / name for name in REPORTS), *_earlier_scripts(folder)]
+            stale = [folder / name for name in (*REPORTS, *LINEUP_REPORTS)]
+            stale += _earlier_scripts(folder)
             (folder / JOURNAL).unlink(missing_ok=True)
             self.describe(device, run)
             for path in stale:

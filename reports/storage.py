@@ -20,7 +20,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def encode(value: Case | Results) -> bytes:
+def encode(value: object) -> bytes:
     """One line of JSON."""
     try:
         return msgspec.json.encode(value) + b"\n"

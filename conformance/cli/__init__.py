@@ -18,6 +18,7 @@ COMMANDS = {
     "init": "write settings, declarations and a CI workflow for a device",
     "selfcheck": "show that the suites catch the faults of the emulators",
     "merge": "join the shards of a run, and gate the whole",
+    "report": "make the HTML report of a run, or of several side by side",
     "diff": "compare two runs, and exit 1 on a regression",
 }
 

@@ -1,0 +1,134 @@
+"""Grouping failures by likely cause, so that one bug in many cases reads as one finding."""
+
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from conformance.reports.text import first, one_line
+from conformance.results import FAILING, Case, Gate, Kind, Known
+
+SHARED_BY = 3  # A condition that breaks this many ops points to code that they share.
+
+_SYMPTOMS: dict[Kind, str] = {
+    "value": "wrong values",
+    "dtype": "wrong dtype",
+    "shape": "wrong shape",
+    "placement": "result on the wrong device",
+    "missing error": "accepts an invalid call",
+    "unexpected error": "raises on a valid call",
+    "input changed": "changes its input",
+    "write out of bounds": "writes out of bounds",
+    "state changed": "changes global state",
+    "not repeatable": "results vary",
+    "assertion": "an assertion fails",
+}
+_OUTCOMES = {
+    "crash": "crashes",
+    "timeout": "hangs",
+    "flaky": "results vary",
+    "unsupported": "refused, but not declared unsupported",
+}
+# Choices that one bug tends to break together have the same words.
+_CONDITIONS = {
+    choice: words
+    for words, choices in {
+        "a tensor is not contiguous": "strided transposed padded channels_last expanded",
+        "a tensor has a storage offset": "offset unaligned",
+        "a tensor is lazily conjugated or negated": "conj neg",
+        "the result goes to an existing tensor": "out",
+        "`out` must be resized": "empty_out",
+        "copying to the device": "to_device",
+        "copying to the host": "to_host",
+        "copying across cards": "across_cards",
+        "the copy is non-blocking": "to_device_non_blocking to_host_non_blocking",
+        "other calls came before": "again among_others",
+        "deterministic mode is on": "deterministic",
+        "a second card is used": "other_card other_card_current",
+        "a side stream is current": "side_stream",
+        "the result is widened on the device": "widened",
+    }.items()
+    for choice in choices.split()
+}
+
+Conditions = tuple[str, ...]  # All must hold for a failure. Empty if the plainest call fails.
+
+
+class Cause(NamedTuple):
+    title: str
+    cases: list[Case]
+    is_new: bool  # The baseline does not account for it.
+
+
+def causes(cases: list[Case], gate: Gate) -> list[Cause]:
+    """Each failure is in one group. New ones come first, and then the largest."""
+    known = {case_id: entry for entry in gate.known for case_id in entry.cases}
+    failures = [case for case in cases if is_failure(case)]
+    conditions = _likeliest_conditions(failures)
+    ops: dict[Conditions, set[str]] = defaultdict(set)
+    for case in failures:
+        ops[conditions[case.id]].add(case.op)
+
+    groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
+    for case in failures:
+        when = conditions[case.id]
+        op = None if when and len(ops[when]) >= SHARED_BY else case.op
+        groups[op, case.status, when or _signature(case), _excuse(known.get(case.id))].append(case)
+    found = [
+        Cause(_title(group, conditions[group[0].id]), group, group[0].id not in known)
+        for group in groups.values()
+    ]
+    return sorted(found, key=lambda cause: (not cause.is_new, -len(cause.cases), cause.title))
+
+
+def is_failure(case: Case) -> bool:
+    return case.status in FAILING or (case.status == "unsupported" and not case.excuse)
+
+
+def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
+    """Of the ways in which each case fails, the simplest, and then the commonest for its op."""
+    ways = {case.id: {*map(_conditions, case.variations)} or {()} for case in failures}
+    votes = Counter((case.op, way) for case in failures for way in ways[case.id])
+    return {
+        case.id: min((len(way), -votes[case.op, way], way) for way in ways[case.id])[-1]
+        for case in failures
+    }
+
+
+def _conditions(variation: str) -> Conditions:
+    choices = (choice for choice in variation.split("+") if choice != "plain")
+    return tuple(sorted({_CONDITIONS.get(each.partition("=")[2], each) for each in choices}))
+
+
+def _signature(case: Case) -> object:
+    """What tells two bugs of an op apart, where no variation does."""
+    kind = case.failure.kind if case.failure else None
+    if case.failure and kind == "unexpected error":
+        return re.sub(r"'[^']*'|\w*\d\w*", "", case.failure.detail.partition("\n")[0])
+    if kind == "assertion":
+        return _test_name(case)
+    return kind or (case.failure.signal if case.failure else "")
+
+
+def _excuse(entry: Known | None) -> tuple[str, str] | None:
+    return (entry.reason, entry.link) if entry else None
+
+
+def _test_name(case: Case) -> str:
+    return case.id.partition("[")[0]
+
+
+def _title(cases: list[Case], when: Conditions) -> str:
+    case = cases[0]
+    kinds = Counter(each.failure.kind for each in cases if each.failure and each.failure.kind)
+    kind = kinds.most_common(1)[0][0] if kinds else None
+    subject = ", ".join(first(sorted({each.op for each in cases}), 3))
+    symptom = _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
+    if when:
+        symptom += f" when {' and '.join(when)}"
+    elif kind == "assertion":
+        subject = _test_name(case)
+    elif case.failure and kind == "unexpected error":
+        symptom += f" ({one_line(case.failure.detail, 80)})"
+    elif case.failure and case.failure.signal:
+        symptom += f" ({case.failure.signal})"
+    return f"{subject}: {symptom}"

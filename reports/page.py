@@ -1,0 +1,86 @@
+"""`report.html`. The summary and the notes are rendered here, and the rest in the browser."""
+
+import base64
+import hashlib
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from conformance.gate.judgement import why_incomplete, why_partial
+from conformance.reports import facts, portability
+from conformance.reports.lineup import Lineup
+from conformance.reports.payload import payload
+from conformance.reports.text import counted, one_line, visible
+from conformance.results import Category, Status
+
+TEMPLATES = Path(__file__).with_name("templates")
+STYLES = ("theme.css", "summary.css", "views.css", "case.css", "print.css")
+SCRIPTS = (  # Joined into one module, in this order.
+    *("dom.js", "data.js", "filters.js", "charts.js", "case.js"),
+    *("matrix.js", "failures.js", "listing.js", "main.js"),
+)
+
+STATUS_ORDER: tuple[Status, ...] = (
+    *("pass", "deviation", "unsupported", "skipped"),
+    *("flaky", "fail", "timeout", "crash"),
+)
+MEANINGS: dict[Category, str] = {
+    "incomplete": "the run stopped early",
+    "nothing judged": "no case gave a verdict",
+    "new failure": "not in the baseline",
+    "changed outcome": "a known failure now goes wrong in another way",
+    "changed kind": "a known failure shows a new kind of mismatch",
+    "spread": "a known failure reaches more variations",
+    "failure in a new case": "the baseline has never seen the case",
+    "undeclared unsupported": "refused, though the CPU accepts it",
+    "unexpected pass": "the baseline is out of date",
+    "vanished": "in the baseline, but not in this run",
+    "became skipped": "it used to run",
+    "fallback": "ran on the CPU, which this gate forbids",
+    "no reason": "a baseline entry is unexplained",
+}
+
+
+def render(lineup: Lineup) -> str:
+    script = _joined(SCRIPTS)
+    return template("report.html").render(
+        lineup=lineup,
+        topics=portability.topics([column.results for column in lineup.columns]),
+        directions=Counter(change.direction for change in lineup.changes),
+        payload=payload(lineup),
+        style=_joined(STYLES),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def template(name: str) -> jinja2.Template:
+    return _environment().get_template(name)
+
+
+def _joined(names: tuple[str, ...]) -> Markup:
+    return Markup("\n".join((TEMPLATES / name).read_text("utf-8") for name in names))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"counted": counted, "one_line": one_line, "number": "{:,}".format}
+    environment.globals |= {
+        "facts": facts,
+        "why_incomplete": why_incomplete,
+        "why_partial": why_partial,
+        "STATUS_ORDER": STATUS_ORDER,
+        "MEANINGS": MEANINGS,
+    }
+    return environment

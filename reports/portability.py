@@ -1,0 +1,105 @@
+"""What someone who moves a model to a device needs to know, besides its bugs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from conformance.gate.declared import DTYPES
+from conformance.reports.text import counted, first
+from conformance.results import Case, Results
+
+
+class Note(NamedTuple):
+    subject: str
+    text: str
+    scope: str = ""  # How widely it was seen.
+
+
+class Topic(NamedTuple):
+    title: str
+    meaning: str
+    rows: dict[str, list[list[Note]]]  # For each subject, the notes of each run.
+
+
+def topics(runs: Sequence[Results]) -> list[Topic]:
+    found = []
+    for title, meaning, notes_of in _TOPICS:
+        rows: dict[str, list[list[Note]]] = defaultdict(lambda: [[] for _ in runs])
+        for column, results in enumerate(runs):
+            for note in notes_of(results):
+                rows[note.subject][column].append(note)
+        found.append(Topic(title, meaning, dict(sorted(rows.items()))))
+    return found
+
+
+def _deviations(results: Results) -> Iterator[Note]:
+    needed = Counter(name for case in results.cases for name, held in case.declared.items() if held)
+    for deviation in results.device.declarations.deviations:
+        count = needed[deviation.name]
+        scope = f"seen in {counted(count, 'case')}" if count else "not seen in this run"
+        yield Note(deviation.name, deviation.reason, scope)
+    for tolerance in results.device.declarations.tolerances:
+        yield Note(tolerance.name, tolerance.reason, f"{tolerance.ulp:,} ulp beyond the bound")
+
+
+def _choices(results: Results) -> Iterator[Note]:
+    return _grouped((*choice, case) for case in results.cases for choice in case.observed.items())
+
+
+def _unsupported(results: Results) -> Iterator[Note]:
+    for declared in results.device.declarations.unsupported:
+        yield Note(declared.name, declared.reason, "declared")
+    refused = (case for case in results.cases if case.status == "unsupported")
+    yield from _grouped((case.op, case.excuse or "not declared", case) for case in refused)
+
+
+def _fallbacks(results: Results) -> Iterator[Note]:
+    on_cpu = (case for case in results.cases if case.execution == "fallback")
+    return _grouped((case.op, "ran on the CPU", case) for case in on_cpu)
+
+
+def _gaps(results: Results) -> Iterator[Note]:
+    unchecked: Counter[str] = Counter()
+    for case in results.cases:
+        if case.unchecked:
+            unchecked.update(case.unchecked)
+    for reason, count in unchecked.items():
+        yield Note(reason, f"{counted(count, 'check')} not made")
+    skipped = Counter(case.message for case in results.cases if case.status == "skipped")
+    for reason, count in skipped.items():
+        yield Note(reason or "no reason given", f"{counted(count, 'case')} skipped")
+
+
+def _grouped(sightings: Iterable[tuple[str, str, Case]]) -> Iterator[Note]:
+    groups: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for subject, text, case in sightings:
+        groups[subject, text].append(case)
+    for (subject, text), cases in sorted(groups.items(), key=lambda item: -len(item[1])):
+        yield Note(subject, text, _scope(cases))
+
+
+def _scope(cases: list[Case]) -> str:
+    """Such as "12 cases: float32, float64 to int8"."""
+    ends = [
+        ", ".join(first(sorted(dtypes, key=DTYPES.index), 6))
+        for names in (("dtype", "source"), ("target",))
+        if (dtypes := {case.params.get(name, "") for case in cases for name in names} & {*DTYPES})
+    ]
+    return ": ".join(filter(None, (counted(len(cases), "case"), " → ".join(ends))))
+
+
+_TOPICS: list[tuple[str, str, Callable[[Results], Iterator[Note]]]] = [
+    (
+        "Declared deviations",
+        "Where the vendor says that the device differs from PyTorch. Each is itself checked.",
+        _deviations,
+    ),
+    (
+        "Where PyTorch is undefined",
+        "Each answer here is legal, so code that relies on one may not carry over.",
+        _choices,
+    ),
+    ("Unsupported", "Calls that the device refuses with a clean error.", _unsupported),
+    ("CPU fallback", "Ops that were seen to run on the host, and not on the device.", _fallbacks),
+    ("Not checked", "What this run gives no evidence about.", _gaps),
+]
