@@ -29,7 +29,7 @@ MOST_MEGABYTES, MOST_OPENING_MS, MOST_FILTER_MS = 10, 2000, 200
 
 HELPERS = (Path(__file__).parents[1] / "conformance/engine/portable.py").read_text().split("\n\n\n")
 VARIATIONS = ("plain", "input=strided", "input=offset+route=to_host", "state=other_card")
-STEPS = [  # A view, a field and its value. The first search also builds its index.
+STEPS = [  # A view, a field and its value.
     (view, field, value)
     for view in ("cases", "overview", "failures")
     for field, value in (("q", "float32 test_1"), ("status", "pass"), ("dtype", "int8"), ("q", ""))

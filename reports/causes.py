@@ -9,6 +9,7 @@ from conformance.results import FAILING, Case, Gate, Kind, Known
 
 SHARED_BY = 3  # A condition that breaks this many ops points to code that they share.
 
+_SUBJECTS = {"to": "cast"}  # Ops whose own name reads badly in a title.
 _SYMPTOMS: dict[Kind, str] = {
     "value": "wrong values",
     "dtype": "wrong dtype",
@@ -121,7 +122,7 @@ def _title(cases: list[Case], when: Conditions) -> str:
     case = cases[0]
     kinds = Counter(each.failure.kind for each in cases if each.failure and each.failure.kind)
     kind = kinds.most_common(1)[0][0] if kinds else None
-    subject = ", ".join(first(sorted({each.op for each in cases}), 3))
+    subject = ", ".join(first(sorted({_SUBJECTS.get(each.op, each.op) for each in cases}), 3))
     symptom = _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
     if when:
         symptom += f" when {' and '.join(when)}"

@@ -27,20 +27,21 @@ STATUS_ORDER: tuple[Status, ...] = (
     *("pass", "deviation", "unsupported", "skipped"),
     *("flaky", "fail", "timeout", "crash"),
 )
-MEANINGS: dict[Category, str] = {
-    "incomplete": "the run stopped early",
-    "nothing judged": "no case gave a verdict",
-    "new failure": "not in the baseline",
-    "changed outcome": "a known failure now goes wrong in another way",
-    "changed kind": "a known failure shows a new kind of mismatch",
-    "spread": "a known failure reaches more variations",
-    "failure in a new case": "the baseline has never seen the case",
-    "undeclared unsupported": "refused, though the CPU accepts it",
-    "unexpected pass": "the baseline is out of date",
-    "vanished": "in the baseline, but not in this run",
-    "became skipped": "it used to run",
-    "fallback": "ran on the CPU, which this gate forbids",
-    "no reason": "a baseline entry is unexplained",
+# What to call one finding of each category, what to call several, and what they mean.
+WORDING: dict[Category, tuple[str, str, str]] = {
+    "incomplete": ("incomplete run", "", "it stopped early"),
+    "nothing judged": ("run with nothing judged", "", "no case gave a verdict"),
+    "new failure": ("new failure", "", "not in the baseline"),
+    "changed outcome": ("changed outcome", "", "known, but now wrong in another way"),
+    "changed kind": ("changed kind", "", "known, but with a new kind of mismatch"),
+    "spread": ("spreading failure", "", "known, but now in more variations"),
+    "failure in a new case": ("failing new case", "", "never seen by the baseline"),
+    "undeclared unsupported": ("undeclared refusal", "", "unsupported, and nothing declares it"),
+    "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),
+    "vanished": ("vanished case", "", "in the baseline, but not in this run"),
+    "became skipped": ("newly skipped case", "", "the baseline saw it run"),
+    "fallback": ("CPU fallback", "", "which this gate forbids"),
+    "no reason": ("baseline entry", "baseline entries", "with no reason, which this gate requires"),
 }
 
 
@@ -81,6 +82,6 @@ def _environment() -> jinja2.Environment:
         "why_incomplete": why_incomplete,
         "why_partial": why_partial,
         "STATUS_ORDER": STATUS_ORDER,
-        "MEANINGS": MEANINGS,
+        "WORDING": WORDING,
     }
     return environment

@@ -75,12 +75,13 @@ function plot({ title, keys, ticks, scale, points }) {
   const { left, right, top, bottom, width, height } = PLOT;
   const [least, most] = [scale(ticks[0]), scale(ticks.at(-1))];
   const y = (value) => bottom - ((scale(value) - least) / (most - least || 1)) * (bottom - top);
-  const step = Math.min((right - left) / points.length, 56);
+  const step = (right - left) / points.length;
+  const slot = Math.min(step, 56);
   const bar = (classes, middle, share, value) =>
     svg(`rect.${classes}`, {
-      x: middle - (step * share) / 2,
+      x: middle - (slot * share) / 2,
       y: Math.min(y(0), y(value)),
-      width: step * share,
+      width: slot * share,
       height: Math.max(Math.abs(y(value) - y(0)), 1),
     });
   const label = (point) => point.position.join(",");

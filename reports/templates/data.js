@@ -21,8 +21,12 @@ const rows = data.ids.map((id, at) => ({
   place: data.places[data.placeOf[at]],
   outcomes: runs.map((run) => data.outcomes[run.outcomeOf[at]]),
   change: changes.get(id),
-  text: "", // Filled in by the first search.
 }));
+// What a search looks at, besides the id and the op.
+for (const outcome of data.outcomes) {
+  const { message, failure, known, variations } = outcome;
+  outcome.text = [message, failure?.diagnosis, known?.reason, variations].filter(Boolean).join(" ");
+}
 
 const FAILING = new Set(data.failing);
 const STATUS_ORDER = ["pass", "deviation", "unsupported", "skipped", ...data.failing.toReversed()];
@@ -40,26 +44,24 @@ async function scriptOf(run, repro) {
 
 /** Counts of outcomes by status. */
 class Tally {
-  counts = new Map();
-  total = 0;
+  counts = STATUS_ORDER.map(() => 0);
   failsGate = false;
 
   add(outcome) {
-    this.counts.set(outcome.status, this.count(outcome.status) + 1);
-    this.total += 1;
+    this.counts[STATUS_ORDER.indexOf(outcome.status)] += 1;
     this.failsGate ||= Boolean(outcome.findings);
   }
 
   count(status) {
-    return this.counts.get(status) ?? 0;
+    return this.counts[STATUS_ORDER.indexOf(status)];
   }
 
   get statuses() {
-    return STATUS_ORDER.filter((status) => this.counts.has(status));
+    return STATUS_ORDER.filter((status) => this.count(status));
   }
 
   get worst() {
-    return data.statuses.find((status) => this.counts.has(status));
+    return data.statuses.find((status) => this.count(status));
   }
 
   toString() {
@@ -73,12 +75,13 @@ class Grid {
   columns = new Set();
 
   add(row, column, outcome) {
-    if (!this.rows.has(row)) this.rows.set(row, new Map());
-    const cells = this.rows.get(row);
-    if (!cells.has(column)) {
-      cells.set(column, new Tally());
+    let cells = this.rows.get(row);
+    if (!cells) this.rows.set(row, (cells = new Map()));
+    let tally = cells.get(column);
+    if (!tally) {
+      cells.set(column, (tally = new Tally()));
       this.columns.add(column);
     }
-    cells.get(column).add(outcome);
+    tally.add(outcome);
   }
 }

@@ -22,20 +22,16 @@ const ROW_TESTS = {
   differ: () => (row) =>
     row.change || row.outcomes.some((outcome) => outcome?.status !== row.outcomes[0]?.status),
   q: (query) => {
-    const words = query.toLowerCase().split(/\s+/);
-    return (row) => words.every((word) => (row.text ||= searchText(row)).includes(word));
+    const literal = (word) => new RegExp(word.replace(/[^\w]/g, "\\$&"), "i");
+    const words = query.split(/\s+/).map(literal);
+    return (row) => words.every((word) => mentions(row, word));
   },
 };
 const FILTERS = [...Object.keys(OUTCOME_TESTS), ...Object.keys(ROW_TESTS)];
 
-function searchText({ id, place, outcomes }) {
-  let text = `${id} ${place.op}`;
-  for (const { message, failure, known, variations } of outcomes.filter(Boolean)) {
-    if (message || failure || known) {
-      text += [" ", message, failure?.diagnosis, known?.reason, variations].join(" ");
-    }
-  }
-  return text.toLowerCase();
+function mentions({ id, place, outcomes }, word) {
+  const inOutcome = (outcome) => outcome?.text && word.test(outcome.text);
+  return word.test(id) || word.test(place.op ?? "") || outcomes.some(inOutcome);
 }
 
 function readState() {

@@ -100,9 +100,11 @@ form.oninput = applyField;
 form.onsubmit = (event) => event.preventDefault();
 $("#theme").onclick = switchTheme;
 addEventListener("hashchange", navigate);
+// A link to the current view changes no fragment, but should still bring that view into sight.
+addEventListener("click", ({ target }) => target.closest("a")?.href === location.href && navigate());
 addEventListener("beforeprint", drawForPrint);
 addEventListener("afterprint", draw);
 $("#trouble").remove();
 $("#controls").hidden = $("#theme").hidden = false;
-if (location.hash) navigate();
-else draw();
+draw();
+if (location.hash) $("#explorer").scrollIntoView();

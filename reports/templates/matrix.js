@@ -40,7 +40,7 @@ function matrix(grid, rowNames, [rowFilter, columnFilter], state) {
   const line = (row) =>
     html("tr", html("th", { scope: "row" }, row), columns.map((column) => cell(row, column)));
   const body = html("tbody", { onkeydown: moveFocus });
-  const more = pager(body, rowNames, line, 60);
+  const more = pager(body, rowNames, line, 30);
   body.querySelector("a").tabIndex = 0;
   const titles = [rowFilter, ...columns].map((name) => html("span", name));
   return [html("div.scroll", html("table.matrix", heads(titles), body)), more];

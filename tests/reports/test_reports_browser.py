@@ -132,8 +132,8 @@ def each_view(page):
 def test_the_summary_and_notes_read_without_javascript(visit, report):
     text = visit(report, java_script_enabled=False).locator("body").inner_text()
     for fact in (
-        *("no evidence about hardware", "X1", "Gate failed", "New failure", "70.1%"),
-        *("174 checks in 87 cases", "to: wrong values when a tensor is not contiguous"),
+        *("no evidence about hardware", "X1", "Gate failed", "22 new failures", "70.1%"),
+        *("174 checks in 87 cases", "cast: wrong values when a tensor is not contiguous"),
         *("Shapes are static.", "upper bin", "the CPU refuses it too", "ran on the CPU"),
         *("needs two cards", "need JavaScript"),
     ):

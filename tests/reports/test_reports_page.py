@@ -34,8 +34,8 @@ def test_one_stride_bug_is_one_cause_however_it_shows():
         failing("e", "to", "input=offset+route=to_host"),
     ) == [
         ("histc: wrong values when a tensor is not contiguous", "abc"),
+        ("cast: wrong values when a tensor has a storage offset and copying to the host", "e"),
         ("histc: wrong values", "d"),
-        ("to: wrong values when a tensor has a storage offset and copying to the host", "e"),
     ]
 
 
@@ -57,7 +57,7 @@ def test_a_new_failure_never_hides_among_known_ones():
 
 
 def test_the_page_has_words_for_every_finding_and_status():
-    assert (tuple(page.MEANINGS), {*page.STATUS_ORDER}) == (CATEGORIES, {*STATUSES})
+    assert (tuple(page.WORDING), {*page.STATUS_ORDER}) == (CATEGORIES, {*STATUSES})
 
 
 @pytest.mark.parametrize(
