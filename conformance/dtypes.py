@@ -66,8 +66,8 @@ def numbers(tensor: torch.Tensor) -> Array:
     values = raw_bytes(tensor).view(numpy_dtype(tensor.dtype))
     if not is_inexact(tensor.dtype):
         return values
-    with np.errstate(invalid="ignore"):  # Signalling NaNs.
-        return values.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.multiply(values.astype(np.float64), 1.0)  # Quiets signalling NaNs.
 
 
 def from_numbers(values: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

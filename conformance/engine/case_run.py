@@ -1,6 +1,8 @@
 """Runs one test function, and turns all that happened in it into a `Case`."""
 
+import functools
 import inspect
+import unittest
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -46,6 +48,7 @@ class CaseRun:
         self._last_call: tuple[Test, Mapping[str, Any]] | None = None
         self._counterexample = ""
         self.ledger = Ledger()
+        self.raised: BaseException | None = None  # By the test, and already in the ledger.
         checker = Checker(
             case.id,
             Bench(adapter, self._journal_trial if conditions.journal else None),
@@ -72,14 +75,14 @@ class CaseRun:
             self._conditions.journal(failure, script)
         try:
             self._attempt(call, test, arguments)
-        except pytest.skip.Exception as skip:
-            self.skipped(skip.msg or "skipped with no reason")
+        except unittest.SkipTest:
+            raise
         except Poisoned:
             pass
         except (Exception, pytest.fail.Exception) as error:
-            if self._conditions.stops_at_failure and self.ledger.failure:
-                raise
-            self._record(error, lambda: self._attempt(call, test, arguments))
+            self.raised = error
+            if not (self._conditions.stops_at_failure and self.ledger.failure):
+                self._record(error, lambda: self._attempt(call, test, arguments))
             raise
         else:
             # A test that made no check is judged by its own assertions.
@@ -89,7 +92,12 @@ class CaseRun:
     def skipped(self, reason: str) -> None:
         if self.ledger.messages:
             self.ledger.unchecked[reason] += 1
-        self.ledger.note("skipped", reason)
+        self.ledger.note("skipped", reason or "skipped with no reason")
+
+    def expected_to_fail(self, reason: str) -> None:
+        """A vendor's own xfail mark: nothing was shown, either way."""
+        self.ledger = Ledger(poisoned=self.ledger.poisoned)
+        self.ledger.note("skipped", f"the test is marked to fail: {reason}")
 
     def errored(self, error: BaseException) -> None:
         """For an error outside the test function, in a fixture."""
@@ -120,19 +128,20 @@ class CaseRun:
             return
         inner = handle.inner_test
 
-        def watched(**arguments: Any) -> None:
+        signature = inspect.signature(inner)
+
+        @functools.wraps(inner)
+        def watched(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
+            arguments = signature.bind(*args, **kwargs).arguments
             before, self._last_call = self.ledger.mismatches, (inner, arguments)
             try:
                 with suppress(NoResult):
-                    inner(**arguments)
+                    inner(*args, **kwargs)
             finally:
                 if self.ledger.mismatches > before and not self._counterexample:
                     self._counterexample = self._encode_last_call()
 
-        # Hypothesis names and signs the example after this function.
-        vars(watched).update(vars(inner), __wrapped__=inner, __signature__=inspect.signature(inner))
-        watched.__name__ = inner.__name__
         handle.inner_test = watched
         try:
             yield watched

@@ -69,8 +69,9 @@ def letting_through(call: Call, declared: Declarations) -> tuple[str, ...]:
 
 def _deviations_of(call: Call, declared: Declarations) -> list[DeviationName]:
     names = {deviation.name for deviation in declared.deviations}
+    op = None if call.op.scope else call.op.name  # A suite's own function has other arguments.
     return [
         name
         for name, meaning in deviations.MEANINGS.items()
-        if name in names and (not meaning.ops or call.op.name in meaning.ops)
+        if name in names and (not meaning.ops or op in meaning.ops)
     ]

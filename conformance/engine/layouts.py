@@ -79,9 +79,8 @@ TRAITS = {
     "offset": Trait("offset", "has a storage offset", offset=64),
     "unaligned": Trait("offset", "has an unaligned storage offset", offset=3),
     "conj": Trait("lazy", "is lazily conjugated", lambda _, dtype: dtype in COMPLEX_DTYPES),
-    "neg": Trait(
-        "lazy", "is lazily negated", lambda _, dtype: dtype in FLOAT_DTYPES + COMPLEX_DTYPES
-    ),
+    # As `z.conj().imag` is. Not for complex tensors, whose zeros the CPU negates in two ways.
+    "neg": Trait("lazy", "is lazily negated", lambda _, dtype: dtype in FLOAT_DTYPES),
 }
 
 
@@ -99,19 +98,21 @@ def broadcastable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _decoys(dtype: torch.dtype) -> Array:
+def _decoys(dtype: torch.dtype) -> bytes:
     """Small enough to be valid indices, so that a stray read gives a wrong value, not a crash."""
     values = [1, 0, 1] if dtype == torch.bool else [101, 1, 77]
-    return raw_bytes(torch.tensor(values).to(dtype)).reshape(3, -1)
+    return raw_bytes(torch.tensor(values).to(dtype)).tobytes()
 
 
-def _decoy_rows(count: int, dtype: torch.dtype) -> Array:
-    return np.tile(_decoys(dtype), (count // 3 + 1, 1))[:count]
+def _decoy_elements(count: int, dtype: torch.dtype) -> Array:
+    """As opaque elements, so that bits are moved as they are, whatever they mean."""
+    pattern = bytearray(_decoys(dtype) * (count // 3 + 1))
+    return np.frombuffer(pattern, f"V{dtype.itemsize}", count)
 
 
 def junk(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     """What a destination holds before the call."""
-    return from_bytes(_decoy_rows(math.prod(shape), dtype), dtype, shape)
+    return from_bytes(_decoy_elements(math.prod(shape), dtype), dtype, shape)
 
 
 def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> Layout:
@@ -126,10 +127,9 @@ def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> Layout:
         tensor, lazy = tensor.conj(), ".conj()"
     if "neg" in traits:
         tensor, lazy = tensor.neg(), "._neg_view()"
-    used = np.array(offset)
-    for size, stride in zip(shape, strides, strict=True):
-        used = np.add.outer(used, np.arange(size) * stride)
-    rows = _decoy_rows(int(used.max(initial=offset)) + 1 + _GUARD, dtype)
-    element = f"V{dtype.itemsize}"  # Bytes are moved as they are, whatever they mean.
-    rows.view(element)[used.reshape(-1), 0] = raw_bytes(tensor).view(element)
-    return Layout(from_bytes(rows, dtype, (len(rows),)), (shape, strides, offset), lazy)
+    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
+    buffer = _decoy_elements(offset + span + 1 + _GUARD, dtype)
+    steps = [stride * dtype.itemsize for stride in strides]
+    view: Array = np.ndarray(shape, buffer.dtype, buffer, offset * dtype.itemsize, steps)
+    view[...] = raw_bytes(tensor).view(buffer.dtype).reshape(shape)
+    return Layout(from_bytes(buffer, dtype, buffer.shape), (shape, strides, offset), lazy)

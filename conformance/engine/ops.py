@@ -172,8 +172,9 @@ def op_from_reference(
             key: value.clone() if isinstance(value, torch.Tensor) else value
             for key, value in arguments.items()
         }
+        by_position = [keywords.pop(key) for key in positional]
         try:
-            return Expected.exactly(reference(*map(keywords.pop, positional), **keywords))
+            return Expected.exactly(reference(*by_position, **keywords))
         except (RuntimeError, ValueError, IndexError) as error:
             raise InvalidCall(f"the reference raised {error!r}") from error
 

@@ -20,9 +20,9 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two CPU tensors are the same, but for the payloads of NaNs."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    dense = [t.detach().resolve_conj().resolve_neg().contiguous() for t in (first, second)]
-    a, b = (t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in dense)
-    return torch.equal(a, b) or repr(first.tolist()) == repr(second.tolist())
+    dense = [t.resolve_conj().resolve_neg().contiguous() for t in (first, second)]
+    a, b = (t.as_strided((t.numel(),), (1,)).view(torch.uint8).numpy().tobytes() for t in dense)
+    return a == b or repr(first.tolist()) == repr(second.tolist())
 
 
 def assert_equal(kind: str, what: str, actual: object, expected: object) -> None:
@@ -48,7 +48,8 @@ def assert_untouched(
 ) -> None:
     """The buffer that holds `name` at `view` is as it was, but for the view if that is written."""
     after = buffer.to("cpu", copy=True)
-    before = before.to(after.dtype)  # Some devices narrow what they are given.
+    if after.dtype != before.dtype:  # Some devices narrow what they are given.
+        before = before.to(after.dtype)
     if written:
         after.as_strided(*view).copy_(before.as_strided(*view))
     if same_values(after, before):

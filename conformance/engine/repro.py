@@ -110,8 +110,8 @@ def _stand_in(adapter: Adapter) -> str:
     else:
         run = "run(lambda first: f(first, *args[1:], **kw), args[0])"
     fields = [
-        f"type={adapter.type!r}, cards={adapter.cards}, module=getattr(torch, {adapter.type!r}, None)",
-        f"index={adapter.index}, card={card!r}",
+        f"type={adapter.type!r}, module=getattr(torch, {adapter.type!r}, None)",
+        f"cards={adapter.cards}, index={adapter.index}, card={card!r}",
         f"other_index={other_index}, other_card={adapter.card(other_index)!r}",
         f"has=lambda *features: set(features).issubset({sorted(adapter.features)})",
         "require=lambda *features, **memory: None",

@@ -70,6 +70,7 @@ def install(chip: chips.Chip) -> None:
     torch_private.register_backend(chip.type, device_module)
     _register_kernels()
     _allocate_storages(chip.type)
+    _keep_new_tensors_on_their_card()
     # Autograd has a thread for card 0 only, as it cannot count a Python backend's cards.
     torch.autograd.set_multithreading_enabled(False)
 
@@ -107,3 +108,13 @@ def _allocate_storages(device_type: str) -> None:
         return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
 
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+def _keep_new_tensors_on_their_card() -> None:
+    """`new_tensor` finds its card through the device guard, which is fixed to card 0."""
+    original = torch.Tensor.new_tensor
+
+    def new_tensor(self: torch.Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        return original(self, *args, device=self.device if device is None else device, **kwargs)
+
+    torch.Tensor.new_tensor = new_tensor  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""bucketize, and searchsorted, which shares its kernel."""

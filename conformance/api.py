@@ -1,0 +1,44 @@
+"""All that a suite may import."""
+
+from conformance.dtypes import (
+    ALL_DTYPES,
+    COMPLEX_DTYPES,
+    FLOAT8_DTYPES,
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    REAL_DTYPES,
+    STANDARD_DTYPES,
+)
+from conformance.engine.device import Device
+from conformance.engine.portable import assert_same, rejected
+from conformance.inputs import (
+    SHAPES,
+    SIZES,
+    edge_values,
+    every_value,
+    neighbours,
+    random_tensor,
+    rounding_ties,
+    tensors,
+)
+
+__all__ = [
+    "ALL_DTYPES",
+    "COMPLEX_DTYPES",
+    "FLOAT8_DTYPES",
+    "FLOAT_DTYPES",
+    "INDEX_DTYPES",
+    "REAL_DTYPES",
+    "SHAPES",
+    "SIZES",
+    "STANDARD_DTYPES",
+    "Device",
+    "assert_same",
+    "edge_values",
+    "every_value",
+    "neighbours",
+    "random_tensor",
+    "rejected",
+    "rounding_ties",
+    "tensors",
+]

@@ -1,0 +1,127 @@
+"""`conformance selfcheck`: the suites must catch each fault, and blame no correct device."""
+
+import argparse
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance.devices.faults import FAULTS, NOT_CARRIED, Fault
+from conformance.errors import SetupError, unknown
+from conformance.reports import read_results
+from conformance.results import LEVELS, Case
+
+
+@dataclass
+class _Outcome:
+    fault: Fault
+    blamed: list[Case]
+    repros: int
+    bad_repros: list[str]
+
+    @property
+    def is_right(self) -> bool:
+        return bool(self.blamed) != self.fault.legal and not self.bad_repros
+
+    def __str__(self) -> str:
+        if not self.blamed:
+            return "legal, and passed" if self.fault.legal else "MISSED"
+        verb = "LEGAL, BUT BLAMED" if self.fault.legal else "caught"
+        more = f" and {len(self.blamed) - 1} more" * (len(self.blamed) > 1)
+        bad = "".join(f"\n    BAD REPRO: {problem}" for problem in self.bad_repros)
+        return f"{verb} by {self.blamed[0].id}{more}{bad}"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("faults", nargs="*", metavar="FAULT", help="default: every fault and legal variant")
+    add("--level", choices=LEVELS, default="standard")
+    add("--seed", type=int, default=0)
+    add("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="faults to try at once")
+    add("--every-case", action="store_true", help="go on past the first case that catches a fault")
+    add("--list", action="store_true", help="only describe the faults")
+
+
+def run(options: argparse.Namespace) -> int:
+    if unknown_names := [name for name in options.faults if name not in FAULTS]:
+        raise unknown("fault", unknown_names[0], FAULTS)
+    faults = [FAULTS[name] for name in options.faults or FAULTS]
+    width = max(len(fault.name) for fault in faults)
+    if options.list:
+        for fault in faults:
+            print(f"{fault.name:{width}}  {fault.suite:9}  {fault.summary}  {fault.url}".rstrip())
+        return 0
+    print("EMULATED: this tests the suites, and is no evidence about hardware.")
+    multiprocessing.set_forkserver_preload(["torch", __name__])
+    outcomes = []
+    with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
+        for outcome in pool.map(lambda fault: _try(fault, options), faults):
+            print(f"{outcome.fault.name:{width}}  {outcome}", flush=True)
+            outcomes.append(outcome)
+    for name, reason in () if options.faults else NOT_CARRIED.items():
+        print(f"{name:{width}}  not carried: {reason}")
+    print(_totals(outcomes, options.level))
+    return 0 if all(outcome.is_right for outcome in outcomes) else 1
+
+
+def _totals(outcomes: Sequence[_Outcome], level: str) -> str:
+    bugs = [bool(each.blamed) for each in outcomes if not each.fault.legal]
+    legal = [not each.blamed for each in outcomes if each.fault.legal]
+    repros = sum(each.repros for each in outcomes)
+    sound = repros - sum(len(each.bad_repros) for each in outcomes)
+    return (
+        f"\nAt level {level}: {sum(bugs)} of {len(bugs)} faults caught, "
+        f"{sum(legal)} of {len(legal)} legal variants passed, "
+        f"{sound} of {repros} repros exit 1 with their fault and 0 without."
+    )
+
+
+def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        command = [sys.executable, "-m", "pytest", f"--device={fault.device}", "--emulate=always"]
+        command += [f"--fault={fault.name}", f"--suite={fault.suite}", "--report-dir=."]
+        command += [f"--level={options.level}", f"--seed={options.seed}"]
+        command += ["-x"] * (not options.every_case)
+        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if ran.returncode not in (0, 1):
+            cause = (ran.stderr.strip() or ran.stdout.strip()).rpartition("\n")[2]
+            raise SetupError(f"the run with {fault.name} did not finish: {cause}")
+        results = read_results(folder)
+        assert results.gate
+        at_fault = {finding.case for finding in results.gate.findings}
+        blamed = [case for case in results.cases if case.id in at_fault]
+        failed = [case for case in blamed if case.status != "unsupported"]
+        problems = (_problem_with_repro(case, folder, fault) for case in failed)
+        return _Outcome(fault, blamed, len(failed), list(filter(None, problems)))
+
+
+def _problem_with_repro(case: Case, folder: Path, fault: Fault) -> str:
+    if not case.repro:
+        return f"{case.id} has none"
+    with_it, without = (_status(folder / case.repro, faults) for faults in (fault.name, ""))
+    if (with_it, without) == (1, 0):
+        return ""
+    return f"{case.id} exits {with_it} with the fault and {without} without"
+
+
+def _status(script: Path, faults: str) -> int | None:
+    """In a process forked from one that has imported torch, which is most of a script's time."""
+    context = multiprocessing.get_context("forkserver")
+    process = context.Process(target=_run_quietly, args=(str(script), faults))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def _run_quietly(script: str, faults: str) -> None:
+    os.environ["CONFORMANCE_FAULTS"] = faults
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    runpy.run_path(script, run_name="__main__")

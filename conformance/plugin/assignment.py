@@ -1,0 +1,108 @@
+"""All that the controller works out before a case runs, and hands to each worker."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from conformance import __version__
+from conformance.declarations import Declarations
+from conformance.errors import SetupError
+from conformance.gate import Baseline, load_baseline, load_declarations
+from conformance.plugin import options
+from conformance.reports.text import one_line
+from conformance.results import Run
+from conformance.settings import Settings, resolve
+
+SUITES = Path(find_spec("conformance.suites").origin).parent  # type: ignore[union-attr, arg-type]
+
+
+class Assignment(msgspec.Struct, kw_only=True):
+    """Whole in itself, since a worker may be on a host that has none of the user's files."""
+
+    settings: Settings
+    run: Run
+    declarations: Declarations
+    baseline: Baseline | None
+    writes_report: bool
+    slot: int = 0  # Workers that spread over the cards count them from this.
+    is_local: bool = True
+    suspects: list[str] = []  # Cases that killed a worker, and are run again with a journal.
+
+
+@contextmanager
+def usage_errors() -> Iterator[None]:
+    """pytest shows these as one line, and exits 4."""
+    try:
+        yield
+    except SetupError as error:
+        raise pytest.UsageError(one_line(str(error), 1000)) from None
+
+
+def suite_of(path: Path) -> str | None:
+    """The installed suite that a file or folder belongs to."""
+    if path == SUITES or not path.is_relative_to(SUITES):
+        return None
+    return path.relative_to(SUITES).parts[0].removeprefix("test_").removesuffix(".py")
+
+
+def assign(config: pytest.Config) -> Assignment:
+    given = options.given(config)
+    settings = resolve(given, config.invocation_params.dir)
+    paths = [str(path) for path in config.option.file_or_dir]
+    files = (*SUITES.glob("test_*.py"), *SUITES.glob("*/test_*.py"))
+    installed = sorted({suite_of(file) or "" for file in files})
+    suites = settings.suites_among(installed)
+    if named := {case_id.partition("/")[0] for case_id in settings.case}:
+        suites = sorted(named) if named <= set(installed) else installed
+    run = Run(
+        harness=__version__,
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        level=settings.level,
+        seed=settings.seed,
+        suites=[] if paths else suites,
+        filters=[*paths, *_filters(config, settings)],
+        shard=settings.shard_of,
+        rerun=[*_rerun(settings), *paths],
+    )
+    declared, baseline = settings.declarations, settings.baseline_path
+    return Assignment(
+        settings=settings,
+        run=run,
+        declarations=load_declarations(Path(declared)) if declared else Declarations(),
+        baseline=load_baseline(baseline, missing_ok=settings.update_baseline) if baseline else None,
+        writes_report=not (
+            config.option.collectonly or config.option.setuponly or config.option.setupplan
+        )
+        and (not settings.case or "report_dir" in given),
+    )
+
+
+def _filters(config: pytest.Config, settings: Settings) -> Iterator[str]:
+    option = vars(config.option)
+    valued = {
+        "-k ": [option["keyword"]],
+        "-m ": [option["markexpr"]],
+        "--op=": [",".join(settings.op)],
+        "--case=": settings.case,
+        "--deselect=": option["deselect"],
+        "--ignore=": option["ignore"],
+        "--ignore-glob=": option["ignore_glob"],
+    }
+    for flag, values in valued.items():
+        yield from (f"{flag}{value}" for value in values or () if value)
+    yield from (f"--{flag}" for flag in ("lf", "stepwise") if option.get(flag))
+
+
+def _rerun(settings: Settings) -> Iterator[str]:
+    yield f"--device={settings.device}"
+    yield from (f"--device-import={target}" for target in settings.device_import)
+    yield from (f"--fault={fault}" for fault in settings.fault)
+    defaults = Settings()
+    for name in ("emulate", "level", "seed", "declarations"):
+        if (value := getattr(settings, name)) != getattr(defaults, name):
+            yield f"--{name}={value}"

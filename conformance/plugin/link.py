@@ -1,0 +1,74 @@
+"""What a worker tells the controller, and the xdist channel that carries it."""
+
+from typing import Any
+
+import msgspec
+
+from conformance.plugin.assignment import Assignment
+from conformance.results import Case, DeviceInfo, Failure
+
+
+class _Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Born(_Message):
+    black_box: str  # The folder, on the worker's host, that will hold its last words.
+
+
+class Ready(_Message):
+    device: DeviceInfo
+    selected: int
+
+
+class Started(_Message):
+    node_id: str
+    case: Case
+
+
+class Calling(_Message):
+    """Sent only for a suspect, before each of its calls."""
+
+    failure: Failure
+    script: str
+
+
+class Finished(_Message):
+    case: Case
+    script: str
+
+
+Message = Born | Ready | Started | Calling | Finished
+
+
+def pack(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # A device's message may hold a lone surrogate.
+        return msgspec.json.encode(_escaped(msgspec.to_builtins(value)))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def unpack(data: bytes) -> Message:
+    message: Message = msgspec.json.decode(data, type=Message)
+    return message
+
+
+class WorkerLink:
+    """A worker's end. The other way come only the ids of new suspects."""
+
+    def __init__(self, workerinput: dict[str, Any]) -> None:
+        self._channel = workerinput["conformance_channel"]
+        self.assignment = msgspec.json.decode(workerinput["conformance"], type=Assignment)
+        self.suspects = set(self.assignment.suspects)
+        self._channel.setcallback(self.suspects.add)
+
+    def send(self, message: Message) -> None:
+        self._channel.send(pack(message))

@@ -1,0 +1,64 @@
+"""The command-line options. `conformance.settings` gives them their meaning and defaults."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from conformance.project import project_settings
+
+_PREFIX = "conformance_"
+_REPEATABLE = {"--device-import", "--suite", "--op", "--case", "--fault"}
+_OPTIONS = {
+    "--device=NAME[:INDEX]": "the device to test: npu, cuda, ipu, cpu, or any that torch knows",
+    "--device-import=MODULE[:FUNC]": "import, and call, this before the device is opened",
+    "--emulate=auto|never|always": "auto emulates only where the vendor's stack is not installed",
+    "--suite=NAME,...": "bincount, bucketize, cast, device, histc, core (the default) or all",
+    "--op=NAME,...": "only these ops, by OpInfo or ATen name",
+    "--case=ID": "only this case. Writes no report unless --report-dir is given",
+    "--level=smoke|standard|exhaustive": "how deep to go. Default: standard",
+    "--seed=N": "the same seed gives the same inputs. Default: 0",
+    "--shard=I/N": "run part I of N. Join the parts with `conformance merge`",
+    "--case-timeout=SECONDS": "a case that runs longer is a timeout. Default: 120",
+    "--report-dir=DIR": "default: conformance-report",
+    "--declarations=FILE": "what the device lacks and how it deviates, in TOML",
+    "--baseline=FILE": "known failures, in TOML",
+    "--update-baseline": "make the baseline match this run",
+    "--require-reasons": "fail on a baseline entry that gives no reason",
+    "--forbid-fallback": "fail on a case whose op ran on the CPU",
+    "--fault=NAME,...": "switch on a known bug in an emulator",
+}
+
+
+def declarations() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each flag, with the keywords that argparse takes for it."""
+    for usage, purpose in _OPTIONS.items():
+        flag, _, metavar = usage.partition("=")
+        action = "append" if flag in _REPEATABLE else "store" if metavar else "store_true"
+        dest = _PREFIX + flag[2:].replace("-", "_")
+        attributes = {"action": action, "dest": dest, "default": None, "help": purpose}
+        yield flag, attributes | ({"metavar": metavar} if metavar else {})
+
+
+def given(config: pytest.Config) -> dict[str, Any]:
+    """The options that the command line has, by the name of their setting."""
+    names = (attributes["dest"] for _, attributes in declarations())
+    values = {name.removeprefix(_PREFIX): getattr(config.option, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def is_active(config: pytest.Config) -> bool:
+    start = config.invocation_params.dir
+    return "device" in given(config) or "device" in project_settings(start, lenient=True)[1]
+
+
+def other_arguments(args: list[str]) -> list[str]:
+    """Without these options, whose values pytest would take for paths until it knows them."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag, attributes in declarations():
+        parser.add_argument(flag, **attributes)
+    try:
+        return parser.parse_known_args(args)[1]
+    except argparse.ArgumentError:  # pytest will say so.
+        return args

@@ -1,0 +1,131 @@
+"""Gathers the cases as they finish, and ends the run with its gate, report and exit status."""
+
+import signal
+import threading
+import time
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from conformance.errors import SetupError
+from conformance.gate import conclude
+from conformance.plugin import previous
+from conformance.plugin.assignment import Assignment, usage_errors
+from conformance.plugin.link import Finished, Message, Ready
+from conformance.reports import Journal, terminal
+from conformance.results import Case, DeviceInfo, Results
+
+DEATH_AT_START = "a worker died while it opened the device"
+_LETTERS = {"deviation": "d", "unsupported": "u"}
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config, assignment: Assignment) -> None:
+        self._config, self._assignment = config, assignment
+        self._run = replace(assignment.run)
+        self._folder = Path(assignment.settings.report_dir).absolute()
+        self._journal: Journal | None = None
+        self._cases: list[Case] = []
+        self._start = time.monotonic()
+        self._footer: list[str] = []
+        self._passed = False
+        self._device_died = False
+        self.device: DeviceInfo | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._assignment.writes_report:
+            with usage_errors():
+                previous.hide(self._folder)
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._config.add_cleanup(lambda: signal.signal(signal.SIGTERM, before) and None)
+
+    def receive(self, message: Message) -> None:
+        with usage_errors():
+            if isinstance(message, Ready):
+                self._begin(message.device, message.selected)
+            elif isinstance(message, Finished):
+                case, journal = message.case, self._journal
+                self._cases.append(journal.append(case, message.script) if journal else case)
+
+    def _begin(self, device: DeviceInfo, selected: int) -> None:
+        if self.device:
+            if (device.emulated, device.versions) != (self.device.emulated, self.device.versions):
+                raise SetupError("the workers differ in device or versions. Run each host apart.")
+            return
+        self.device, self._run.selected = device, selected
+        if self._assignment.writes_report:
+            previous.restore(self._folder)  # For the journal to clear, scripts and all.
+            self._journal = Journal(self._folder, device, self._run)
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.ensure_newline()
+            for line in ["", *terminal.header(device, self._run)]:
+                reporter.write_line(line, bold=True)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._run.incomplete = f"{report.nodeid or 'the tests'} could not be collected"
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            self._device_died = str(error).startswith(DEATH_AT_START)
+            if not self._cases:
+                raise
+            self._run.incomplete = f"the run could not go on: {error}"
+        except KeyboardInterrupt as interruption:
+            if not str(interruption).startswith("stopping after"):  # How xdist ends `-x`.
+                raise
+            self._run.incomplete = str(interruption)
+        return True
+
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        status = getattr(report, "conformance_status", "")
+        if status in _LETTERS and not report.failed:
+            return status, _LETTERS[status], status.upper()
+        return None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self.device is None:
+            if exitstatus == pytest.ExitCode.USAGE_ERROR and not self._device_died:
+                previous.restore(self._folder)
+            return
+        option = self._config.option
+        if option.collectonly or option.setuponly or option.setupplan:
+            return
+        run, settings = self._run, self._assignment.settings
+        run.seconds = round(time.monotonic() - self._start, 1)
+        if len(self._cases) < run.selected and not run.incomplete:
+            was_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
+            run.incomplete = "interrupted" if was_interrupted else str(session.shouldfail or "")
+        results = Results(device=self.device, run=run, cases=self._cases)
+        try:
+            try:
+                path, update = settings.baseline_path, settings.update_baseline
+                results.gate = conclude(results, path, settings.policy, update=update)
+            finally:
+                if self._journal:
+                    self._journal.finish(results)
+        except SetupError as error:
+            self._footer, session.exitstatus = [f"ERROR: {error}"], pytest.ExitCode.USAGE_ERROR
+            return
+        folder = Path(settings.report_dir) if self._journal else None
+        self._footer, self._passed = terminal.footer(results, folder), results.gate.passed
+        if exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            session.exitstatus = 0 if self._passed else 1
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # So that the verdict comes after all the rest.
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        yield
+        if self._footer:
+            terminalreporter.write_sep("=", "conformance")
+            for line in self._footer[:-1]:
+                terminalreporter.write_line(line)
+            passed = self._passed
+            terminalreporter.write_line(self._footer[-1], bold=True, green=passed, red=not passed)

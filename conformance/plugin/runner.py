@@ -1,0 +1,215 @@
+"""Opens the device and runs the cases: in each worker, or in the one process of `-n0`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Set
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from conformance.errors import SetupError
+from conformance.gate import Entry, Expectations
+from conformance.gate.verdict import Context, verdict
+from conformance.plugin.assignment import Assignment, suite_of, usage_errors
+from conformance.plugin.link import Calling, Finished, Message, Ready, Started
+from conformance.results import FAILING, Case, DeviceInfo
+
+# Whatever needs torch is imported late: a worker arms its watchdog first.
+if TYPE_CHECKING:
+    from conformance.devices import Adapter
+    from conformance.engine.case_run import CaseRun, Conditions
+    from conformance.engine.device import Device
+
+
+class Runner:
+    adapter: Adapter
+    info: DeviceInfo
+    current: CaseRun
+
+    def __init__(
+        self, assignment: Assignment, send: Callable[[Message], None], suspects: Set[str]
+    ) -> None:
+        self._assignment, self._settings = assignment, assignment.settings
+        self._send, self._suspects = send, suspects
+        self._expectations: Expectations | None = None
+        self._entry: Entry | None = None
+        self._has_chosen = False
+
+    @pytest.fixture
+    def device(self) -> Device:
+        """The device under test."""
+        return self.current.device
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        import torch
+
+        from conformance.engine import properties
+
+        torch.set_num_threads(1)  # The CPU's half-precision results vary with the count.
+        properties.configure(self._settings.level)
+        with usage_errors():
+            self.adapter = self._open()
+            self.info = _describe(self.adapter)
+            if baseline := self._assignment.baseline:
+                self._expectations = Expectations(baseline, self.info, self._assignment.run)
+
+    def _open(self) -> Adapter:
+        from conformance.devices import open_device
+
+        settings = self._settings
+
+        def open_card(spec: str) -> Adapter:
+            imports, faults = settings.device_import, settings.fault
+            return open_device(spec, emulate=settings.emulate, imports=imports, faults=faults)
+
+        adapter = open_card(settings.device)
+        if ":" not in settings.device and (index := self._assignment.slot % adapter.cards):
+            adapter = open_card(f"{settings.device}:{index}")
+        if not adapter.is_healthy():
+            card = adapter.card(adapter.index)
+            raise SetupError(f"{card} cannot copy one float there and back. Reset the device.")
+        adapter.declarations += self._assignment.declarations
+        return adapter
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        suite, suites = suite_of(collection_path), self._assignment.run.suites
+        return True if suite and suites and suite not in suites else None
+
+    def pytest_make_parametrize_id(self, val: object) -> str | None:
+        is_dtype = (type(val).__module__, type(val).__name__) == ("torch", "dtype")
+        return str(val).removeprefix("torch.") if is_dtype else None
+
+    @pytest.hookimpl(tryfirst=True)  # Before `-k`, which may match ids.
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        from conformance.plugin import selection
+
+        with usage_errors():
+            selection.identify(items)
+            items[:] = selection.choose(items, self._assignment, self.adapter.declarations)
+        self._has_chosen = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._has_chosen:  # pytest calls this after a usage error, too.
+            self._send(Ready(self.info, len(session.items)))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        from conformance.engine.case_run import CaseRun
+        from conformance.plugin.selection import CASE
+
+        case = item.stash[CASE]
+        self._entry = self._expectations.entry(case.id) if self._expectations else None
+        self.current = CaseRun(case, self.adapter, self._conditions(case, item.config))
+        self._send(Started(item.nodeid, case))
+        start = time.perf_counter()
+        result = yield
+        if self.current.ledger.messages:  # Empty under `--setup-only`.
+            finished = self.current.case
+            finished.seconds = round(time.perf_counter() - start, 4)
+            self._send(Finished(finished, self.current.ledger.repro))
+        return result
+
+    def _conditions(self, case: Case, config: pytest.Config) -> Conditions:
+        from conformance.engine.case_run import Conditions
+
+        entry, settings = self._entry, self._settings
+        is_suspect = case.id in self._suspects or (entry and entry.outcome in ("crash", "timeout"))
+        return Conditions(
+            level=settings.level,
+            seed=settings.seed,
+            shrinks=entry is None or bool(settings.case),
+            stops_at_failure=config.option.usepdb,
+            counterexample=entry.counterexamples.get(case.id, "") if entry else "",
+            journal=(lambda *call: self._send(Calling(*call))) if is_suspect else None,
+            timeout=settings.case_timeout,
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._entry and not self._entry.run:
+            pytest.skip(f"the baseline says not to run it: {self._entry.reason}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        runtest = item.runtest
+
+        def call() -> None:
+            __tracebackhide__ = True
+            runtest()
+            if swallowed := vars(item).pop("_excinfo", None):  # As pytest does for unittest.
+                raise swallowed[0].value
+
+        def run() -> None:
+            __tracebackhide__ = True
+            fixtures = getattr(item, "funcargs", {})
+            wanted = getattr(getattr(item, "_fixtureinfo", None), "argnames", ())
+            arguments = {name: fixtures[name] for name in wanted}
+            self.current.run(call, getattr(item, "obj", None) or runtest, arguments)
+
+        item.runtest = run  # type: ignore[method-assign]
+        try:
+            return (yield)
+        finally:
+            del item.runtest
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        run = self.current
+        if report.skipped:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+            if hasattr(report, "wasxfail"):
+                run.expected_to_fail(report.wasxfail)
+            else:
+                run.skipped(reason.removeprefix("Skipped: "))
+        elif report.failed and (
+            call.excinfo is None or call.excinfo.value is not run.raised
+        ):  # In a fixture or a subtest.
+            run.errored(call.excinfo.value if call.excinfo else AssertionError(report.longrepr))
+        if report.when == "call" and run.ledger.messages and not hasattr(report, "wasxfail"):
+            self._show(run.case, report, item)
+        return report
+
+    def _show(self, case: Case, report: pytest.TestReport, item: pytest.Item) -> None:
+        """Make pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
+        from conformance.engine.explanation import in_words
+
+        vars(report)["conformance_status"] = case.status
+        is_same = not (self._entry and self._expectations) or self._expectations.same_inputs(
+            self._entry
+        )
+        category = verdict(case, self._entry, Context(is_same)).category
+        if case.status not in (*FAILING, "unsupported", "skipped"):
+            return
+        if category == "known" and self._entry:
+            report.outcome, report.wasxfail = "skipped", self._entry.reason
+            del vars(report)["conformance_status"]
+        elif category == "ok":
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
+        elif not report.failed:
+            words = in_words(case.failure) if case.failure else f"{case.status}: {case.message}"
+            others = f"failing variations: {', '.join(case.variations)}" * (
+                len(case.variations) > 1
+            )
+            report.outcome, report.longrepr = "failed", f"{case.id}\n{words}\n{others}".strip()
+
+
+def _describe(adapter: Adapter) -> DeviceInfo:
+    return DeviceInfo(
+        name=adapter.name,
+        emulated=adapter.emulated,
+        why=adapter.why,
+        chip=adapter.chip,
+        cards=adapter.cards,
+        versions={name: str(version) for name, version in adapter.versions.items()},
+        features=sorted(adapter.features),
+        faults=list(adapter.faults),
+        declarations=adapter.declarations,
+    )

@@ -1,0 +1,105 @@
+"""Gives each collected item its case, and chooses those that a run covers."""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+import pytest
+import torch
+
+from conformance.declarations import Declarations
+from conformance.dtypes import FLOAT8_DTYPES, name_of
+from conformance.errors import unknown
+from conformance.plugin.assignment import Assignment, suite_of
+from conformance.results import LEVELS, Case, Level
+
+CASE = pytest.StashKey[Case]()
+
+
+def identify(items: list[pytest.Item]) -> None:
+    seen = Counter[str]()
+    for item in items:
+        suite = suite_of(item.path) or item.path.stem
+        owner = f"{cls.__name__}." if (cls := getattr(item, "cls", None)) else ""
+        name = getattr(item, "originalname", item.name).removeprefix("test_")
+        params = {key: text for key, value in _params(item).items() if (text := _name(value))}
+        if len(params) == len(_params(item)):
+            suffix = ",".join(f"{key}={text}" for key, text in params.items())
+        else:  # A vendor's own test, with a value that has no name.
+            suffix = item.callspec.id  # type: ignore[attr-defined]
+        case_id = f"{suite}/{owner}{name}" + (f"[{suffix}]" if suffix else "")
+        seen[case_id] += 1
+        item.stash[CASE] = Case(
+            id=case_id if seen[case_id] == 1 else f"{case_id}#{seen[case_id]}",
+            suite=suite,
+            op=_op_names(item, suite)[0],
+            status="skipped",
+            level=_level(item),
+            params=params,
+            generated=hasattr(getattr(item, "obj", None), "hypothesis")
+            or item.get_closest_marker("hypothesis") is not None,
+        )
+        item.extra_keyword_matches.add(case_id)
+
+
+def choose(
+    items: list[pytest.Item], assignment: Assignment, declared: Declarations
+) -> list[pytest.Item]:
+    settings, shard = assignment.settings, assignment.run.shard
+    ops_of = {item: set(_op_names(item, item.stash[CASE].suite)) for item in items}
+    known_ops, ids = set().union(*ops_of.values()), {item.stash[CASE].id for item in items}
+    ops = {name.removeprefix("aten::").removeprefix("aten.") for name in settings.op}
+    ops = {name if name in known_ops else name.partition(".")[0] for name in ops}  # An overload.
+    for what, asked, known in (("op", ops, known_ops), ("case", set(settings.case), ids)):
+        if missing := sorted(asked - known):
+            raise unknown(what, missing[0], known)
+    undeclared = {name_of(dtype) for dtype in FLOAT8_DTYPES}.difference(declared.float8)
+
+    def is_chosen(item: pytest.Item) -> bool:
+        case = item.stash[CASE]
+        if settings.case:
+            return case.id in settings.case
+        return (
+            LEVELS.index(case.level) <= LEVELS.index(settings.level)
+            and (not ops or not ops.isdisjoint(ops_of[item]))
+            and (suite_of(item.path) is None or undeclared.isdisjoint(case.params.values()))
+            and (shard is None or _shard_of(case.id, shard[1]) == shard[0])
+        )
+
+    return list(filter(is_chosen, items))
+
+
+def _shard_of(case_id: str, shards: int) -> int:
+    """By the id alone, so that no filter and no new case moves a case to another shard."""
+    return int.from_bytes(hashlib.sha256(case_id.encode()).digest()[:8], "big") % shards + 1
+
+
+def _params(item: pytest.Item) -> dict[str, Any]:
+    """In the order of the function's own parameters."""
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    names = [*getattr(item, "fixturenames", ()), *params]
+    return {name: params[name] for name in names if name in params}
+
+
+def _name(value: object) -> str | None:
+    if isinstance(value, torch.dtype):
+        return name_of(value)
+    if isinstance(value, tuple) and all(type(size) is int for size in value):
+        return "x".join(map(str, value)) or "()"
+    return str(value) if isinstance(value, str | int | float | None) else None
+
+
+def _op_names(item: pytest.Item, suite: str) -> tuple[str, ...]:
+    marker = item.get_closest_marker("op")
+    return marker.args if marker else (suite,)
+
+
+def _level(item: pytest.Item) -> Level:
+    marker = item.get_closest_marker("level")
+    if marker is None:
+        return "smoke"
+    level: Level = marker.args[0]
+    if level not in LEVELS:
+        raise unknown(f"level in {item.name}", level, LEVELS)
+    smoke, params = marker.kwargs.get("smoke"), _params(item)
+    return "smoke" if smoke and all(params[name] in smoke[name] for name in smoke) else level

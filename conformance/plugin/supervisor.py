@@ -1,0 +1,183 @@
+"""The controller's part in surviving the device: a worker's death costs one case."""
+
+import os
+import shutil
+import time
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+from msgspec.structs import replace
+
+from conformance.gate import Expectations
+from conformance.plugin import options, postmortem
+from conformance.plugin.assignment import Assignment
+from conformance.plugin.link import Born, Calling, Finished, Started, pack, unpack
+from conformance.plugin.recorder import DEATH_AT_START, Recorder
+from conformance.reports.text import one_line
+from conformance.results import FAILING, Case
+
+
+@dataclass
+class _Worker:
+    channel: Any
+    inbox: deque[bytes] = field(default_factory=deque)  # Filled by execnet's thread.
+    black_box: str = ""
+    started: Started | None = None  # The case that it is in.
+    since: float = 0.0
+    calling: Calling | None = None
+    finished: set[str] = field(default_factory=set)  # Node ids.
+    victim: Finished | None = None  # The case that it died in.
+
+
+class Supervisor:
+    def __init__(self, config: pytest.Config, assignment: Assignment, recorder: Recorder) -> None:
+        self._config, self._assignment, self._recorder = config, assignment, recorder
+        self._workers: dict[Any, _Worker] = {}
+        self._slots: dict[int, int] = {}  # By spec, which a replacement inherits.
+        self._suspects: dict[str, Finished] = {}  # Each one's first death, until its retry ends.
+
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        for slot, spec in enumerate(specs):
+            self._slots[id(spec)] = slot if self._config.option.conformance_spreads else 0
+            if "device" not in options.given(self._config):  # It may not see the pyproject.toml.
+                device = f"--device={self._assignment.settings.device}"
+                spec.env["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} {device}"
+
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        worker = self._workers[node] = _Worker(node.gateway.newchannel())
+        worker.channel.setcallback(worker.inbox.append)
+        node.workerinput["conformance_channel"] = worker.channel
+        node.workerinput["conformance"] = pack(
+            replace(
+                self._assignment,
+                slot=self._slots.get(id(spec), 0),
+                is_local=bool(spec.popen),
+                suspects=list(self._suspects),
+            )
+        )
+
+    def _read_messages(self) -> None:
+        for worker in self._workers.values():
+            while worker.inbox:
+                match message := unpack(worker.inbox.popleft()):
+                    case Born():
+                        worker.black_box = message.black_box
+                    case Started():
+                        worker.started, worker.calling = message, None
+                        worker.since = time.monotonic()
+                    case Calling():
+                        worker.calling = message
+                    case Finished() if worker.started:
+                        worker.finished.add(worker.started.node_id)
+                        worker.started = None
+                        self._recorder.receive(self._after_retry(message))
+                    case _:
+                        self._recorder.receive(message)
+
+    def pytest_xdist_node_collection_finished(self) -> None:
+        self._read_messages()
+
+    def pytest_runtest_logstart(self) -> None:
+        self._read_messages()
+
+    def _after_retry(self, retry: Finished) -> Finished:
+        """A case that killed one worker, and not the next."""
+        if (first := self._suspects.pop(retry.case.id, None)) is None:
+            return retry
+        if retry.case.status in FAILING:
+            return Finished(first.case, retry.script)
+        message = f"{first.case.status} at first ({first.case.message}), then {retry.case.status}"
+        flaky = replace(retry.case, status="flaky", message=message, failure=first.case.failure)
+        return Finished(replace(flaky, kinds=["not repeatable"]), first.script)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self._read_messages()
+        if error is None or node not in self._workers:
+            return
+        worker = self._workers[node]
+        ending, failure = postmortem.examine(node, worker.black_box)
+        if worker.started:
+            if calling := worker.calling:
+                failure = replace(
+                    calling.failure,
+                    **{
+                        name: getattr(failure, name)
+                        for name in ("detail", "signal", "stack", "stderr")
+                    },
+                )
+            case = replace(
+                worker.started.case,
+                status=ending,
+                message=f"{failure.call}: {failure.detail}".removeprefix(": "),
+                failure=failure,
+                seconds=round(time.monotonic() - worker.since, 4),
+            )
+            worker.victim = Finished(case, calling.script if calling else "")
+        elif not worker.finished:  # Its replacement would do the same, for ever.
+            last_words = failure.stderr.strip().splitlines()[-3:] or failure.stack.splitlines()[:3]
+            if not worker.black_box:
+                last_words = str(error).splitlines()[-1:]
+            cause = f"{DEATH_AT_START}: {failure.detail}"
+            raise pytest.UsageError(one_line(". ".join([cause, *last_words]), 1000))
+
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
+        worker = self._workers[vars(report)["node"]]
+        victim = worker.victim
+        if victim and (victim.case.id in self._suspects or worker.calling):
+            self._suspects.pop(victim.case.id, None)
+            self._recorder.receive(victim)
+            self._show(victim.case, report)
+            return
+        # To pytest this death is nothing: it came between cases, or the case gets another try.
+        report.outcome, report.when, report.longrepr = "passed", "teardown", None
+        if victim:
+            self._suspects[victim.case.id] = victim
+            for other in self._workers.values():
+                with suppress(OSError):  # It is dead too.
+                    other.channel.send(victim.case.id)
+        if crashitem not in worker.finished:
+            sched.mark_test_pending(crashitem)
+
+    def _show(self, case: Case, report: pytest.TestReport) -> None:
+        assert case.failure and self._recorder.device
+        failure, baseline = case.failure, self._assignment.baseline
+        arguments = [f"  {name}: {value}" for name, value in failure.arguments.items()]
+        parts = [
+            case.id,
+            case.message,
+            *arguments,
+            failure.diagnosis,
+            failure.stack,
+            failure.stderr,
+        ]
+        report.when, report.longrepr = "call", "\n".join(filter(None, parts))
+        if baseline:
+            entry = Expectations(baseline, self._recorder.device, self._assignment.run).entry(
+                case.id
+            )
+            if entry and entry.outcome == case.status:
+                report.outcome, report.wasxfail = "skipped", entry.reason
+                return
+        # xdist leaves a crash out of its count for `-x`.
+        self._config.pluginmanager.get_plugin("dsession")._handlefailures(report)  # type: ignore[union-attr]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        except BaseException:
+            for node, worker in self._workers.items():
+                postmortem.kill(node)
+                if node.gateway.spec.popen and worker.black_box:
+                    shutil.rmtree(worker.black_box, ignore_errors=True)
+            raise
+        finally:
+            self._read_messages()
+            for first_death in self._suspects.values():  # The run ended before their retry.
+                self._recorder.receive(first_death)

@@ -1,0 +1,103 @@
+"""What a run is asked to do: the options, over the project's `[tool.conformance]` table."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from conformance.errors import SetupError, unknown
+from conformance.gate import Policy
+from conformance.project import project_settings
+from conformance.results import CORE_SUITES, LEVELS, Level
+
+Emulate = Literal["auto", "never", "always"]
+_PATHS = ("report_dir", "baseline", "declarations")
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
+    """A field for each option, of the same name."""
+
+    device: str = ""
+    device_import: tuple[str, ...] = ()
+    emulate: Emulate = "auto"
+    fault: tuple[str, ...] = ()
+    suite: tuple[str, ...] = ()
+    op: tuple[str, ...] = ()
+    case: tuple[str, ...] = ()
+    level: Level = "standard"
+    seed: int = 0
+    shard: str = ""
+    case_timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 120
+    report_dir: str = "conformance-report"
+    declarations: str = ""
+    baseline: str = ""
+    update_baseline: bool = False
+    require_reasons: bool = False
+    forbid_fallback: bool = False
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(require_reasons=self.require_reasons, forbid_fallback=self.forbid_fallback)
+
+    @property
+    def baseline_path(self) -> Path | None:
+        return Path(self.baseline) if self.baseline else None
+
+    @property
+    def shard_of(self) -> tuple[int, int] | None:
+        if not self.shard:
+            return None
+        match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.shard.strip())
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise SetupError(f"bad --shard={self.shard}. Write I/N, with I from 1 to N.")
+        return int(match[1]), int(match[2])
+
+    def suites_among(self, installed: list[str]) -> list[str]:
+        groups = {"core": CORE_SUITES, "all": installed} | {name: [name] for name in installed}
+        for name in self.suite:
+            if name not in groups:
+                raise unknown("suite", name, groups)
+        return sorted({suite for name in self.suite or ["core"] for suite in groups[name]})
+
+
+def resolve(options: Mapping[str, Any], start: Path) -> Settings:
+    """`options` holds, by field name, those given on the command line."""
+    file, table = project_settings(start)
+    settings = Settings()
+    if file:
+        settings = file.convert(table, Settings)
+        named = (name for name in _PATHS if name.replace("_", "-") in table)
+        paths = {
+            n: str(file.path.parent / getattr(settings, n)) for n in named if getattr(settings, n)
+        }
+        settings = replace(settings, **paths)
+    settings = replace(settings, **{name: _parse(name, value) for name, value in options.items()})
+    lists = {
+        name: tuple(
+            filter(None, map(str.strip, ",".join(getattr(settings, name)).lower().split(",")))
+        )
+        for name in ("suite", "fault")
+    }
+    ops = tuple(filter(None, map(str.strip, ",".join(settings.op).split(","))))
+    if settings.update_baseline and not settings.baseline:
+        raise SetupError("--update-baseline needs --baseline=FILE")
+    return replace(settings, op=ops, **lists)
+
+
+def _parse(name: str, value: Any) -> Any:
+    option = f"--{name.replace('_', '-')}"
+    if choices := {"level": LEVELS, "emulate": get_args(Emulate)}.get(name):
+        if value.lower() not in choices:
+            raise unknown(f"{option} value", value, choices)
+        return value.lower()
+    if value == "" and name in ("device", "report_dir"):
+        raise SetupError(f"{option} needs a value")
+    kind = next(field.type for field in msgspec.structs.fields(Settings) if field.name == name)
+    try:
+        return msgspec.convert(str(value) if isinstance(value, Path) else value, kind, strict=False)
+    except msgspec.ValidationError:
+        due = "a whole number" if kind is int else "a positive number of seconds"
+        raise SetupError(f"bad {option}={value}. Give {due}.") from None

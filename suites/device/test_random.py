@@ -1,0 +1,107 @@
+"""Seeding and RNG state. The values are the device's own, and only their repetition is judged."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+
+from conformance.api import Device, assert_same
+from conformance.suites.device.common import card_of, each_card
+
+# Each draws over 200 bits, so that two draws never agree by chance.
+DRAWS: dict[str, Callable[..., torch.Tensor]] = {
+    "rand": lambda x, **g: torch.rand(x.shape, device=x.device, **g),
+    "randn": lambda x, **g: torch.randn(x.shape, device=x.device, **g),
+    "randint": lambda x, **g: torch.randint(1000, x.shape, device=x.device, **g),
+    "randperm": lambda x, **g: torch.randperm(len(x), device=x.device, **g),
+    "normal": lambda x, **g: torch.normal(x, x, **g),
+    "normal_": lambda x, **g: x.normal_(**g),
+    "uniform_": lambda x, **g: x.uniform_(**g),
+    "exponential_": lambda x, **g: x.exponential_(**g),
+    "random_": lambda x, **g: x.random_(1000, **g),
+    "bernoulli": lambda x, **g: torch.bernoulli(x, **g),
+    "bernoulli_": lambda x, **g: x.bernoulli_(0.5, **g),
+    "multinomial": lambda x, **g: torch.multinomial(x, 64, replacement=True, **g),
+}
+each_draw = pytest.mark.parametrize("op", DRAWS)
+
+
+def draw(op: str, card: str, **generator: torch.Generator) -> torch.Tensor:
+    return DRAWS[op](torch.full((256,), 0.5).to(card), **generator).cpu()
+
+
+@each_draw
+def test_each_call_draws_afresh(device: Device, op: str) -> None:
+    device.require("eager")
+    draws = [tuple(draw(op, device.card).tolist()) for _ in range(3)]
+    assert len(set(draws)) == 3, "calls with no reseeding between them gave the same values"
+    assert all(len(set(values)) > 1 for values in draws), "every element is the same"
+
+
+@each_draw
+@each_card
+def test_a_seed_repeats_its_values(device: Device, op: str, card: str) -> None:
+    home, runs = card_of(device, card), []
+    for seed in (7, 7, 8, 0, 0):
+        torch.manual_seed(seed)
+        runs.append(torch.stack([draw(op, home), draw(op, home)]))
+    assert_same(runs[1], runs[0])
+    assert_same(runs[4], runs[3])
+    assert not torch.equal(runs[2], runs[0]), "two seeds gave the same values"
+
+
+@each_draw
+def test_state_restores_the_position(device: Device, op: str) -> None:
+    device.require("rng_state")
+    device.module.manual_seed(7)
+    first = draw(op, device.card)
+    state = device.module.get_rng_state()
+    second = draw(op, device.card)
+    device.module.manual_seed(8)
+    device.module.set_rng_state(state)
+    assert_same(draw(op, device.card), second)
+    device.module.manual_seed(7)
+    assert_same(draw(op, device.card), first)
+
+
+def test_each_card_has_its_own_state(device: Device) -> None:
+    device.require("rng_state", cards=2)
+    torch.manual_seed(7)
+    alone = draw("rand", device.other_card)
+    torch.manual_seed(7)
+    draw("rand", device.card)
+    device.module.manual_seed(8)  # Seeds the current card only.
+    state = device.module.get_rng_state(device.other_index)
+    assert_same(draw("rand", device.other_card), alone)
+    device.module.set_rng_state(state, device.other_index)
+    assert_same(draw("rand", device.other_card), alone)
+
+
+def test_the_host_has_its_own_state(device: Device) -> None:
+    device.require("rng_state", "own_memory")
+    before = torch.get_rng_state()
+    device.module.manual_seed(7)
+    draw("rand", device.card)
+    assert torch.equal(torch.get_rng_state(), before), "the CPU's generator moved"
+
+
+@each_draw
+def test_generator(device: Device, op: str) -> None:
+    device.require("eager", "generators")
+    ours, other = torch.Generator(device.card), torch.Generator(device.card)
+    first = draw(op, device.card, generator=ours.manual_seed(7))
+    other.set_state(ours.get_state())
+    second = draw(op, device.card, generator=ours)
+    assert not torch.equal(second, first), "the generator did not advance"
+    assert_same(draw(op, device.card, generator=other), second)
+    assert_same(draw(op, device.card, generator=other.manual_seed(7)), first)
+    assert ours.initial_seed() == 7
+
+
+def test_a_generator_leaves_the_default_one_alone(device: Device) -> None:
+    device.require("eager", "generators")
+    torch.manual_seed(7)
+    alone = draw("rand", device.card)
+    torch.manual_seed(7)
+    draw("rand", device.card, generator=torch.Generator(device.card).manual_seed(8))
+    assert_same(draw("rand", device.card), alone)
