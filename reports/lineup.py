@@ -30,7 +30,7 @@ class Lineup:
     def __init__(self, sources: Sequence[Source]) -> None:
         names = [results.device.name for results, _ in sources]
         self.is_history = len(names) == 2 and names[0] == names[1]
-        labels = [f"{names[0]} (old)", f"{names[1]} (new)"] if self.is_history else _unique(names)
+        labels = [f"old {names[0]}", f"new {names[1]}"] if self.is_history else _unique(names)
         self.columns = [
             Column(*source, label) for source, label in zip(sources, labels, strict=True)
         ]

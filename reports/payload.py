@@ -22,7 +22,7 @@ _PACK_SIZE = 2**18  # Scripts share their helpers, so they are compressed many a
 _USUAL_SIZE = 2**14
 _SHOWN = (  # The fields of a case that go to the page as they are.
     *("status", "checks", "message", "repro", "failure", "variations"),
-    *("counterexample", "excuse", "unchecked", "observed"),
+    *("excuse", "unchecked", "observed"),
 )
 
 Slot = tuple[int, int]  # Which pack holds a script, and where in it.

@@ -33,23 +33,31 @@ def topics(runs: Sequence[Results]) -> list[Topic]:
 
 
 def _deviations(results: Results) -> Iterator[Note]:
-    needed = Counter(name for case in results.cases for name, held in case.declared.items() if held)
+    held = _held(results)
     for deviation in results.device.declarations.deviations:
-        count = needed[deviation.name]
-        scope = f"seen in {counted(count, 'case')}" if count else "not seen in this run"
-        yield Note(deviation.name, deviation.reason, scope)
+        yield Note(deviation.name, deviation.reason, _sightings(held[deviation.name]))
     for tolerance in results.device.declarations.tolerances:
         yield Note(tolerance.name, tolerance.reason, f"{tolerance.ulp:,} ulp beyond the bound")
 
 
 def _choices(results: Results) -> Iterator[Note]:
-    return _grouped((*choice, case) for case in results.cases for choice in case.observed.items())
+    return _grouped(
+        (topic, "no single rule" if answer == "other" else answer, case)
+        for case in results.cases
+        for topic, answer in case.observed.items()
+    )
 
 
 def _unsupported(results: Results) -> Iterator[Note]:
+    held = _held(results)
     for declared in results.device.declarations.unsupported:
-        yield Note(declared.name, declared.reason, "declared")
-    refused = (case for case in results.cases if case.status == "unsupported")
+        seen = _sightings(held[f"unsupported: {declared.name}"])
+        yield Note(declared.name, declared.reason, f"declared, and {seen}")
+    refused = (
+        case
+        for case in results.cases
+        if case.status == "unsupported" and not any(case.declared.values())
+    )
     yield from _grouped((case.op, case.excuse or "not declared", case) for case in refused)
 
 
@@ -68,6 +76,15 @@ def _gaps(results: Results) -> Iterator[Note]:
     skipped = Counter(case.message for case in results.cases if case.status == "skipped")
     for reason, count in skipped.items():
         yield Note(reason or "no reason given", f"{counted(count, 'case')} skipped")
+
+
+def _held(results: Results) -> Counter[str]:
+    """How many cases bore out each declaration."""
+    return Counter(name for case in results.cases for name, held in case.declared.items() if held)
+
+
+def _sightings(count: int) -> str:
+    return f"seen in {counted(count, 'case')}" if count else "not seen in this run"
 
 
 def _grouped(sightings: Iterable[tuple[str, str, Case]]) -> Iterator[Note]:

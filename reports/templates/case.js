@@ -6,7 +6,7 @@ function caseLine(row, run, isOpen) {
     statusLabel(status),
     html(
       "span.name",
-      html("code", row.id),
+      caseName(row.id),
       known && html("span.tag", "known"),
       Object.keys(findings ?? {}).map((category) => html("span.tag.new", category)),
       message && html("small", message),
@@ -20,7 +20,7 @@ function caseDetail(row, run) {
   const failure = outcome.failure ?? {};
   const output = (title, text) => text && [html("h3", title), code(text)];
   return [
-    failure.call && code([failure.call, ...pairs(failure.arguments, " = ", "  ")].join("\n")),
+    failure.call && code([failure.call, ...pairs(failure.arguments, ": ", "  ")].join("\n")),
     facts(outcome, failure),
     failure.elements && html("div.evidence", elementTable(failure), chartOf(row.place.op, failure)),
     output("Stack", failure.stack),
@@ -45,7 +45,6 @@ function facts(outcome, failure) {
     Diagnosis: failure.diagnosis && html("strong", withCode(failure.diagnosis)),
     Signal: failure.signal,
     "Fails with": variations?.map((variation) => [html("code.pill", variation), " "]),
-    Counterexample: outcome.counterexample && html("code", outcome.counterexample),
     Gate: pairs(news, ": ").join("\n"),
     Baseline: known && [known.reason || "No reason given.", " ", ticket(known.link)],
     Excused: outcome.excuse,
@@ -65,7 +64,7 @@ function elementTable({ dtype, elements }) {
   const lines = elements.map(([position, actual, low, high, wrong]) =>
     html(
       wrong ? "tr.wrong" : "tr",
-      html("th", { scope: "row" }, `[${position.join(", ")}]`),
+      rowHead(`[${position.join(", ")}]`),
       html("td", low === high ? low : `${low} to ${high}`),
       html("td", actual),
       html("td", wrong && statusLabel("fail", "wrong")),
@@ -82,7 +81,8 @@ function actions(row, run) {
   const { repro } = row.outcomes[run];
   const permalink = linkTo({ view: "cases", run, case: row.id });
   const buttons = html("p.actions", copyButton("Copy command", command));
-  const panel = html("div.rerun", code(command), buttons);
+  const words = command.split(/( )/).map((word) => (word === " " ? word : html("span", word)));
+  const panel = html("div.rerun", code(words), buttons);
   buttons.append(html("a", { href: permalink }, "Link to this case"));
   if (repro) scriptOf(run, repro).then((script) => offerScript(buttons, repro, script));
   return panel;

@@ -32,7 +32,7 @@ function chartOf(op, { dtype, elements }) {
   // Counts are whole, and an error in them says nothing about rounding.
   const areCounts = isHistogram && drawable.every((point) => Number.isInteger(point.high));
   return [
-    isHistogram && histogram(drawable),
+    isHistogram && drawable.length > 1 && histogram(drawable),
     hasUlp && !areCounts && ulpChart(drawable, FLOAT_FORMATS[dtype]),
   ];
 }
@@ -61,8 +61,10 @@ function ulpChart(points, [fractionBits, leastExponent]) {
   const most = Math.max(...errors.flatMap(({ outline, solid }) => [outline, solid]));
   if (!errors.some(({ wrong, solid }) => wrong && solid)) return null; // Only a zero's sign.
   const bound = Math.max(...errors.map(({ outline }) => outline));
+  const finding = `${brief(most)} ulp, where ${brief(bound)} is allowed`;
+  if (errors.length === 1) return html("p.chart", html("b", `Off by ${finding}`));
   return plot({
-    title: `Error in ulp, log scale: up to ${brief(most)}, where ${brief(bound)} is allowed`,
+    title: `Off by up to ${finding} (log scale)`,
     keys: ["allowed", "error"],
     ticks: [0, most],
     scale: Math.log1p,
@@ -101,10 +103,11 @@ function plot({ title, keys, ticks, scale, points }) {
       at % every === 0 && svg("text", { x: middle, y: height - 6 }, label(point)),
     ];
   });
+  const legend = [html("span.outline", keys[0]), html("span.solid", keys[1]), "✕ wrong"];
   return html(
     "figure.chart",
     html("figcaption", title),
     svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, bars),
-    html("p.keys", html("span.outline", keys[0]), html("span.solid", keys[1]), html("span", "✕ wrong")),
+    html("p.keys", legend),
   );
 }

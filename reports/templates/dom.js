@@ -14,6 +14,8 @@ function nodes(children) {
     .map((child) => (child instanceof Node ? child : visible(String(child))));
 }
 
+const fill = (element, ...children) => element.replaceChildren(...nodes(children));
+
 function build(element, classes, children) {
   element.classList.add(...classes.filter(Boolean));
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
@@ -21,7 +23,7 @@ function build(element, classes, children) {
     if (name.startsWith("on")) element[name] = value;
     else element.setAttribute(name, value);
   }
-  element.append(...nodes(children));
+  fill(element, children);
   return element;
 }
 
@@ -39,11 +41,14 @@ function svg(selector, ...children) {
 const number = new Intl.NumberFormat("en").format;
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const statusLabel = (status, text = status) => html(`span.status.${status}`, text);
+/** A case id that wraps between its parts. */
+const caseName = (id) => html("code", id.split(/(?<=[/[,])/).map((part) => [part, html("wbr")]));
 const empty = (text) => html("p.card.empty", text);
 const card = (title, note, ...body) =>
   html("section.card", html("h2", title), note && html("p.quiet", note), body);
 const scroller = (label, content) =>
   html("div.scroll", { tabindex: 0, role: "group", "aria-label": label }, content);
+const rowHead = (...content) => html("th", { scope: "row" }, content);
 const heads = (titles) =>
   html("thead", html("tr", titles.map((title) => html("th", { scope: "col" }, title))));
 

@@ -9,11 +9,9 @@ function failures(selected, { run }) {
   const section = (title, members) => {
     const cases = members.reduce((sum, group) => sum + group.rows.length, 0);
     const size = `${counted(cases, "case")}, ${counted(members.length, "likely cause")}`;
-    const render = (group) => causeCard(group, run, group === found[0]);
-    return (
-      cases > 0 &&
-      html("section.causes", html("h2", title, " ", html("small", size)), paged(members, render, 40))
-    );
+    const render = (group) => causeCard(group, run, found.length === 1);
+    const heading = html("h2", title, " ", html("small", size));
+    return cases > 0 && html("section.causes", heading, paged(members, render, 40));
   };
   return [
     section("New failures", found.filter((group) => group.isNew)),
@@ -39,8 +37,9 @@ function causeCard({ title, rows, isNew }, run, isOpen) {
 
 /** The dtypes that a group touches, which often point to the kernel at fault. */
 function reach(rows) {
-  const dtypes = (pick) => some(inDtypeOrder(new Set(rows.flatMap(({ place }) => pick(place)))), 8);
-  if (rows.every(({ place }) => place.source)) {
+  const places = rows.map((row) => row.place);
+  const dtypes = (pick) => some(inDtypeOrder(new Set(places.flatMap(pick))), 10);
+  if (places.every((place) => place.source)) {
     return `${dtypes((place) => place.source)} → ${dtypes((place) => place.target)}`;
   }
   return dtypes((place) => place.dtypes.filter((dtype) => dtype !== "none"));

@@ -59,7 +59,7 @@ function comparedLine({ id, outcomes, change }) {
   const direction = change && statusLabel(CHANGE_TONES[change.direction], change.direction);
   return html(
     "tr",
-    html("th", { scope: "row" }, html("code", id), change && html("small", change.step)),
+    rowHead(caseName(id), change && html("small", change.step)),
     outcomes.map(cell),
     data.isHistory && html("td", direction),
   );

@@ -18,18 +18,19 @@ function fillOptions() {
   }
 }
 
-function drawControls(state, selected) {
-  const inRun = state.view === "compare" ? select({ ...state, view: "cases" }) : selected;
-  const sizes = {
-    cases: inRun.length,
-    failures: inRun.filter((row) => row.outcomes[state.run].cause).length,
-  };
+function drawTabs(state, selected) {
+  const failed = selected.filter((row) => row.outcomes[state.run]?.cause);
+  const sizes = { cases: selected.length, failures: failed.length };
   for (const tab of document.querySelectorAll("nav a")) {
     const { view } = tab.dataset;
     tab.href = linkTo({ ...state, view });
     tab.ariaCurrent = view === state.view ? "page" : null;
-    if (view in sizes) tab.querySelector(".count").textContent = number(sizes[view]);
+    // The counts are of one run, which a comparison does not single out.
+    if (view in sizes) fill(tab.lastChild, state.view !== "compare" && number(sizes[view]));
   }
+}
+
+function drawFilters(state, selected) {
   for (const field of form.querySelectorAll("[name]")) {
     if (field.type === "checkbox") field.checked = Boolean(state[field.name]);
     else if (field.value !== String(state[field.name])) field.value = state[field.name];
@@ -40,14 +41,15 @@ function drawControls(state, selected) {
 
   const active = FILTERS.filter((name) => state[name]);
   const chip = (name) => {
-    const cause = name === "cause" && runs[state.run].causes[state.cause - 1];
-    const text = name === "differ" ? "rows that differ" : `${name}: ${cause?.title ?? state[name]}`;
+    const cause = runs[state.run].causes[state.cause - 1]?.title;
+    const special = { q: `search: ${state.q}`, differ: "rows that differ", cause };
+    const text = special[name] ?? `${name}: ${state[name]}`;
     const href = linkTo({ ...state, [name]: "" });
     return html("a.chip", { href, "aria-label": `Remove the filter ${text}` }, text);
   };
   const clear = html("a", { href: linkTo({ view: state.view, run: state.run }) }, "Clear filters");
   $("#matches").textContent = active.length ? counted(selected.length, "matching case") : "";
-  $("#chips").replaceChildren(...nodes([active.map(chip), active.length > 0 && clear]));
+  fill($("#chips"), active.map(chip), active.length > 0 && clear);
 }
 
 function content(view, selected, state) {
@@ -57,9 +59,10 @@ function content(view, selected, state) {
 function draw() {
   const state = readState();
   const selected = select(state);
-  drawControls(state, selected);
+  drawTabs(state, selected);
+  drawFilters(state, selected);
   $("#notes").hidden = state.view !== "notes";
-  $("#view").replaceChildren(...nodes([state.view in RENDERERS && content(state.view, selected, state)]));
+  fill($("#view"), state.view in RENDERERS && content(state.view, selected, state));
 }
 
 function navigate() {
@@ -84,7 +87,7 @@ function drawForPrint() {
   const state = readState();
   const views = new Set(state.view === "cases" ? ["cases"] : [VIEWS[0], "failures"]);
   const parts = [...views].map((view) => content(view, select({ ...state, view }), state));
-  $("#view").replaceChildren(...nodes(parts));
+  fill($("#view"), parts);
   for (const cause of document.querySelectorAll(".cause")) cause.reveal();
   $("#notes").hidden = false;
 }
@@ -100,8 +103,10 @@ form.oninput = applyField;
 form.onsubmit = (event) => event.preventDefault();
 $("#theme").onclick = switchTheme;
 addEventListener("hashchange", navigate);
-// A link to the current view changes no fragment, but should still bring that view into sight.
-addEventListener("click", ({ target }) => target.closest("a")?.href === location.href && navigate());
+addEventListener("click", ({ target }) => {
+  // A link to the current view changes no fragment, but should still bring that view into sight.
+  if (target.closest("a")?.href === location.href) navigate();
+});
 addEventListener("beforeprint", drawForPrint);
 addEventListener("afterprint", draw);
 $("#trouble").remove();

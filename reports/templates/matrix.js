@@ -1,5 +1,8 @@
 // The overview: suites, op by dtype, and source by target for casts.
 
+const HEADINGS = new Map([["to", "to (cast)"], ["none", "no dtype"]]);
+const heading = (name) => HEADINGS.get(name) ?? name;
+
 function overview(selected, state) {
   const [suites, ops, casts] = [new Grid(), new Grid(), new Grid()];
   for (const { place, outcomes } of selected) {
@@ -38,11 +41,11 @@ function matrix(grid, rowNames, [rowFilter, columnFilter], state) {
     return html("td", html(`a.${classes}`, attributes, number(tally.count(tally.worst))));
   };
   const line = (row) =>
-    html("tr", html("th", { scope: "row" }, row), columns.map((column) => cell(row, column)));
+    html("tr", rowHead(heading(row)), columns.map((column) => cell(row, column)));
   const body = html("tbody", { onkeydown: moveFocus });
   const more = pager(body, rowNames, line, 30);
   body.querySelector("a").tabIndex = 0;
-  const titles = [rowFilter, ...columns].map((name) => html("span", name));
+  const titles = [rowFilter, ...columns].map((name) => html("span", heading(name)));
   return [html("div.scroll", html("table.matrix", heads(titles), body)), more];
 }
 
@@ -68,18 +71,19 @@ function legend(grid) {
   return html(
     "p.legend",
     shown.map((status) => statusLabel(status)),
-    tallies.some((tally) => tally.failsGate) && html("span.cell.blocking", "filled: fails the gate"),
+    tallies.some((tally) => tally.failsGate) &&
+      html("span.cell.blocking", "filled: fails the gate"),
   );
 }
 
 /** A line for each row of the grid, with a bar of statuses for each of these runs. */
 function barTable(grid, filter, shownRuns, state) {
   const cell = (tally) =>
-    html("td", tally ? [bar(tally), html("div.tally", counts(tally))] : statusLabel("skipped", "not run"));
+    tally ? html("td", bar(tally), html("div.tally", counts(tally))) : html("td.quiet", "not run");
   const line = (name) =>
     html(
       "tr",
-      html("th", { scope: "row" }, html("a", { href: linkTo({ ...state, [filter]: name }) }, name)),
+      rowHead(html("a", { href: linkTo({ ...state, [filter]: name }) }, name)),
       shownRuns.map((run) => cell(grid.rows.get(name).get(run))),
     );
   const body = html("tbody");

@@ -158,6 +158,7 @@ def test_failures_are_grouped_with_new_ones_first(visit, report):
     expect(page.locator(".causes h2")).to_have_text(
         ["New failures 22 cases, 3 likely causes", "Known failures 1 case, 1 likely cause"]
     )
+    page.locator(".cause > summary").first.press("Enter")
     expect(page.locator(".case")).to_have_count(10)
     page.get_by_role("button", name="Show more (10 left)").click()
     expect(page.locator(".case")).to_have_count(20)
@@ -189,7 +190,7 @@ def test_a_failure_shows_its_evidence_and_hands_over_its_script(visit, report):
 
 def test_a_float_error_is_drawn_in_ulp(visit, report):
     page = visit(report, "#view=cases&q=rounds")
-    expect(page.locator("figcaption")).to_contain_text("up to 4, where 0 is allowed")
+    expect(page.locator("figcaption")).to_contain_text("up to 4 ulp, where 0 is allowed")
 
 
 def test_filters_live_in_the_link(visit, report):
@@ -242,8 +243,10 @@ def test_devices_stand_side_by_side(visit, devices):
 )
 def test_every_view_is_accessible_and_fits_the_screen(visit, request, name, options):
     page = visit(request.getfixturevalue(name), **options)
-    page.get_by_role("searchbox").fill("target=float16" if name == "devices" else "float32]")
+    page.get_by_role("searchbox").fill("float32]")
     for view in each_view(page):
+        if view == "failures":
+            page.locator(".cause").evaluate_all("all => all.forEach(cause => cause.reveal())")
         violations = Axe().run(page).response["violations"]
         serious = [each for each in violations if each["impact"] in ("serious", "critical")]
         assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == [], view
