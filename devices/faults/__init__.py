@@ -5,6 +5,8 @@ from conformance.devices.faults import (  # noqa: F401  (Importing registers the
     in_casts,
     in_copies,
     in_histc,
+    in_narrowing,
+    in_random,
     in_runtime,
     in_search,
     legal,

@@ -12,6 +12,7 @@ Step = Callable[..., Any]
 Suite = Literal["bincount", "cast", "histc", "bucketize", "device"]
 
 PYTORCH = "https://github.com/pytorch/pytorch"
+TT_METAL = "https://github.com/tenstorrent/tt-metal"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from conformance.devices.emulation import bincount, memory
+from conformance.devices.emulation import bincount, cards, memory
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
@@ -137,3 +137,70 @@ def _checks_first_size_only(
             wild.segfault()
         weights = wild.beside(weights, memory.read(weights).reshape(-1)[: len(input)])
     return clean(input, weights, minlength)
+
+
+_NEGATIVES_DROPPED = Fault(
+    "xla-bincount-negatives-dropped",
+    "bincount",
+    "Negative values are not checked for, and the scatter drops them",
+    "https://github.com/tensorflow/tensorflow/pull/120032",
+    blind=True,
+)
+
+
+@_NEGATIVES_DROPPED.replaces(bincount.count_bins)
+def _negatives_unchecked(clean: Step, indices: Array, minlength: int) -> object:
+    return clean(np.maximum(indices, 0), minlength)
+
+
+@_NEGATIVES_DROPPED.replaces(bincount.add_up)
+def _drops_negatives(clean: Step, indices: Array, addends: Array, length: int) -> object:
+    return _add_where(clean, indices >= 0, indices, addends, length)
+
+
+@Fault(
+    "cpu-bincount-int64-max-crashes",
+    "bincount",
+    "The largest int64 plus 1 wraps, so too few bins are allocated and the process crashes",
+    f"{PYTORCH}/issues/136720",
+    blind=True,
+).replaces(bincount.count_bins)
+def _length_wraps(clean: Step, indices: Array, minlength: int) -> object:
+    length = clean(indices, minlength)
+    if length == 2**63:
+        wild.segfault()
+    return length
+
+
+@Fault(
+    "nd4j-bincount-minlength-ignored",
+    "bincount",
+    "The result's length comes from the largest value alone, and minlength pads nothing",
+    "https://github.com/deeplearning4j/deeplearning4j/pull/5509",
+    blind=True,
+).replaces(bincount.count_bins)
+def _never_pads(clean: Step, indices: Array, minlength: int) -> object:
+    return clean(indices, 0)
+
+
+@Fault(
+    "numba-bincount-byte-weights-wrap",
+    "bincount",
+    "int8 and uint8 weights are summed in one byte, and wrap",
+    "https://github.com/numba/numba/issues/4169",
+    blind=True,
+).replaces(bincount.sum_dtype)
+def _sums_in_a_byte(clean: Step, weights: torch.dtype) -> object:
+    return weights if weights in (torch.int8, torch.uint8) else clean(weights)
+
+
+@Fault(
+    "tilekernels-counts-on-current-card",
+    "bincount",
+    "With no device guard, the counts are allocated on the current card, not the input's",
+    "https://github.com/deepseek-ai/TileKernels/issues/28",
+    blind=True,
+).replaces(cards.common)
+def _has_no_guard(clean: Step, op: str, *tensors: torch.Tensor | None) -> object:
+    card = clean(op, *tensors)
+    return cards.current() if op == "bincount" else card

@@ -1,6 +1,5 @@
 """Bugs in the conversion of values from one dtype to another."""
 
-from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,36 +8,12 @@ import torch
 
 from conformance.devices.emulation import casts, copies, fallback, memory
 from conformance.devices.emulation.dtypes import FLOATS, NUMPY, Array
-from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.fault import PYTORCH, TT_METAL, Fault, Step
+from conformance.devices.faults.miscast import miscasts
 from conformance.devices.torch_private import Op
 
-_TT_METAL = "https://github.com/tenstorrent/tt-metal"
-_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
-Spoil = Callable[[Array], Array]
-
-
-def _miscasts(
-    fault: Fault, sources: Collection[torch.dtype], targets: Collection[torch.dtype]
-) -> Callable[[Spoil], Spoil]:
-    """Make casts on the device, between these dtypes, put their values through a function."""
-
-    def register(spoil: Spoil) -> Spoil:
-        @fault.replaces(copies.transfer)
-        def transfer(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> None:
-            on_device = not (source.is_cpu or target.is_cpu)
-            if on_device and source.dtype in sources and target.dtype in targets:
-                with np.errstate(all="ignore"):
-                    spoilt = np.asarray(spoil(memory.read(source)))
-                source = memory.store(spoilt, source.device.index)
-            clean(source, target, *rest)
-
-        return spoil
-
-    return register
-
-
-@_miscasts(
+@miscasts(
     Fault(
         "mps-uint8-to-float-signed",
         "cast",
@@ -50,20 +25,6 @@ def _miscasts(
 )
 def _reads_signed(values: Array) -> Array:
     return values.view(np.int8)
-
-
-@_miscasts(
-    Fault(
-        "ttnn-bf16-cast-truncates",
-        "cast",
-        "float32 to bfloat16 drops the low bits, where it should round",
-        f"{_TT_METAL}/pull/27171",
-    ),
-    [torch.float32],
-    [torch.bfloat16],
-)
-def _truncates(values: Array) -> Array:
-    return np.asarray(values.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
 @Fault(
@@ -115,7 +76,7 @@ def _widens_the_carry(clean: Step, source: torch.Tensor, target: torch.Tensor, *
     clean(source, target, *rest)
 
 
-@_miscasts(
+@miscasts(
     Fault(
         "mps-complex-to-bool-real-only",
         "cast",
@@ -130,7 +91,7 @@ def _drops_imaginary_part(values: Array) -> Array:
     return casts.widen(values).real
 
 
-@_miscasts(
+@miscasts(
     Fault(
         "triton-float-to-bool-truncates",
         "cast",
@@ -145,59 +106,12 @@ def _drops_fraction(values: Array) -> Array:
     return np.trunc(casts.widen(values))
 
 
-@_miscasts(
-    Fault(
-        "diopi-nan-to-half-is-zero",
-        "cast",
-        "A float32 NaN becomes 0 in float16",
-        "https://github.com/DeepLink-org/DIOPI/issues/627",
-        blind=True,
-    ),
-    [torch.float32],
-    [torch.float16],
-)
-def _loses_nan(values: Array) -> Array:
-    return np.where(np.isnan(values), 0, values)
-
-
-@_miscasts(
-    Fault(
-        "xpu-negative-zero-to-float8-is-nan",
-        "cast",
-        "A float16 -0.0 becomes NaN in float8",
-        "https://github.com/intel/torch-xpu-ops/pull/2387",
-        devices=("cuda",),
-        blind=True,
-    ),
-    [torch.float16],
-    [torch.float8_e4m3fn],
-)
-def _spoils_negative_zero(values: Array) -> Array:
-    return np.where((values == 0) & np.signbit(values), np.nan, values)
-
-
-@Fault(
-    "onnxruntime-tiny-negative-to-fnuz-is-nan",
-    "cast",
-    "A negative float that rounds to zero keeps its sign bit, which in a fnuz type is NaN",
-    "https://github.com/microsoft/onnxruntime/pull/18473",
-    devices=("cuda",),
-    blind=True,
-).replaces(casts.to_float)
-def _keeps_sign_bit(clean: Step, values: Array, dtype: torch.dtype) -> object:
-    result = clean(values, dtype)
-    if dtype in _FNUZ:
-        bits = result.view(np.uint8)
-        bits[(bits == 0) & (values < 0)] = 0x80
-    return result
-
-
-@_miscasts(
+@miscasts(
     Fault(
         "ttnn-float-to-uint16-rounds",
         "cast",
         "Float to uint16 rounds to nearest, while every other integer type truncates",
-        f"{_TT_METAL}/issues/51655",
+        f"{TT_METAL}/issues/51655",
         devices=("cuda",),
         blind=True,
     ),
@@ -208,12 +122,12 @@ def _rounds(values: Array) -> Array:
     return np.floor(casts.convert(values, torch.float64) + 0.5)
 
 
-@_miscasts(
+@miscasts(
     Fault(
         "ttnn-int-to-uint16-saturates",
         "cast",
         "A 32-bit integer saturates on the way to uint16, where it should wrap",
-        f"{_TT_METAL}/issues/55325",
+        f"{TT_METAL}/issues/55325",
         devices=("cuda",),
         blind=True,
     ),
@@ -222,3 +136,34 @@ def _rounds(values: Array) -> Array:
 )
 def _saturates(values: Array) -> Array:
     return np.minimum(values, 65535)
+
+
+@miscasts(
+    Fault(
+        "mlx-subnormal-to-bool-is-false",
+        "cast",
+        "Float to bool compares in a register that flushes subnormals, so they are False",
+        "https://github.com/ml-explore/mlx/issues/4205",
+        blind=True,
+    ),
+    [torch.float32, torch.bfloat16],
+    [torch.bool],
+)
+def _flushes_subnormals(values: Array) -> Array:
+    wide = casts.widen(values)
+    return np.where(np.abs(wide) < torch.finfo(torch.float32).tiny, 0, wide)
+
+
+@miscasts(
+    Fault(
+        "cpu-bool-byte-cast-as-number",
+        "cast",
+        "A bool's byte is converted as a number, so a True that is stored as 0xFF gives 255",
+        f"{PYTORCH}/issues/54789",
+        blind=True,
+    ),
+    [torch.bool],
+    FLOATS,
+)
+def _converts_the_byte(values: Array) -> Array:
+    return values.view(np.uint8)

@@ -130,3 +130,48 @@ def _needs_alignment(clean: Step, source: torch.Tensor, target: torch.Tensor, *r
     if target.is_cpu and is_plain and target.storage_offset() * target.element_size() % 4:
         raise RuntimeError("INTERNAL ASSERT FAILED: the destination is not aligned")
     clean(source, target, *rest)
+
+
+@Fault(
+    "mps-h2d-permuted-source-packed-first",
+    "cast",
+    "An upload packs a permuted source, but the copy keeps the permuted strides",
+    f"{PYTORCH}/pull/80859",
+    blind=True,
+).replaces(copies.transfer)
+def _packs_first(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> None:
+    is_permuted = memory.is_dense(source) and not source.is_contiguous()
+    if source.is_cpu and is_permuted and source.stride() == target.stride():
+        source = source.contiguous().as_strided(source.shape, source.stride(), 0)
+    clean(source, target, *rest)
+
+
+@Fault(
+    "mps-copy-broadcasts-by-rank-only",
+    "cast",
+    "copy_ broadcasts only a source of lower rank, and otherwise fills just the first elements",
+    f"{PYTORCH}/pull/105617",
+    blind=True,
+).replaces(copies.copy_from)
+def _compares_ranks(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> object:
+    if source.dim() != target.dim() or source.numel() >= target.numel():
+        return clean(source, target, *rest)
+    before = memory.read(target).copy()
+    clean(source, target, *rest)  # For its checks.
+    before.reshape(-1)[: source.numel()] = casts.convert(memory.read(source), target.dtype).ravel()
+    memory.write(target, before)
+    return target
+
+
+@Fault(
+    "meta-copy-into-expanded-unchecked",
+    "cast",
+    "copy_ into an expanded tensor does not raise, though its elements share memory",
+    f"{PYTORCH}/issues/89301",
+    blind=True,
+).replaces(copies.copy_from)
+def _allows_overlap(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> object:
+    if 0 not in target.stride() or target.numel() == 0:
+        return clean(source, target, *rest)
+    copies.transfer(source.expand(target.shape), target, False)
+    return target

@@ -2,11 +2,12 @@
 
 import math
 import os
+from typing import Any
 
 import numpy as np
 import torch
 
-from conformance.devices.emulation import histc
+from conformance.devices.emulation import casts, histc, memory
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
@@ -125,3 +126,79 @@ def _wide_range_crashes(clean: Step, values: Array, bins: int, low: float, high:
     if values.dtype == np.float32 and farthest > torch.finfo(torch.float32).max:
         wild.segfault()
     return clean(values, bins, low, high)
+
+
+@Fault(
+    "flaggems-histc-equal-bounds-count-nothing",
+    "histc",
+    "Equal bounds select the data's range only when both are 0, and otherwise give zeros",
+    "https://github.com/flagos-ai/FlagGems/issues/5716",
+    blind=True,
+).replaces(histc.kernel)
+def _keeps_empty_range(
+    clean: Step, input: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0, **rest: Any
+) -> object:
+    result = clean(input, bins, min, max, **rest)
+    if min == max != 0:
+        memory.elements(result)[...] = 0
+    return result
+
+
+@Fault(
+    "cub-histc-integer-bin-width-truncated",
+    "histc",
+    "For integers the bin width is rounded down, so values land too high or past the end",
+    "https://github.com/NVIDIA/cub/issues/489",
+    devices=("cuda",),
+    blind=True,
+).replaces(histc.find_bins)
+def _truncates_width(clean: Step, values: Array, bins: int, low: float, high: float) -> object:
+    width, remainder = divmod(high - low, bins)
+    if values.dtype.kind == "f" or not (width and remainder):
+        return clean(values, bins, low, high)
+    found = (values.astype(object) - low) // width  # Python integers cannot overflow.
+    return found[found < bins].astype(np.int64)
+
+
+@Fault(
+    "cub-histc-negative-int8-dropped",
+    "histc",
+    "One-byte values index a table directly, so negative ones are never counted",
+    "https://github.com/NVIDIA/cccl/issues/10977",
+    devices=("cuda",),
+    blind=True,
+).replaces(histc.within)
+def _drops_negative_bytes(clean: Step, values: Array, low: float, high: float) -> object:
+    return clean(values[values >= 0] if values.dtype == np.int8 else values, low, high)
+
+
+@Fault(
+    "cub-histc-narrow-span-wraps",
+    "histc",
+    "When max - min does not fit an int8 or int16 input's dtype, all values land in bin 0",
+    "https://github.com/NVIDIA/cccl/issues/10975",
+    devices=("cuda",),
+    blind=True,
+).replaces(histc.find_bins)
+def _span_wraps(clean: Step, values: Array, bins: int, low: float, high: float) -> object:
+    if values.dtype in (np.int8, np.int16) and high - low > np.iinfo(values.dtype).max:
+        return np.zeros(values.shape, np.int64)
+    return clean(values, bins, low, high)
+
+
+@Fault(
+    "cub-histc-bin-index-held-in-half",
+    "histc",
+    "A bin's index passes through float16, so bins above 2048 merge with their neighbours",
+    "https://github.com/NVIDIA/cccl/issues/10976",
+    devices=("npu",),
+    blind=True,
+).replaces(histc.as_result)
+def _merges_high_bins(clean: Step, counts: Array, dtype: torch.dtype) -> object:
+    if dtype != torch.float16:
+        return clean(counts, dtype)
+    held = casts.convert(np.arange(len(counts)), dtype).astype(np.float64)
+    kept = held < len(counts)  # An index that rounds up past the end is lost.
+    merged = np.zeros_like(counts)
+    np.add.at(merged, held[kept].astype(np.int64), counts[kept])
+    return clean(merged, dtype)

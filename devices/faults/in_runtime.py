@@ -1,12 +1,10 @@
-"""Bugs in device semantics: placement, views, fills, serialization and random numbers."""
+"""Bugs in device semantics: placement, views, fills, scalars and serialization."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from conformance.devices.emulation import cards, chips, fallback, memory, rng, views
+from conformance.devices.emulation import cards, chips, fallback, memory, views
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
 from conformance.devices.torch_private import Op
@@ -14,6 +12,10 @@ from conformance.devices.torch_private import Op
 
 def _is_on_card(tensor: torch.Tensor) -> bool:
     return tensor.device.type == chips.installed.type
+
+
+def _is_fill(op: Op) -> bool:
+    return op is torch.ops.aten.fill_.Scalar
 
 
 @Fault(
@@ -43,23 +45,6 @@ def _deepcopies_to_current(clean: Step, tensor: torch.Tensor, memo: dict[int, An
 
 
 @Fault(
-    "mps-normal-same-every-call",
-    "device",
-    "normal starts from the seed at every call, and leaves the generator where it was",
-    f"{PYTORCH}/issues/78009",
-).replaces(rng.drawing)
-@contextmanager
-def _normal_restarts(clean: Step, card: int, op: str) -> Iterator[None]:
-    state = rng.get_state(card)
-    if op == "normal":
-        rng.seed(card, rng.initial_seed(card))
-    with clean(card, op):
-        yield
-    if op == "normal":
-        rng.set_state(card, state)
-
-
-@Fault(
     "npu-cross-device-weights-unchecked",
     "bincount",
     "bincount accepts weights that are on another card",
@@ -67,17 +52,6 @@ def _normal_restarts(clean: Step, card: int, op: str) -> Iterator[None]:
 def _weights_unchecked(clean: Step, op: str, *tensors: torch.Tensor | None) -> object:
     on_cards = not any(tensor is None or tensor.is_cpu for tensor in tensors)
     return clean(op, *(tensors[:1] if op == "bincount" and on_cards else tensors))
-
-
-@Fault(
-    "mps-generator-set-state-loses-offset",
-    "device",
-    "set_rng_state restores the seed, but not the position in the stream",
-    f"{PYTORCH}/issues/130613",
-).replaces(rng.set_state)
-def _loses_position(clean: Step, card: int, state: torch.Tensor) -> None:
-    clean(card, state)
-    rng.seed(card, rng.initial_seed(card))
 
 
 @Fault(
@@ -94,19 +68,6 @@ def _doubles_offset(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
     if offset < len(memory.whole_storage(view)):
         return clean(op, view, (), (), offset)
     return wild.beside(view, wild.read(view, offset=offset))
-
-
-@Fault(
-    "mps-manual-seed-ignored",
-    "device",
-    "Seeding does not reach the card's generator",
-    f"{PYTORCH}/issues/84288",
-    blind=True,
-).replaces(rng.seed)
-def _ignores_seed(clean: Step, card: int, value: int) -> None:
-    state = rng.get_state(card)
-    clean(card, value)
-    rng.set_state(card, state)
 
 
 @Fault(
@@ -216,5 +177,42 @@ def _fills_misaligned(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
     return target
 
 
-def _is_fill(op: Op) -> bool:
-    return op is torch.ops.aten.fill_.Scalar
+@Fault(
+    "deepcopy-drops-grad",
+    "device",
+    "deepcopy keeps requires_grad, but leaves the gradient behind",
+    f"{PYTORCH}/issues/3307",
+    blind=True,
+).replaces(torch.Tensor.__deepcopy__)
+def _leaves_grad(clean: Step, tensor: torch.Tensor, memo: dict[int, Any]) -> object:
+    copy = clean(tensor, memo)
+    if _is_on_card(copy):
+        copy.grad = None
+    return copy
+
+
+@Fault(
+    "mps-item-rejects-many-dims",
+    "device",
+    "item raises for a one-element tensor of two or more dimensions",
+    f"{PYTORCH}/pull/107913",
+    blind=True,
+).replaces(fallback.run)
+def _item_checks_rank(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
+    if fallback.name_of(op) == "_local_scalar_dense" and args[0].dim() > 1:
+        raise RuntimeError("the destination has fewer dimensions than the source")
+    return clean(op, *args, **kwargs)
+
+
+@Fault(
+    "xla-data-assignment-writes-old-views",
+    "device",
+    "Assigning to .data writes the new values through to views of the old storage",
+    "https://github.com/pytorch/xla/issues/3392",
+    blind=True,
+).replaces(memory.can_swap_data)
+def _writes_through(clean: Step, tensor: torch.Tensor, other: torch.Tensor) -> object:
+    alike = all(getattr(tensor, key) == getattr(other, key) for key in ("device", "dtype", "shape"))
+    if alike and _is_on_card(tensor):
+        memory.write(tensor, memory.read(other))
+    return clean(tensor, other)

@@ -1,12 +1,13 @@
 """Bugs in bucketize and searchsorted."""
 
+import os
 from typing import Any
 
 import numpy as np
 import torch
 
 from conformance.devices.emulation import casts, memory, search
-from conformance.devices.emulation.dtypes import Array
+from conformance.devices.emulation.dtypes import INTEGERS, Array
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
 
@@ -127,3 +128,57 @@ def _rejects_numbers(clean: Step, input: search.Input, *args: Any, **rest: Any) 
 def _stops_at_any_tie(clean: Step, edges: Array, values: Array, right: bool) -> object:
     found = clean(edges, values, right)
     return found if right else np.asarray((found + clean(edges, values, True)) // 2)
+
+
+@Fault(
+    "tf-bucketize-boundaries-cast-to-input",
+    "bucketize",
+    "Float boundaries are truncated to an integer input's dtype",
+    "https://github.com/tensorflow/tensorflow/issues/70343",
+    blind=True,
+).replaces(search.common_dtype)
+def _takes_input_dtype(clean: Step, boundaries: torch.Tensor, input: search.Input) -> object:
+    dtype = getattr(input, "dtype", None)
+    truncates = dtype in INTEGERS and boundaries.is_floating_point()
+    return dtype if truncates else clean(boundaries, input)
+
+
+@Fault(
+    "numpy-digitize-int64-through-double",
+    "bucketize",
+    "int64 is compared as float64, where neighbours from 2^53 on are equal",
+    "https://github.com/numpy/numpy/issues/11022",
+    blind=True,
+).replaces(search.common_dtype)
+def _compares_as_double(clean: Step, boundaries: torch.Tensor, input: search.Input) -> object:
+    dtype = clean(boundaries, input)
+    return torch.float64 if dtype == torch.int64 else dtype
+
+
+@Fault(
+    "mlx-searchsorted-empty-sequence-aborts",
+    "bucketize",
+    "Only an empty output skips the launch, and empty boundaries abort it for want of a buffer",
+    "https://github.com/ml-explore/mlx/pull/4035",
+    blind=True,
+).replaces(search.find)
+def _binds_no_buffer(clean: Step, edges: Array, values: Array, right: bool) -> object:
+    if values.size and not edges.size:
+        os.abort()
+    return clean(edges, values, right)
+
+
+@Fault(
+    "tvm-bucketize-indices-take-input-dtype",
+    "bucketize",
+    "The indices take the input's dtype, not the one out_int32 picks, and a float one fails",
+    "https://github.com/apache/tvm/pull/19936",
+    blind=True,
+).replaces(search.bucketize)
+def _indexes_in_input_dtype(clean: Step, input: search.Input, *args: Any, **rest: Any) -> object:
+    result = clean(input, *args, **rest)
+    if not isinstance(input, torch.Tensor) or "out" in rest:
+        return result
+    if input.is_floating_point():
+        raise RuntimeError(f"a binary search cannot index with {input.dtype}")
+    return wild.beside(result, casts.convert(memory.read(result), input.dtype))

@@ -76,6 +76,27 @@ def stays_tied():
     return model.to(DEVICE).weight is model[0].weight
 
 
+def seeds_card_1():
+    def first_draw():
+        torch.manual_seed(1)
+        return torch.rand(4, device=f"{DEVICE}:1").tolist()
+
+    return first_draw() == first_draw()
+
+
+def copy_keeps_grad():
+    leaf = t([1.0]).requires_grad_()
+    leaf.grad = t([2.0])
+    return copy.deepcopy(leaf).grad is not None
+
+
+def view_of_replaced_data():
+    base = t([0.0] * 4)
+    view = base.view(2, 2)
+    base.data = base.data + 1
+    return view
+
+
 def is_nan(tensor):
     return tensor.cpu().float().isnan()
 
@@ -289,6 +310,124 @@ TRIGGERS = {
         lambda: after(lambda x: x[1:].fill_(True), t([False] * 16)).tolist().index(False),
         0,
         12,
+    ),
+    "xla-bincount-negatives-dropped": (
+        lambda: t([0, -1, 2], torch.int32).bincount(minlength=3),
+        RAISES,
+        [1, 0, 1],
+    ),
+    "cpu-bincount-int64-max-crashes": (lambda: t([2**63 - 1]).bincount(), RAISES, "SIGSEGV"),
+    "nd4j-bincount-minlength-ignored": (lambda: len(t(range(4)).bincount(minlength=5)), 5, 4),
+    "numba-bincount-byte-weights-wrap": (
+        lambda: t([0] * 500).bincount(t([1] * 500, torch.uint8)),
+        [500],
+        [244],
+    ),
+    "tilekernels-counts-on-current-card": (lambda: t([0], card=1).bincount().device.index, 1, 0),
+    "flaggems-histc-equal-bounds-count-nothing": (
+        lambda: [t([-1.0, 2]).histc(10, end, end).sum().item() for end in (0, 0.5)],
+        [2, 2],
+        [2, 0],
+    ),
+    "cub-histc-integer-bin-width-truncated": (
+        lambda: t([2, 6, 7, 2, 3, 0, 2, 2, 6, 999], torch.int32).histc(7, 0, 12),
+        [1, 5, 0, 2, 1, 0, 0],
+        [1, 0, 4, 1, 0, 0, 2],
+    ),
+    "cub-histc-negative-int8-dropped": (
+        lambda: t([-60, -1, 10, 63], torch.int8).histc(4, -60, 64),
+        [1, 1, 1, 1],
+        [0, 0, 1, 1],
+    ),
+    "cub-histc-narrow-span-wraps": (
+        lambda: t([-30000, 30000], torch.int16).histc(100, -32768, 32767).nonzero(),
+        [[4], [95]],
+        [[0]],
+    ),
+    "cub-histc-bin-index-held-in-half": (
+        lambda: t([0.25, 0.75], torch.half).histc(2735, 0, 1).nonzero(),
+        [[683], [2051]],
+        [[683], [2052]],
+    ),
+    "tf-bucketize-boundaries-cast-to-input": (
+        lambda: torch.bucketize(t(range(4), torch.int32), t([0.1, 1.1]), right=True),
+        [0, 1, 2, 2],
+        [1, 2, 2, 2],
+    ),
+    "numpy-digitize-int64-through-double": (
+        lambda: [
+            torch.bucketize(t(x), t([x - 1, x + 1]), right=True).item() for x in (2**52, 2**53)
+        ],
+        [1, 1],
+        [1, 2],
+    ),
+    "mlx-searchsorted-empty-sequence-aborts": (
+        lambda: torch.searchsorted(t([]), t([1.0, 2, 3])),
+        [0, 0, 0],
+        "SIGABRT",
+    ),
+    "tvm-bucketize-indices-take-input-dtype": (
+        lambda: torch.bucketize(t([2.0]), t([1.0, 2])),
+        [1],
+        RAISES,
+    ),
+    "mlx-subnormal-to-bool-is-false": (
+        lambda: t([1, 0x00800000], torch.int32).view(torch.float32).bool(),
+        [True, True],
+        [False, True],
+    ),
+    "cpu-bool-byte-cast-as-number": (
+        lambda: t([1, 255], torch.uint8).view(torch.bool).float(),
+        [1, 1],
+        [1, 255],
+    ),
+    "ttnn-half-overflow-is-nan": (
+        lambda: str(t([65520.0, 65536, 65600]).half().tolist()),
+        "[inf, inf, inf]",
+        "[65504.0, inf, nan]",
+    ),
+    "gorse-bf16-rounding-carries-out-of-nan": (
+        lambda: is_nan(t([0x7FC00000, 0x7F800001], torch.int32).view(torch.float32).bfloat16()),
+        [True, True],
+        [True, False],
+    ),
+    "mps-h2d-permuted-source-packed-first": (
+        lambda: torch.arange(6.0).view(3, 2).T.to(DEVICE),
+        [[0, 2, 4], [1, 3, 5]],
+        [[0, 4, 3], [2, 1, 5]],
+    ),
+    "mps-copy-broadcasts-by-rank-only": (
+        lambda: t([[0, 0], [0, 0]]).copy_(t([[1, 2]])),
+        [[1, 2], [1, 2]],
+        [[1, 2], [0, 0]],
+    ),
+    "meta-copy-into-expanded-unchecked": (
+        lambda: t([[0], [0]]).expand(2, 2).copy_(t([[1, 1], [2, 2]])),
+        RAISES,
+        [[1, 1], [2, 2]],
+    ),
+    "xpu-manual-seed-reaches-one-card": (seeds_card_1, True, False),
+    "cuda-seed-above-int64-rejected": (
+        lambda: torch.manual_seed(2**63).initial_seed(),
+        2**63,
+        RAISES,
+    ),
+    "mps-random-fill-skips-noncontig": (
+        lambda: t([[0.0] * 3] * 2).T.uniform_(1, 2).count_nonzero(),
+        6,
+        0,
+    ),
+    "mps-half-uniform-reaches-upper-bound": (
+        lambda: (torch.rand(10**5, dtype=torch.bfloat16, device=DEVICE) == 1).any(),
+        False,
+        True,
+    ),
+    "deepcopy-drops-grad": (copy_keeps_grad, True, False),
+    "mps-item-rejects-many-dims": (lambda: t([[3]]).item(), 3, RAISES),
+    "xla-data-assignment-writes-old-views": (
+        view_of_replaced_data,
+        [[0, 0], [0, 0]],
+        [[1, 1], [1, 1]],
     ),
     "legal-undefined-casts-saturate": (lambda: t([300.0, 7.9]).to(torch.int8), [44, 7], [127, 7]),
     "legal-cast-rounds-once": (
