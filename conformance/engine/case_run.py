@@ -19,9 +19,9 @@ from conformance.engine.checker import Checker, Poisoned
 from conformance.engine.device import Device, NoResult
 from conformance.engine.explanation import running
 from conformance.engine.ledger import Ledger
+from conformance.engine.planning import Planner
 from conformance.engine.portable import Mismatch
 from conformance.engine.trial import Bench, Trial, one_line
-from conformance.engine.variations import Planner
 from conformance.results import FAILING, Case, Failure, Kind, Level
 
 Test = Callable[..., Any]

@@ -11,11 +11,11 @@ from conformance.engine import expectations, repro
 from conformance.engine.call import Call
 from conformance.engine.explanation import failure_of, in_words
 from conformance.engine.ledger import Ledger
+from conformance.engine.planning import Planner
 from conformance.engine.shrinking import shrink
 from conformance.engine.trial import Bench, Trial, one_line
 from conformance.engine.variations import (
     PLAIN,
-    Planner,
     Variation,
     choices_for,
     label,

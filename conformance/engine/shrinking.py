@@ -31,7 +31,7 @@ def shrink(call: Call, still_fails: Callable[[Call], bool]) -> None:
 
 def _without_an_option(call: Call) -> Iterator[Call]:
     for name, parameter in call.op.signature.parameters.items():
-        if name in call.arguments and parameter.default is not parameter.empty:
+        if name in call.arguments and not parameter.default:
             yield replace(call, arguments={n: v for n, v in call.arguments.items() if n != name})
 
 
@@ -55,9 +55,9 @@ def _sliced(call: Call) -> Iterator[Call]:
                     for name, dim in group:
                         tensors[name] = tensors[name].narrow(dim, start, size - cut).contiguous()
                     yield call.changing(**tensors)
-    for name, dim in axes.get(1, []):
-        if call.tensors[name].ndim > 1:
-            yield call.changing(**{name: call.tensors[name].squeeze(dim)})
+    for name, tensor in call.tensors.items():
+        if tensor.ndim > 1:
+            yield call.changing(**{name: tensor.flatten()})
 
 
 def _with_a_smaller_number(call: Call) -> Iterator[Call]:

@@ -1,21 +1,15 @@
-"""The ways to vary a call, and how many of them each level runs."""
+"""The ways to vary a call, and their names."""
 
 import itertools
-import random
-import zlib
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from conformance.devices import Adapter
-from conformance.dtypes import raw_bytes
 from conformance.engine.call import Call
 from conformance.engine.layouts import TRAITS
 from conformance.oracles.expected import Expected
-from conformance.results import Level
 
 
 class Choice(NamedTuple):
@@ -99,11 +93,15 @@ def choices_for(call: Call, expected: Expected | None, adapter: Adapter) -> tupl
     layouts = {name: (tuple(t.shape), t.dtype) for name, t in call.tensors.items()}
     if expected and "out" in call.forms:
         layouts["out"] = (expected.shape, expected.dtype)
+    # The CPU's `copy_` negates after it casts, so only a copy in one dtype has a settled result.
+    is_cast = call.op.is_transfer and len(call.dtypes) > 1
     choices += [
         Choice(name, trait_name)
         for name, layout in layouts.items()
         for trait_name, trait in TRAITS.items()
-        if trait.fits(*layout) and (name, trait_name) != ("out", "expanded")
+        if trait.fits(*layout)
+        and (name, trait_name) != ("out", "expanded")
+        and not (is_cast and trait_name == "neg")
     ]
     if expected is None:
         return tuple(choices)
@@ -126,7 +124,7 @@ def choices_for(call: Call, expected: Expected | None, adapter: Adapter) -> tupl
     return (*choices, *(choice for choice, is_possible in possible.items() if is_possible))
 
 
-def _is_coherent(variation: Variation) -> bool:
+def is_coherent(variation: Variation) -> bool:
     aspects = {(c.subject, TRAITS[c.value].aspect if c.is_layout else "") for c in variation}
     subjects = {choice.subject for choice in variation}
     if "out" in subjects and _OUT not in variation:
@@ -136,7 +134,7 @@ def _is_coherent(variation: Variation) -> bool:
     return len(aspects) == len(variation)
 
 
-def _combined(*choices: Choice) -> Variation:
+def combined(*choices: Choice) -> Variation:
     return frozenset((*choices, *(_OUT for choice in choices if choice.subject == "out")))
 
 
@@ -144,90 +142,4 @@ def simpler_than(variation: Variation) -> Iterator[Variation]:
     """Its coherent proper subsets, smallest first."""
     for size in range(len(variation)):
         subsets = map(frozenset, itertools.combinations(sorted(variation), size))
-        yield from filter(_is_coherent, subsets)
-
-
-@dataclass(frozen=True)
-class _Menu:
-    singles: list[Variation]
-    route_pairs: list[Variation]  # A route is a code path of its own, so each layout meets each.
-    pairs: list[Variation]
-
-
-@cache
-def _menu(choices: tuple[Choice, ...]) -> _Menu:
-    singles = [_combined(choice) for choice in choices]
-    route_pairs: list[Variation] = []
-    pairs: list[Variation] = []
-    for first, second in itertools.combinations(choices, 2):
-        pair = _combined(first, second)
-        if _is_coherent(pair) and pair not in singles:
-            (route_pairs if second.subject == "route" else pairs).append(pair)
-    return _Menu(singles, route_pairs, pairs)
-
-
-class _Effort(NamedTuple):
-    route_pairs: bool
-    first_pairs: int  # For the first call of its kind in a case, besides every single change.
-    later_singles: int
-    later_pairs: int
-
-
-_EFFORT: dict[Level, _Effort] = {
-    "smoke": _Effort(route_pairs=False, first_pairs=4, later_singles=1, later_pairs=0),
-    "standard": _Effort(route_pairs=True, first_pairs=12, later_singles=2, later_pairs=1),
-    "exhaustive": _Effort(route_pairs=True, first_pairs=10**6, later_singles=8, later_pairs=8),
-}
-_TOO_LARGE_TO_VARY = 2**22
-
-
-class Planner:
-    """Chooses the variations of each check in one case.
-
-    The first call of each kind meets every single change and some pairs. Later ones take turns
-    through the rest. The seed plays no part, so a known failure keeps its variations.
-    """
-
-    def __init__(self, case_id: str, level: Level, *, by_input: bool) -> None:
-        self._case_id = case_id
-        self._effort = _EFFORT[level]
-        self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
-        self._turns: dict[Hashable, tuple[Iterator[Variation], Iterator[Variation]]] = {}
-
-    def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
-        sizes = [tensor.numel() for tensor in call.tensors.values()]
-        if max(sizes, default=0) > _TOO_LARGE_TO_VARY:
-            return []
-        menu, effort = _menu(choices), self._effort
-        if self._by_input:
-            data = b"".join(raw_bytes(tensor).tobytes() for tensor in call.tensors.values())
-            singles, pairs = _shuffled(menu, zlib.crc32(call.forms["plain"].encode() + data))
-        elif (kind := _kind(call, choices)) in self._turns:
-            singles, pairs = self._turns[kind]
-        else:
-            _, pairs = self._turns[kind] = _shuffled(menu, f"{self._case_id} {len(self._turns)}")
-            if effort.first_pairs >= len(menu.pairs):
-                return menu.singles + menu.route_pairs + menu.pairs
-            routes = menu.route_pairs if effort.route_pairs else []
-            return [*menu.singles, *routes, *itertools.islice(pairs, effort.first_pairs)]
-        return [
-            *itertools.islice(singles, effort.later_singles),
-            *itertools.islice(pairs, effort.later_pairs),
-        ]
-
-
-def _kind(call: Call, choices: tuple[Choice, ...]) -> Hashable:
-    """Calls of one kind are likely to take the same path through a kernel."""
-    is_empty = any(tensor.numel() == 0 for tensor in call.tensors.values())
-    dtypes = tuple(tensor.dtype for tensor in call.tensors.values())
-    return call.op.name, dtypes, call.arguments.get("dtype"), is_empty, choices
-
-
-def _shuffled(menu: _Menu, seed: int | str) -> tuple[Iterator[Variation], Iterator[Variation]]:
-    generator = random.Random(seed)
-
-    def deal(deck: list[Variation]) -> Iterator[Variation]:
-        while deck:
-            yield from generator.sample(deck, len(deck))
-
-    return deal(menu.singles), deal(menu.route_pairs + menu.pairs)
+        yield from filter(is_coherent, subsets)

@@ -5,7 +5,7 @@ import torch
 
 from conformance.dtypes import Array, is_inexact, numbers, numpy_dtype
 from conformance.oracles.expected import Bounds, Expected, Freedom
-from conformance.oracles.rounding import format_of
+from conformance.oracles.rounding import format_of, roundings
 
 _Converted = tuple[Bounds, tuple[Freedom, ...]]
 
@@ -36,9 +36,7 @@ def _pair(real: Array, imaginary: float) -> Array:
 
 def _to_float(values: Array, dtype: torch.dtype) -> _Converted:
     target = format_of(dtype)
-    once = twice = target.round(values)
-    if target.precision < 24:  # The CPU reaches these through float32.
-        twice = target.round(format_of(torch.float32).round(values))
+    once, twice = roundings(values, dtype)
     low, high = np.minimum(once, twice), np.maximum(once, twice)
     differ = low < high
     rounding = Freedom(

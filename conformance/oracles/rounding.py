@@ -56,6 +56,13 @@ def format_of(dtype: torch.dtype) -> Format:
     )
 
 
+def roundings(values: Array, dtype: torch.dtype) -> tuple[Array, Array]:
+    """Rounded once, and as the CPU does it: it reaches the narrow floats through float32."""
+    target, single = format_of(dtype), format_of(torch.float32)
+    once = target.round(values)
+    return once, target.round(single.round(values)) if target.precision < 24 else once
+
+
 def _round_to_odd(integers: Array) -> Array:
     """As float64, with the bits that it cannot hold folded into one, so that no tie is made."""
     if integers.itemsize < 8:

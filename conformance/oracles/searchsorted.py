@@ -6,9 +6,9 @@ import math
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, numbers
-from conformance.oracles.cast import cast
+from conformance.dtypes import Array, numbers, numpy_dtype
 from conformance.oracles.expected import Bounds, Expected, Freedom, InvalidCall
+from conformance.oracles.rounding import roundings
 
 
 def bucketize(
@@ -38,13 +38,9 @@ def searchsorted(
     rows, length = math.prod(sorted_sequence.shape[:-1]), sorted_sequence.shape[-1]
     per_row = input.numel() // rows if rows else 0
 
-    # PyTorch compares in the promoted dtype, which can round. Comparing exactly is as good.
     readings = [(numbers(sorted_sequence), numbers(input))]
     if sorted_sequence.dtype != input.dtype:
-        readings = [
-            (readings[0][0].astype(np.longdouble), readings[0][1].astype(np.longdouble)),
-            (cast(sorted_sequence, common).values.low, cast(input, common).values.low),
-        ]
+        readings = list(zip(*(_promoted(each, common) for each in readings[0]), strict=True))
     ends = []
     for flat_boundaries, flat_values in readings:
         boundaries, values = (
@@ -66,6 +62,14 @@ def searchsorted(
     )
     dtype = torch.int32 if out_int32 else torch.int64
     return Expected(dtype, tuple(input.shape), Bounds(low, high), freedoms=(freedom,))
+
+
+def _promoted(values: Array, dtype: torch.dtype) -> list[Array]:
+    """PyTorch compares in the promoted dtype, which can lose digits. Losing none is as good."""
+    exact = values.astype(np.longdouble)
+    if not dtype.is_floating_point:
+        return [exact, values.astype(numpy_dtype(dtype))]
+    return [exact, *roundings(values, dtype)]
 
 
 def _validate(boundaries: torch.Tensor, input: torch.Tensor, sorter: torch.Tensor | None) -> None:

@@ -80,7 +80,7 @@ def test_sorter(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
-def test_extreme_values(device: Device, dtype: torch.dtype) -> None:
+def test_extreme_sequences(device: Device, dtype: torch.dtype) -> None:
     for right in (False, True):
         device.check(torch.searchsorted, extremes(dtype), edge_values(dtype), right=right)
 
@@ -97,13 +97,15 @@ def test_nan_in_the_sequence(device: Device, dtype: torch.dtype) -> None:
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64, torch.float32])
 @pytest.mark.parametrize("sequence", [torch.int8, torch.int64, torch.float16, torch.float32])
 @float32_for_smoke
-def test_mixed_dtypes(device: Device, dtype: torch.dtype, sequence: torch.dtype) -> None:
+def test_sequence_of_another_dtype(
+    device: Device, dtype: torch.dtype, sequence: torch.dtype
+) -> None:
     device.check(torch.searchsorted, extremes(sequence), edge_values(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
 @float32_for_smoke
-def test_lengths(device: Device, dtype: torch.dtype) -> None:
+def test_sequence_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         sequence = increasing(size, dtype)
         x = probes(torch.cat([sequence[:: size // 20 + 1], sequence[-1:]]))
@@ -114,7 +116,7 @@ def test_lengths(device: Device, dtype: torch.dtype) -> None:
 
 
 @given(x=tensors(torch.int32, min_size=1), side=st.sampled_from(["left", "right"]))
-def test_any_input(device: Device, x: torch.Tensor, side: str) -> None:
+def test_any_sequence(device: Device, x: torch.Tensor, side: str) -> None:
     sequence = torch.atleast_1d(x)
     device.check(torch.searchsorted, sequence.sort().values, x, side=side)
     device.check(torch.searchsorted, sequence, x, side=side, sorter=sequence.argsort())

@@ -1,0 +1,107 @@
+"""Chooses the variations that each check runs, within the budget of its level."""
+
+import itertools
+import random
+import zlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from conformance.dtypes import raw_bytes
+from conformance.engine.call import Call
+from conformance.engine.variations import Choice, Variation, combined, is_coherent
+from conformance.results import Level
+
+_TOO_LARGE_TO_VARY = 2**22
+
+
+class _Effort(NamedTuple):
+    key_pairs: bool  # This and the next are for the first call of its kind in a case.
+    first_pairs: int
+    later_singles: int
+    later_pairs: int
+
+
+_EFFORT: dict[Level, _Effort] = {
+    "smoke": _Effort(key_pairs=False, first_pairs=4, later_singles=1, later_pairs=0),
+    "standard": _Effort(key_pairs=True, first_pairs=6, later_singles=1, later_pairs=1),
+    "exhaustive": _Effort(key_pairs=True, first_pairs=10**6, later_singles=8, later_pairs=8),
+}
+
+
+@dataclass(frozen=True)
+class _Menu:
+    singles: list[Variation]
+    key_pairs: list[Variation]
+    other_pairs: list[Variation]
+
+
+@cache
+def _menu(choices: tuple[Choice, ...]) -> _Menu:
+    menu = _Menu([combined(choice) for choice in choices], [], [])
+    for first, second in itertools.combinations(choices, 2):
+        pair = combined(first, second)
+        if is_coherent(pair) and pair not in menu.singles:
+            (menu.key_pairs if _is_key(first, second) else menu.other_pairs).append(pair)
+    return menu
+
+
+def _is_key(first: Choice, second: Choice) -> bool:
+    """Pairs that select code of their own: a route with a layout, and two like layouts."""
+    if second.subject == "route":
+        return second.value in ("to_device", "to_host")
+    return first.is_layout and first.value == second.value
+
+
+class Planner:
+    """For one case. The seed plays no part, so a known failure keeps its variations.
+
+    The first call of each kind meets every single change, the key pairs and a few more. Later
+    ones take turns through all of them.
+    """
+
+    def __init__(self, case_id: str, level: Level, *, by_input: bool) -> None:
+        self._case_id = case_id
+        self._effort = _EFFORT[level]
+        self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
+        self._kinds: set[Hashable] = set()
+        self._decks: dict[tuple[Choice, ...], tuple[Iterator[Variation], Iterator[Variation]]] = {}
+
+    def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
+        tensors, menu, effort = call.tensors.values(), _menu(choices), self._effort
+        sizes = [tensor.numel() for tensor in tensors] or [0]
+        if max(sizes) > _TOO_LARGE_TO_VARY:
+            return []
+        if self._by_input:
+            data = b"".join(raw_bytes(tensor).tobytes() for tensor in tensors)
+            singles, pairs = _decks(menu, zlib.crc32(call.forms["plain"].encode() + data))
+        else:
+            if choices not in self._decks:
+                self._decks[choices] = _decks(menu, f"{self._case_id} {len(self._decks)}")
+            singles, pairs = self._decks[choices]
+            # Calls of one kind are likely to take the same path through a kernel.
+            is_trivial = min(sizes) <= 1
+            shape = min(sizes) if is_trivial else choices
+            kind = call.op.name, tuple(call.tensors), frozenset(call.dtypes), shape
+            if kind not in self._kinds:
+                self._kinds.add(kind)
+                if effort.first_pairs >= len(menu.other_pairs):
+                    return menu.singles + menu.key_pairs + menu.other_pairs
+                key_pairs = menu.key_pairs if effort.key_pairs and not is_trivial else []
+                return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]
+        return [
+            *itertools.islice(singles, effort.later_singles),
+            *itertools.islice(pairs, effort.later_pairs),
+        ]
+
+
+def _decks(menu: _Menu, seed: int | str) -> tuple[Iterator[Variation], Iterator[Variation]]:
+    """Of singles and of pairs. Each is dealt whole, and then shuffled again."""
+    generator = random.Random(seed)
+
+    def deal(deck: list[Variation]) -> Iterator[Variation]:
+        while deck:
+            yield from generator.sample(deck, len(deck))
+
+    return deal(menu.singles), deal(menu.key_pairs + menu.other_pairs)
