@@ -105,9 +105,10 @@ class Checker:
         if trial.difference is None:
             self.ledger.passed(trial)
         elif trial.error and not (trial.was_set_up or is_transfer or trial.poisoned):
-            what = " and ".join(sorted(value for _, value in trial.variation)) or "plain"
-            cause = re.sub(r"\d+", "N", one_line(trial.error))[:120]
-            self._not_checked(f"cannot set up `{what}`: {cause}", is_plain=not trial.variation)
+            # With no sizes in it, one cause reads the same in every case, and is shown once.
+            what = "a variation" if trial.variation else "the arguments"
+            cause = re.sub(r"\b\d+\b", "N", one_line(trial.error))[:120]
+            self._not_checked(f"cannot set up {what}: {cause}", is_plain=not trial.variation)
         elif (label(trial.variation), trial.difference.kind) in self.ledger.failing:
             self.ledger.failed(trial, trial.difference.kind)
         elif not trial.poisoned and (cause := self.bench.broken_copy(trial)):

@@ -37,10 +37,10 @@ def _tensor_literal(tensor: torch.Tensor) -> str:
     if tensor.numel() == 0:
         return f"torch.empty({tuple(tensor.shape)}, dtype={tensor.dtype})"
     if tensor.numel() <= _SPELLED_OUT:
-        values = tensor.tolist()
+        source = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype})"
         # Digits cannot spell a NaN's sign or payload.
-        if np.array_equal(raw_bytes(torch.tensor(values, dtype=tensor.dtype)), raw_bytes(tensor)):
-            return f"torch.tensor({literal(values)}, dtype={tensor.dtype})"
+        if np.array_equal(raw_bytes(eval(source, {"torch": torch})), raw_bytes(tensor)):
+            return source
     packed = base64.b64encode(zlib.compress(raw_bytes(tensor).tobytes(), 1)).decode()
     return f"unpack({packed!r}, {tensor.dtype}, {tuple(tensor.shape)})"
 

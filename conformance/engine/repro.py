@@ -22,11 +22,14 @@ _FLAKY_RUNS = 200
 
 _ISOLATION = """\
 if "--here" not in sys.argv:  # The bug kills or hangs its process, so that is a child.
+    command = [sys.executable, "-X", "faulthandler", __file__, "--here"]
     try:
-        status = subprocess.run([sys.executable, __file__, "--here"], timeout={seconds}).returncode
+        child = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout={seconds})
     except subprocess.TimeoutExpired:
-        sys.exit("expected the call to return, but it hung for {seconds} s")
-    sys.exit(f"expected a clean exit, but the status was {{status}}" if status else 0)"""
+        sys.exit("FAILED: expected the call to return, but it hung for {seconds} s")
+    print(child.stdout, end="")
+    has_passed = child.returncode == 0 and child.stdout.endswith("passed\\n")
+    sys.exit(0 if has_passed else f"FAILED: the process ended with status {{child.returncode}}")"""
 
 _ENDING = """\
 try:
@@ -170,7 +173,7 @@ class _Script:
         self._opening = [adapter.setup_source]
         self._imports: set[str] = set()
         if isolated_for:
-            self._opening.insert(0, _ISOLATION.format(seconds=round(isolated_for + 60)))
+            self._opening.insert(0, _ISOLATION.format(seconds=round(isolated_for + 20)))
             self._imports = {"import subprocess", "import sys"}
         run = f"for _ in range({_FLAKY_RUNS}):\n        reproduce()" if is_flaky else "reproduce()"
         self._ending = _ENDING.format(run=run, refusal=_MAY_REFUSE * may_refuse)

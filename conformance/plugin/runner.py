@@ -111,6 +111,8 @@ class Runner:
             finished = self.current.case
             finished.seconds = round(time.perf_counter() - start, 4)
             self._send(Finished(finished, self.current.ledger.repro))
+        if self.current.ledger.poisoned:  # A worker leaves instead, and is replaced.
+            item.session.shouldfail = f"{case.id} poisoned the device, and there are no workers"
         return result
 
     def _conditions(self, case: Case, config: pytest.Config) -> Conditions:

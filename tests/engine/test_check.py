@@ -1,0 +1,234 @@
+"""`check` on the CPU, against functions that each have one kind of bug."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from conformance.api import ALL_DTYPES, edge_values, random_tensor
+from conformance.declarations import Declarations, Tolerance, Unsupported
+from conformance.devices import Adapter
+from conformance.dtypes import raw_bytes
+from conformance.engine import portable, properties
+from conformance.engine.call import bind
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.expectations import by_pytorch
+from conformance.engine.layouts import TRAITS, broadcastable, lay_out
+from conformance.engine.literals import literal
+from conformance.engine.planning import Planner
+from conformance.engine.variations import choices_for, combined, is_coherent
+from conformance.results import Case
+
+X = torch.arange(2.0, 50.0).reshape(6, 8)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def cpu(**fields):
+    return Adapter(name="cpu", type="cpu", features=frozenset({"eager"}), **fields)
+
+
+def run(test, adapter=None, **conditions):
+    case = Case(id="suite/case", suite="suite", op="double", status="skipped")
+    running = CaseRun(case, adapter or cpu(), Conditions(level="standard", seed=0, **conditions))
+    running.run(lambda: test(running.device), test, {"device": running.device})
+    return running
+
+
+def checking(function, x=X, **options):
+    return run(lambda device: device.check(function, x, reference=double), **options)
+
+
+def double(x):
+    return x * 2
+
+
+def ignores_offset(x):
+    return x.as_strided(x.shape, x.stride(), 0) * 2
+
+
+def needs_both(x):
+    return x * (3 if x.storage_offset() and x.ndim == 2 and x.stride(0) == 1 else 2)
+
+
+def wrong_dtype(x):
+    return x.double() * 2
+
+
+def wrong_shape(x):
+    return x.flatten()[1:] * 2
+
+
+def raises_past_32(x):
+    if x.numel() > 32:
+        raise RuntimeError("too big")
+    return x * 2
+
+
+def changes_input(x):
+    result = x * 2
+    x.data[(0,) * x.ndim] += 1
+    return result
+
+
+def overruns(x):
+    if x.storage_offset():
+        x.as_strided((1,), (1,), x.storage_offset() - 1).fill_(9)
+    return x * 2
+
+
+def refuses(x):
+    if x.is_floating_point():
+        raise NotImplementedError("no floats")
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "variation"),
+    [
+        (ignores_offset, "value", "x=offset"),
+        (wrong_dtype, "dtype", "plain"),
+        (wrong_shape, "shape", "plain"),
+        (raises_past_32, "unexpected error", "plain"),
+        (changes_input, "input changed", "plain"),
+        (overruns, "write out of bounds", "x=offset"),
+    ],
+)
+def test_each_kind_is_told_apart_and_reproduced(function, kind, variation, tmp_path):
+    running = checking(function)
+    case = running.case
+    assert (case.status, case.failure.kind) == ("fail", kind)
+    assert variation in case.variations
+    assert case.checks > 10  # The other variations still ran.
+    script = tmp_path / "repro.py"
+    script.write_text(running.ledger.repro)
+    assert "conformance" not in running.ledger.repro
+    assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
+
+
+def test_a_correct_function_passes():
+    case = checking(double).case
+    assert (case.status, case.unchecked, case.failure) == ("pass", {}, None)
+
+
+def test_a_bug_that_needs_two_things_is_blamed_on_both():
+    case = run(
+        lambda device: [device.check(needs_both, X, reference=double) for _ in range(60)]
+    ).case
+    assert case.variations == ["x=offset+x=transposed", "x=transposed+x=unaligned"]
+    assert case.failure.diagnosis.startswith("passes with either alone")
+
+
+def test_shrinking_finds_the_threshold_unless_the_failure_is_known():
+    x = torch.rand(1000)
+    assert checking(raises_past_32, x).case.failure.arguments["x"].startswith("float32[33]")
+    known = checking(raises_past_32, x, shrinks=False).case
+    assert known.failure.arguments["x"].startswith("float32[1000]")
+
+
+def test_a_refusal_is_unsupported_and_excused_only_if_declared():
+    def test(device):
+        device.check(refuses, X, reference=double)
+
+    declared = Declarations(unsupported=(Unsupported(ops=("double",), reason="no FPU"),))
+    assert run(test, cpu(declarations=declared)).case.excuse == "declared: no FPU"
+    untrue = checking(double, adapter=cpu(declarations=declared)).case
+    assert (untrue.status, list(untrue.declared.values())) == ("pass", [False])
+
+
+def test_a_tolerance_passes_only_what_it_covers():
+    declared = Declarations(tolerances=(Tolerance(ulp=1, reason="sloppy"),))
+
+    def one_ulp_off(x):
+        return (x * 2).nextafter(x * 3)
+
+    assert checking(one_ulp_off).case.status == "fail"
+    assert checking(one_ulp_off, adapter=cpu(declarations=declared)).case.status == "deviation"
+    assert checking(ignores_offset, adapter=cpu(declarations=declared)).case.status == "fail"
+
+
+def test_an_invalid_call_needs_an_error_and_a_control():
+    def accepted(device):
+        device.check(double, X)
+        device.check_raises(double, X[:0])
+
+    assert run(accepted).case.kinds == ["missing error"]
+    no_kernel = run(lambda device: device.check_raises(torch.histc, X.int(), bins=0)).case
+    assert (no_kernel.status, no_kernel.excuse) == ("unsupported", "the CPU refuses it too")
+    with pytest.raises(ValueError, match="needs a control"):
+        run(lambda device: device.check_raises(double, X))
+    with pytest.raises(ValueError, match="Use check_raises"):
+        run(lambda device: device.check(torch.histc, X, bins=0))
+
+
+def test_a_layout_that_cannot_be_made_is_not_the_ops_fault(monkeypatch):
+    real = torch.Tensor.as_strided
+
+    def no_views(x, size, stride, *offset):
+        if offset:
+            raise NotImplementedError("no as_strided")
+        return real(x, size, stride)
+
+    monkeypatch.setattr(torch.Tensor, "as_strided", no_views)
+    case = checking(double).case
+    assert case.status == "pass"
+    assert list(case.unchecked) == ["cannot set up a variation: NotImplementedError: no as_strided"]
+
+
+def test_a_broken_download_is_neither_blamed_on_the_op_nor_passed(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: x + 1 if x.dtype == torch.int64 else x)
+    counts = run(lambda device: device.check(torch.bincount, torch.tensor([1, 2]).int())).case
+    assert (counts.status, counts.checks) == ("skipped", 0)
+    assert "does not come back intact" in counts.message
+    copy = run(lambda device: device.check(torch.Tensor.to, X.long(), torch.int64)).case
+    assert copy.status == "fail"
+
+
+def test_a_devices_message_cannot_escape_the_repros_comment(tmp_path):
+    def hostile(x):
+        if x.numel() > 1:
+            raise RuntimeError('coding: x \r"""\x0c\0 \ud800')
+        return x * 2
+
+    compile(checking(hostile).ledger.repro.encode(), "repro", "exec")
+    assert "\r" not in checking(hostile).ledger.repro
+
+
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+def test_layouts_and_literals_keep_every_bit(dtype):
+    x = random_tensor((2, 3, 4, 5), dtype)
+    for name, trait in TRAITS.items():
+        if trait.fits(x.shape, dtype):
+            values = broadcastable(x) if name == "expanded" else x
+            layout = lay_out(values, [name, "unaligned"] if trait.aspect != "offset" else [name])
+            made = eval(f"layout.data.as_strided(*layout.view){layout.lazy}")
+            assert raw_bytes(made).tobytes() == raw_bytes(values).tobytes()
+    for values in (edge_values(dtype), random_tensor(600, dtype), x[:0], x[0, 0, 0, 0]):
+        rebuilt = eval(literal(values), vars(portable))
+        assert (rebuilt.shape, raw_bytes(rebuilt).tobytes()) == (
+            values.shape,
+            raw_bytes(values).tobytes(),
+        )
+        example = properties.decode_example(properties.encode_example("f", {"x": values}))[1]
+        assert raw_bytes(example["x"]).tobytes() == raw_bytes(values).tobytes()
+
+
+def test_the_exhaustive_level_meets_every_pair():
+    call = bind(torch.bucketize, (X, X[0]), {}, None, "")
+    choices = choices_for(call, by_pytorch(call), cpu())
+    pairs = {combined(*pair) for pair in itertools.combinations(choices, 2)}
+    planned = Planner("id", "exhaustive", by_input=False).plan(call, choices)
+    assert set(planned) >= set(filter(is_coherent, pairs))
+    assert {choice.subject for choice in choices} == {"form", "input", "boundaries", "out", "state"}
+
+
+def remembered(device, x):
+    device.check(wrong_dtype, x, reference=double)
+
+
+def test_a_counterexample_is_replayed_and_is_never_code():
+    example = properties.encode_example("remembered", {"x": X})
+    assert run(lambda device: None, counterexample=example).case.status == "fail"
+    for text in ('{"run":{}}', '{"subprocess":{"x":1}}', "__import__('os')", '{"a":{"$dtype":1}}'):
+        case = run(lambda device: None, counterexample=text).case
+        assert "no longer fits" in str(case.unchecked)
