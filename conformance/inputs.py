@@ -67,11 +67,21 @@ def edge_values(dtype: torch.dtype) -> torch.Tensor:
         sizes += [least / 2, least * 0.75]
     held = np.unique(format_of(dtype).round(np.array(sizes, np.float64)))
     values = np.concatenate([-held[::-1], held, [np.nan]])
+    if dtype in FLOAT_DTYPES:
+        return torch.cat([from_numbers(values, dtype, values.shape), _odd_nans(dtype)])
     if not dtype.is_complex:
         return from_numbers(values, dtype, values.shape)
     pairs = np.stack([values, np.roll(values, 7)], axis=1)
     pairs = np.concatenate([pairs, [[0, 0], [0, 1], [1, 0], [0, np.nan], [-0.0, -0.0]]])
     return from_numbers(pairs, dtype, (len(pairs),))
+
+
+def _odd_nans(dtype: torch.dtype) -> torch.Tensor:
+    """The least and the greatest payload of each sign, which rounding by bits turns to numbers."""
+    unsigned, sign = f"u{dtype.itemsize}", 1 << (8 * dtype.itemsize - 1)
+    infinity = int(raw_bytes(torch.tensor([math.inf], dtype=dtype)).view(unsigned)[0])
+    bits = [infinity + 1, sign - 1, sign + infinity + 1, 2 * sign - 1]
+    return from_bytes(np.array(bits, unsigned), dtype, (4,))
 
 
 def every_value(dtype: torch.dtype) -> torch.Tensor:

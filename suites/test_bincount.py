@@ -158,6 +158,12 @@ def test_rejects_an_input_that_is_not_1d(device: Device, shape: tuple[int, ...])
     device.check_raises(torch.bincount, torch.ones(shape, dtype=torch.int32), minlength=4)
 
 
+@pytest.mark.parametrize("value", [2**63 - 1, 2**62])
+def test_rejects_more_bins_than_can_exist(device: Device, value: int) -> None:
+    """The length, or the length in bytes, overflows 64 bits."""
+    device.check_raises(torch.bincount, torch.tensor([0, value]), minlength=4)
+
+
 def test_rejects_a_negative_minlength(device: Device) -> None:
     device.check_raises(torch.bincount, torch.tensor([0, 1]), minlength=-1)
 

@@ -73,6 +73,23 @@ def test_copies_of_complex_views(device: Device, dtype: torch.dtype) -> None:
     device.check(cast, random_tensor((3, 4), dtype), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float16, torch.float32])
+def test_any_nonzero_byte_is_true(device: Device, dtype: torch.dtype) -> None:
+    """Such bools come from `view` and from other libraries' masks."""
+    device.check(cast, every_value(torch.uint8).view(torch.bool), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+@pytest.mark.parametrize("op", ["add", "mul"])
+def test_widening_a_result_that_wrapped(device: Device, dtype: torch.dtype, op: str) -> None:
+    """Reading it straight back would hide that it is held in more bits."""
+    device.require("eager")
+    x, compute = edge_values(dtype), getattr(torch, op)
+    moved = x.to(device.card)
+    for wide in (torch.int32, torch.float32):
+        assert_same(compute(moved, moved).to(wide), compute(x, x).to(wide))
+
+
 @pytest.mark.parametrize("source", [torch.float32, torch.float64])
 @pytest.mark.parametrize("target", [torch.float16, torch.bfloat16, *FLOAT8_DTYPES])
 @float32_for_smoke

@@ -14,6 +14,7 @@ from conformance.engine.variations import Choice, Variation, combined, is_cohere
 from conformance.results import Level
 
 _TOO_LARGE_TO_VARY = 2**22
+_KEY_ROUTES = (Choice("route", "to_device"), Choice("route", "to_host"))
 
 
 class _Effort(NamedTuple):
@@ -44,13 +45,15 @@ def _menu(choices: tuple[Choice, ...]) -> _Menu:
         pair = combined(first, second)
         if is_coherent(pair) and pair not in menu.singles:
             (menu.key_pairs if _is_key(first, second) else menu.other_pairs).append(pair)
+            if _is_key(first, second) and second.is_layout:  # Alike, a copy may take a short cut.
+                menu.key_pairs.extend(pair | {route} for route in choices if route in _KEY_ROUTES)
     return menu
 
 
 def _is_key(first: Choice, second: Choice) -> bool:
     """Pairs that select code of their own: a route with a layout, and two like layouts."""
     if second.subject == "route":
-        return second.value in ("to_device", "to_host")
+        return second in _KEY_ROUTES
     return first.is_layout and first.value == second.value
 
 

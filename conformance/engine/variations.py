@@ -74,7 +74,7 @@ def diagnosis(variation: Variation) -> str:
         for subject, value in choices
     ]
     if len(choices) > 1:
-        return f"passes with either alone; fails when {' and '.join(phrases)}"
+        return f"passes without any one of these; fails when {' and '.join(phrases)}"
     passes = "when contiguous" if choices[0].is_layout else "in the plainest form"
     return f"passes {passes}; fails when {phrases[0]}"
 

@@ -11,7 +11,7 @@ _Converted = tuple[Bounds, tuple[Freedom, ...]]
 
 
 def cast(input: torch.Tensor, dtype: torch.dtype) -> Expected:
-    values = numbers(input)
+    values = np.minimum(numbers(input), 1) if input.dtype == torch.bool else numbers(input)
     freedoms: tuple[Freedom, ...] = ()
     if dtype == torch.bool:
         truth = (values != 0).reshape(-1, 1 + input.is_complex()).any(axis=1).astype(np.uint8)

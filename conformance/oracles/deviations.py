@@ -101,6 +101,11 @@ def _exactly_minlength(oracle: Oracle, arguments: Arguments) -> Expected:
     return Expected(expected.dtype, (length,), anything)
 
 
+def _has_a_value_with_no_bin(arguments: Arguments) -> bool:
+    values, length = numbers(arguments["input"]), arguments.get("minlength", 0)
+    return length > 0 and bool(((values < 0) | (values >= length)).any())
+
+
 def _in_weights_dtype(oracle: Oracle, arguments: Arguments) -> Expected:
     weights = arguments.get("weights")
     return oracle(**arguments, sum_dtype=None if weights is None else weights.dtype)
@@ -112,7 +117,7 @@ MEANINGS: dict[DeviationName, Meaning] = {
     "bincount-length-is-minlength": Meaning(
         ("bincount",),
         _exactly_minlength,
-        accepts=lambda arguments: bool((numbers(arguments["input"]) < 0).any()),
+        accepts=_has_a_value_with_no_bin,
     ),
     "histc-out-takes-any-dtype": Meaning(
         ("histc",),

@@ -50,6 +50,39 @@ def test_a_seed_repeats_its_values(device: Device, op: str, card: str) -> None:
     assert not torch.equal(runs[2], runs[0]), "two seeds gave the same values"
 
 
+@pytest.mark.parametrize("seed", [2**31, 2**32 + 1, 2**63, 2**64 - 1, -1])
+def test_any_64_bit_seed(device: Device, seed: int) -> None:
+    device.require("eager")
+    torch.manual_seed(seed)
+    first = draw("rand", device.card)
+    torch.manual_seed(seed)
+    assert_same(draw("rand", device.card), first)
+
+
+@pytest.mark.parametrize("op", [name for name in DRAWS if name.endswith("_")])
+def test_a_draw_in_place_fills_its_view_and_no_more(device: Device, op: str) -> None:
+    device.require("eager")
+    for view in (lambda t: t.t(), lambda t: t[:, ::2], lambda t: t[1:, 3:]):
+        base, inside = torch.full((8, 64), -99.0).to(device.card), torch.zeros(8, 64)
+        DRAWS[op](view(base))
+        view(inside).fill_(1)
+        assert_same(base.cpu() != -99, inside.bool())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_uniform_draws_fill_their_range(device: Device, dtype: torch.dtype) -> None:
+    """The upper end is left out, however the values are rounded."""
+    device.require("eager")
+    torch.manual_seed(7)
+    blank = torch.zeros(2**17, dtype=dtype).to(device.card)
+    for values in (torch.rand(2**17, dtype=dtype, device=device.card), blank.uniform_()):
+        least, most = (float(end) for end in values.cpu().aminmax())
+        assert 0 <= least < 0.01 and 0.99 < most < 1, f"values from {least} to {most}"
+    assert torch.randint(-3, 4, (2**12,), device=device.card).cpu().unique().tolist() == [
+        *range(-3, 4)
+    ]
+
+
 @each_draw
 def test_state_restores_the_position(device: Device, op: str) -> None:
     device.require("rng_state")

@@ -112,14 +112,6 @@ def test_parts_of_a_conjugate(device: Device) -> None:
     assert conjugate[1, 1].item() == x[1, 1].conj().item()
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
-def test_a_narrow_integer_wraps_on_the_device(device: Device, dtype: torch.dtype) -> None:
-    """Reading it straight back would hide that it is held in more bits."""
-    device.require("eager")
-    x = torch.tensor([torch.iinfo(dtype).max, 1], dtype=dtype)
-    assert_same((x.to(device.card) + 1).to(torch.int32), (x + 1).to(torch.int32))
-
-
 def test_resize_keeps_the_values(device: Device) -> None:
     device.require("eager")
     x = sample(6).to(device.card, copy=True)

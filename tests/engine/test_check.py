@@ -116,7 +116,7 @@ def test_a_bug_that_needs_two_things_is_blamed_on_both():
         lambda device: [device.check(needs_both, X, reference=double) for _ in range(60)]
     ).case
     assert case.variations == ["x=offset+x=transposed", "x=transposed+x=unaligned"]
-    assert case.failure.diagnosis.startswith("passes with either alone")
+    assert case.failure.diagnosis.startswith("passes without any one of these")
 
 
 def test_shrinking_finds_the_threshold_unless_the_failure_is_known():
