@@ -117,8 +117,9 @@ def test_rejects_mixed_devices(device: Device, op: str, other: str) -> None:
     device.require("eager", "own_memory")
     function, x = getattr(torch, op), sample(3).to(device.card)
     assert_same(function(x, x), function(sample(3), sample(3)))
-    for size in (3, 1):  # One element is not enough to be a scalar.
-        stranger = sample(size).to("cpu" if other == "host" else device.other_card)
+    # Only a 0-dim tensor on the host is a scalar.
+    for shape in [(3,), (1,)] + [()] * (other == "card"):
+        stranger = sample(*shape).to("cpu" if other == "host" else device.other_card)
         for pair in ((x, stranger), (stranger, x)):
             with rejected(f"{op} of tensors on {pair[0].device} and {pair[1].device}"):
                 function(*pair).cpu()
@@ -131,6 +132,22 @@ def test_a_0_dim_cpu_tensor_is_a_scalar(device: Device, op: str, card: str) -> N
     for scalar in (torch.tensor(2.0), sample(5)[3], torch.tensor(2)):
         assert_same(function(x.to(home), scalar), function(x, scalar), on=home)
         assert_same(function(scalar, x.to(home)), function(scalar, x), on=home)
+
+
+def test_an_index_may_be_on_the_host(device: Device) -> None:
+    device.require("eager")
+    x, index = sample(4, 3), torch.tensor([3, 0, 3])
+    assert_same(x.to(device.card)[index], x[index], on=device.card)
+
+
+def test_a_move_can_change_the_memory_format(device: Device) -> None:
+    device.require("eager")
+    x = sample(2, 3, 4, 5)
+    for start in (x, x.to(device.card)):
+        last = start.to(device.card, memory_format=torch.channels_last)
+        assert_same(last, x, on=device.card)
+        for target in (device.card, "cpu"):
+            assert_same(last.to(target, memory_format=torch.contiguous_format, copy=True), x)
 
 
 def test_rejects_numpy_of_a_device_tensor(device: Device) -> None:

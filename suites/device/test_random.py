@@ -77,6 +77,7 @@ def test_uniform_draws_fill_their_range(device: Device, dtype: torch.dtype) -> N
     blank = torch.zeros(2**17, dtype=dtype).to(device.card)
     for values in (torch.rand(2**17, dtype=dtype, device=device.card), blank.uniform_()):
         least, most = (float(end) for end in values.cpu().aminmax())
+        assert values.cpu().view(64, -1).unique(dim=0).shape[0] == 64, "a block of values repeats"
         assert 0 <= least < 0.01 and 0.99 < most < 1, f"values from {least} to {most}"
     assert torch.randint(-3, 4, (2**12,), device=device.card).cpu().unique().tolist() == [
         *range(-3, 4)

@@ -77,6 +77,27 @@ def test_copy_of_a_parameter(device: Device, how: str) -> None:
     assert_same(copied, sample(4), on=device.card)
 
 
+def test_deepcopy_keeps_the_gradient_and_attributes(device: Device) -> None:
+    device.require("eager")
+    x = sample(4).to(device.card).requires_grad_()
+    x.grad = (2 * sample(4)).to(device.card)
+    vars(x)["note"] = "kept"
+    copied = copy.deepcopy(x)
+    assert copied.requires_grad
+    assert vars(copied)["note"] == "kept"
+    assert copied.grad is not None
+    assert_same(copied.grad, 2 * sample(4), on=device.card)
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "save"])
+def test_copies_of_two_views_share_as_they_did(device: Device, how: str) -> None:
+    device.require("eager")
+    x = sample(3, 4).to(device.card)
+    whole, row = COPIERS[how]([x, x[1]])
+    row.copy_(torch.zeros(4))
+    assert_same(whole, sample(3, 4).index_fill(0, torch.tensor(1), 0))
+
+
 @each_card
 def test_map_location(device: Device, card: str) -> None:
     home, x = card_of(device, card), sample(3, 4)

@@ -72,6 +72,45 @@ def test_item(device: Device, dtype: torch.dtype) -> None:
     assert_same(torch.tensor(items, dtype=dtype), values)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1, 1, 1)])
+def test_one_element_is_a_number(device: Device, shape: tuple[int, ...]) -> None:
+    device.require("eager")
+    for x in (sample(5)[3:4], sample(5, dtype=torch.int32)[3:4], torch.zeros(1)):
+        moved = x.to(device.card).view(shape)
+        for number in (torch.Tensor.item, float, int, bool):
+            assert number(moved) == number(x)
+        assert moved.tolist() == x.view(shape).tolist()
+        assert repr(x.view(shape)).partition(",")[0].rstrip(")") in repr(moved)
+
+
+REBINDINGS: dict[str, Callable[..., object]] = {
+    "data": lambda x, other: setattr(x, "data", other),
+    "set_": lambda x, other: x.set_(other),
+    "t_": lambda x, other: x.t_(),
+    "unsqueeze_": lambda x, other: x.unsqueeze_(0),
+}
+
+
+@pytest.mark.parametrize("how", REBINDINGS)
+def test_rebinding_leaves_earlier_views_alone(device: Device, how: str) -> None:
+    device.require("eager")
+    x, model = sample(2, 3).to(device.card, copy=True), sample(2, 3)
+    earlier = x[1:]
+    REBINDINGS[how](x, (-sample(2, 3)).to(device.card))
+    REBINDINGS[how](model, -sample(2, 3))
+    assert_same(x, model, on=device.card)
+    assert_same(earlier, sample(2, 3)[1:])
+
+
+@pytest.mark.parametrize("alias", ["detach", "data", "view_as", "contiguous"])
+def test_an_alias_shares_its_memory(device: Device, alias: str) -> None:
+    device.require("eager")
+    x = sample(2, 3).to(device.card, copy=True)
+    aliases = {"detach": x.detach, "data": lambda: x.data, "view_as": lambda: x.view_as(x)}
+    aliases.get(alias, x.contiguous)().copy_(-sample(2, 3))
+    assert_same(x, -sample(2, 3))
+
+
 @pytest.mark.parametrize("source", ["number", "host", "device"])
 def test_assignment(device: Device, source: str) -> None:
     device.require("eager")
