@@ -45,6 +45,7 @@ STATUSES: tuple[Status, ...] = get_args(Status)  # Worst first.
 FAILING: tuple[Status, ...] = ("crash", "timeout", "fail", "flaky")
 LEVELS: tuple[Level, ...] = get_args(Level)  # Each includes those before it.
 CATEGORIES: tuple[Category, ...] = get_args(Category)
+LENIENCY = "a vendor's assertion is lenient"  # A topic of `Case.observed`, and a warning.
 CORE_SUITES = ("bincount", "bucketize", "cast", "device", "histc")
 
 

@@ -219,6 +219,12 @@ class CaseRun:
 
     def _script(self, failure: Failure, **how: Any) -> str:
         test, arguments = self._failing_call()
+        if (
+            arguments.get("device") is not self.device
+            or "self" in arguments
+            or inspect.ismethod(test)
+        ):
+            return ""  # A vendor's own test leans on its class, its fixtures and its imports.
         return repro.of_test(
             self._case.id, failure, test, arguments, self._adapter, self._seed, **how
         )

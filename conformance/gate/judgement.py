@@ -12,7 +12,17 @@ from conformance.gate.expectations import Expectations
 from conformance.gate.inventory import Place
 from conformance.gate.patterns import matching, suite_of
 from conformance.gate.verdict import Context, Verdict, verdict
-from conformance.results import CATEGORIES, CORE_SUITES, Case, Finding, Gate, Known, Results, Run
+from conformance.results import (
+    CATEGORIES,
+    CORE_SUITES,
+    LENIENCY,
+    Case,
+    Finding,
+    Gate,
+    Known,
+    Results,
+    Run,
+)
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +56,13 @@ def judge(results: Results, baseline: Baseline | None = None, policy: Policy = L
     return Gate(
         passed=not findings,
         findings=findings,
-        warnings=[*untrue_declarations(results.cases), *_idle_entries(comparison)],
+        warnings=[
+            *untrue_declarations(results.cases),
+            *_idle_entries(comparison),
+            *sorted(
+                f"{c.id}: {c.observed[LENIENCY]}" for c in results.cases if LENIENCY in c.observed
+            ),
+        ],
         known=list(known.values()),
         unexplained=len(comparison.unexplained),
         score=score(results),

@@ -54,11 +54,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         from conformance.plugin.runner import Runner
         from conformance.plugin.survival import WorkerLife
+        from conformance.plugin.vendor_tests import VendorTests
 
         link = WorkerLink(config.workerinput)
         runner = Runner(link.assignment, link.send, link.suspects)
         register(runner)
         register(WorkerLife(link, runner))
+        register(VendorTests(runner, link.assignment.settings.seed))
         return
 
     from conformance.plugin.recorder import Recorder
@@ -72,5 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
         register(Supervisor(config, assignment, recorder))
     else:
         from conformance.plugin.runner import Runner
+        from conformance.plugin.vendor_tests import VendorTests
 
-        register(Runner(assignment, recorder.receive, suspects=set()))
+        register(runner := Runner(assignment, recorder.receive, suspects=set()))
+        register(VendorTests(runner, assignment.settings.seed))

@@ -23,8 +23,12 @@ def install(chip: Chip, faults: Sequence[str]) -> None:
 
 def install_for_repro(chip: Chip, faults: Sequence[str]) -> None:
     """Like `install`, but CONFORMANCE_FAULTS, when set, replaces the faults."""
+    install(chip, faults_for_repro(faults))
+
+
+def faults_for_repro(faults: Sequence[str]) -> list[str]:
     listed = os.environ.get("CONFORMANCE_FAULTS", ",".join(faults))
-    install(chip, [name.strip() for name in listed.split(",") if name.strip()])
+    return [name.strip() for name in listed.split(",") if name.strip()]
 
 
 def open_emulated(chip: Chip, index: int, faults: Sequence[str]) -> Adapter:

@@ -19,6 +19,15 @@ def _is_fill(op: Op) -> bool:
 
 
 @Fault(
+    "npu-bare-device-is-last-card",
+    "device",
+    "A factory reads a missing card index as -1, and so allocates on the last card",
+).replaces(memory.factory_card)
+def _bare_is_last(clean: Step, device: torch.device) -> object:
+    return cards.COUNT - 1 if device.index is None else clean(device)
+
+
+@Fault(
     "flagos-factory-ignores-device-index",
     "device",
     "Factories allocate on card 0, whichever card was asked for",

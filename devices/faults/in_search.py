@@ -10,6 +10,7 @@ from conformance.devices.emulation import casts, memory, search
 from conformance.devices.emulation.dtypes import INTEGERS, Array
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.ipu import kernels as ipu_kernels
 
 
 @Fault(
@@ -30,12 +31,21 @@ def _writes_densely(
     return out
 
 
-@Fault(
+_NAN_GOES_FIRST = Fault(
     "inductor-bucketize-nan-first-bucket",
     "bucketize",
     "NaN loses every comparison, and gets bucket 0",
     f"{PYTORCH}/pull/173168",
-).replaces(search.bucketize)
+    devices=("npu", "cuda", "ipu"),
+)
+
+
+@_NAN_GOES_FIRST.replaces(ipu_kernels.scan)
+def _nan_stops_the_scan(clean: Step, edges: Array, values: Array, right: bool) -> object:
+    return np.where(np.isnan(values), 0, clean(edges, values, right))
+
+
+@_NAN_GOES_FIRST.replaces(search.bucketize)
 def _nan_goes_first(clean: Step, input: search.Input, *args: Any, **rest: Any) -> object:
     is_nan = np.isnan(casts.widen(search.values_of(input)))
     result = clean(input, *args, **rest)

@@ -9,6 +9,7 @@ import torch
 from conformance.devices import faults as known_faults
 from conformance.devices import probe, torch_private
 from conformance.devices.adapter import Adapter, Watch
+from conformance.devices.emulation.adapter import faults_for_repro
 from conformance.devices.emulation.chips import Chip
 from conformance.devices.emulation.fallback import map_tensors, name_of, tensors_in
 from conformance.devices.ipu import kernels
@@ -69,13 +70,21 @@ class IpuAdapter(Adapter):
             yield Watch("native" if name in _KERNELS else "fallback")
 
 
+def install(faults: Sequence[str] = ()) -> None:
+    """Switch on these faults. CONFORMANCE_FAULTS, when set, replaces them."""
+    known_faults.switch_on(known_faults.choose(faults_for_repro(faults), "ipu"))
+
+
 def check_available() -> None:
     """It is no torch device, so any supported torch can run it."""
 
 
 def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
     probe.require_card("ipu", index, 1)
-    known_faults.choose(faults, "ipu")
+    known_faults.switch_on(known_faults.choose(faults, "ipu"))
+    setup = ["from conformance.devices.ipu.emulator import run"]
+    if faults:
+        setup = [f"{setup[0]}, install", f"install(faults={list(faults)!r})"]
     return IpuAdapter(
         name="ipu",
         type="cpu",
@@ -84,5 +93,6 @@ def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
         versions=probe.versions("numpy", "ml_dtypes"),
         features=frozenset(),
         declarations=DECLARATIONS,
-        setup_source="from conformance.devices.ipu.emulator import run",
+        faults=tuple(faults),
+        setup_source="\n".join(setup),
     )

@@ -269,6 +269,7 @@ TRIGGERS = {
         [7],
         RAISES,
     ),
+    "npu-bare-device-is-last-card": (lambda: torch.ones(1, device=DEVICE).device.index, 0, 1),
     "flagos-factory-ignores-device-index": (
         lambda: torch.ones(1, device=f"{DEVICE}:1").device.index,
         1,

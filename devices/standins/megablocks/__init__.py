@@ -1,0 +1,1 @@
+"""A stand-in for MegaBlocks, on the emulated GPU."""

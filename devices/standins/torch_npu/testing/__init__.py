@@ -1,0 +1,1 @@
+"""The helpers that Ascend's test files import."""
