@@ -54,7 +54,12 @@ def _xla_metrics() -> object:
 Eager = TypeVar("Eager", bound=EagerAdapter)
 
 
-def open_backend(kind: type[Eager], device_type: str, index: int) -> Eager:
+def open_backend(
+    kind: type[Eager],
+    device_type: str,
+    index: int,
+    remedy: str = "Load its backend with --device-import=MODULE[:FUNC].",
+) -> Eager:
     """Open a real backend, with all that probing can learn about it."""
     cards = probe.count_cards(device_type)
     probe.require_card(device_type, index, cards)
@@ -64,8 +69,7 @@ def open_backend(kind: type[Eager], device_type: str, index: int) -> Eager:
         sample = torch.tensor([1.0]).to(adapter.card(index))
     except Exception as error:
         raise SetupError(
-            f"cannot put a tensor on {adapter.card(index)} ({probe.first_line(error)}). "
-            "Load its backend with --device-import=MODULE[:FUNC]."
+            f"cannot put a tensor on {adapter.card(index)} ({probe.first_line(error)}). {remedy}"
         ) from error
     adapter.wraps_tensors = type(sample) is not torch.Tensor
     adapter.features = probe.features(device_type, adapter.card(index))

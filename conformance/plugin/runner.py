@@ -44,7 +44,12 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        import torch
+        try:
+            import torch
+        except RuntimeError as error:  # A backend that torch loads by itself has failed.
+            cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
+            problem = f"`import torch` failed ({cause}). {error}" if error.__cause__ else cause
+            raise pytest.UsageError(problem) from None
 
         from conformance.engine import properties
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from pathlib import Path
 
 import torch
 
@@ -24,8 +25,10 @@ def find_stack() -> tuple[bool, str]:
 
 
 def open_real(index: int) -> Adapter:
-    adapter = open_backend(EagerAdapter, "cuda", index)
+    remedy = "Check that the driver is new enough for this torch, and that the card is free."
+    adapter = open_backend(EagerAdapter, "cuda", index, remedy)
     adapter.declarations = DECLARATIONS
-    toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
-    adapter.versions |= {name: str(version) for name, version in toolkits.items() if version}
+    driver = probe.attempt(lambda: Path("/sys/module/nvidia/version").read_text().strip())
+    stack = {"cuda": torch.version.cuda, "hip": torch.version.hip, "driver": driver}
+    adapter.versions |= {name: str(version) for name, version in stack.items() if version}
     return adapter

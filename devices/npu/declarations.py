@@ -17,8 +17,8 @@ DECLARATIONS = Declarations(
         ),
         Unsupported(
             ops=("bucketize", "searchsorted"),
-            dtypes=("bfloat16", "float64"),
-            reason="the NPU searches only float16, float32 and integers",
+            dtypes=("bfloat16",),  # Nor is float64 documented, but Ascend's own tests use it.
+            reason="the NPU does not search bfloat16",
         ),
     ),
     deviations=(

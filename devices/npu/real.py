@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 
 from conformance.devices import execution, probe
 from conformance.devices.adapter import Adapter, Watch
@@ -16,7 +17,6 @@ from conformance.errors import SetupError
 _FALLBACK_NOTICE = re.compile(
     r"The operator '(?:aten::)?([\w.]+)' is not currently supported on the NPU backend"
 )
-_FIRST_GENERATION = re.compile(r"Ascend(910(Pro|Premium)?[AB]|310P\d?)$")
 
 
 @dataclass(kw_only=True)
@@ -48,18 +48,23 @@ def find_stack() -> tuple[bool, str]:
 
 def open_real(index: int) -> Adapter:
     try:
-        importlib.import_module("torch_npu")
+        torch_npu = importlib.import_module("torch_npu")
     except Exception as error:
         raise SetupError(
             f"torch_npu is installed but does not import ({probe.first_line(error)}). "
             "Source CANN's set_env.sh, and check that torch_npu matches this torch."
         ) from error
-    adapter = open_backend(NpuAdapter, "npu", index)
+    adapter = open_backend(NpuAdapter, "npu", index, "Check the driver with npu-smi info.")
     adapter.setup_source = f"import torch_npu\n{adapter.setup_source}".strip()
     adapter.declarations = DECLARATIONS
-    first_generation = _FIRST_GENERATION.match(adapter.chip)
-    if first_generation or probe.attempt(lambda: adapter.module.is_support_inf_nan()) is False:
+    if probe.attempt(lambda: adapter.module.is_support_inf_nan()) is False:
         adapter.declarations += SATURATION_MODE
-    if first_generation:
+    if probe.attempt(lambda: adapter.module.is_bf16_supported()) is False:
         adapter.declarations += NO_BFLOAT16
+    stack = {part: _version_of(part, torch_npu) for part in ("cann", "driver")}
+    adapter.versions |= {part: version for part, version in stack.items() if version}
     return adapter
+
+
+def _version_of(part: str, torch_npu: ModuleType) -> str:
+    return str(probe.attempt(lambda: torch_npu.utils.get_cann_version(part.upper())) or "")

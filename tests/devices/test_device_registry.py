@@ -1,4 +1,3 @@
-import importlib.machinery
 import os
 import sys
 import types
@@ -95,28 +94,6 @@ def test_a_vendor_plugs_in_by_entry_point(monkeypatch):
         open_device("good:2")
     with pytest.raises(SetupError, match="not an Adapter"):
         open_device("bad")
-
-
-@pytest.mark.parametrize(
-    ("chip", "saturates"),
-    [
-        ("Ascend910A", True),
-        ("Ascend310P3", True),
-        ("Ascend910B3", False),
-        ("Ascend910_9391", False),
-    ],
-)
-def test_first_generation_npus_saturate(monkeypatch, chip, saturates):
-    stack = types.ModuleType("torch_npu")
-    stack.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
-    monkeypatch.setitem(sys.modules, "torch_npu", stack)
-    monkeypatch.setattr(
-        real_npu, "open_backend", lambda kind, name, index: kind(name=name, type=name, chip=chip)
-    )
-    npu = open_device("npu")
-    deviations = [deviation.name for deviation in npu.declarations.deviations]
-    assert ("saturates-float-overflow" in deviations) == saturates
-    assert (npu.emulated, npu.setup_source) == (False, "import torch_npu")
 
 
 def test_the_npus_one_fallback_notice_is_remembered_and_passed_on(capfd):
