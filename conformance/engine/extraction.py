@@ -4,16 +4,23 @@ import ast
 import importlib
 import inspect
 import linecache
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from importlib.metadata import packages_distributions
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from conformance.devices import standins
 from conformance.engine.literals import literal
 
 Scope = Mapping[str, Any]  # A module's globals.
+
+_NEED_NO_DEVICE = {*sys.stdlib_module_names, "torch", "numpy", "pytest", "hypothesis"}
+_STAND_INS = str(Path(standins.__file__).parent)
 
 
 class Extract:
@@ -31,8 +38,17 @@ class Extract:
     def add_function(self, name: str, function: Callable[..., Any]) -> None:
         """Make `name` mean this function, without its decorators."""
         self._bound.add(name)
-        if torch_name := torch.overrides.resolve_name(function):
+        if type(function).__module__ == "torch._ops":
+            namespace = str(function).partition(".")[0]
+            if _is_installed(namespace):  # A package commonly registers ops under its own name.
+                self._import(f"import {namespace}", namespace)
+            self.definitions.append(f"{name} = torch.ops.{function}")
+        elif torch_name := torch.overrides.resolve_name(function):
             self.definitions.append(f"{name} = {torch_name}")
+        elif home := _installed_home(function):
+            module, attribute = home
+            alias = f" as {name}" * (name != attribute)
+            self._import(f"from {module} import {attribute}{alias}", module)
         elif inspect.isfunction(function := inspect.unwrap(function)):
             path = function.__code__.co_filename
             node = _node_of(function, path)
@@ -45,8 +61,16 @@ class Extract:
                 self.definitions.append(f"{name} = {ast.unparse(node)}")
             else:
                 self.definitions.append(_text(path, node.lineno, node))
-        else:
+        elif inspect.isbuiltin(function):
             self.imports.add(f"from {function.__module__} import {function.__name__} as {name}")
+        else:
+            raise OSError(f"{name} has no source, and no installed module holds it")
+
+    def _import(self, statement: str, module: str) -> None:
+        if module.partition(".")[0] in _NEED_NO_DEVICE:
+            self.imports.add(statement)
+        elif statement not in self.definitions:  # These come once the device is ready.
+            self.definitions.append(statement)
 
     def _add_name(self, name: str, scope: Scope) -> None:
         if name in self._bound or name not in scope or name.startswith("__"):
@@ -56,16 +80,46 @@ class Extract:
         if isinstance(statement, ast.ImportFrom | ast.Import):
             alias = next(alias for alias in statement.names if _bound_by(alias) == name)
             if isinstance(statement, ast.Import):
-                self.imports.add(f"import {ast.unparse(alias)}")
+                self._import(f"import {ast.unparse(alias)}", alias.name)
             elif (statement.module or "").startswith("conformance."):
                 self._add_name(name, vars(importlib.import_module(statement.module or "")))
             else:
-                self.imports.add(f"from {statement.module} import {ast.unparse(alias)}")
+                module = statement.module or ""
+                self._import(f"from {module} import {ast.unparse(alias)}", module)
         elif statement is not None:
             self._bound.add(name)
             self.add_names_in(statement, scope)
             decorators = getattr(statement, "decorator_list", [])
             self.definitions.append(_text(path, [*decorators, statement][0].lineno, statement))
+
+
+_installed_packages = cache(packages_distributions)
+
+
+def _is_installed(module: str) -> bool:
+    """Whether a script can import this loaded module from any folder. Tests are never imported."""
+    package, leaf = module.partition(".")[0], module.rpartition(".")[2]
+    if (
+        not {module, package} <= sys.modules.keys()
+        or package in ("conformance", "__main__")
+        or "test" in leaf.split("_")
+    ):
+        return False
+    path = getattr(sys.modules[package], "__dict__", {}).get("__file__") or ""
+    return package in _installed_packages() or path.startswith(_STAND_INS)
+
+
+def _installed_home(function: Callable[..., Any]) -> tuple[str, str] | None:
+    """The installed module that offers `function`, and its name there."""
+    own = getattr(function, "__module__", None) or ""
+    if inspect.isfunction(function) and not _is_installed(own):
+        return None
+    # An autograd function's `apply`, or a `custom_op`, does not know which module holds it.
+    for module in filter(_is_installed, [own, *sorted(sys.modules, key=len)]):
+        for name, value in list(getattr(sys.modules[module], "__dict__", {}).items()):
+            if value is function:
+                return module, name
+    return None
 
 
 @cache

@@ -165,7 +165,8 @@ def op_from_reference(
     name: str, function: Callable[..., Any], reference: Callable[..., Any], positional: list[str]
 ) -> Op:
     """For a function with no oracle: it must give exactly what `reference` gives on the CPU."""
-    alias = function.__name__ if function.__name__.isidentifier() else "function"
+    own_name = getattr(function, "__name__", "")  # A `custom_op` has none.
+    alias = own_name if own_name.isidentifier() else "function"
 
     def oracle(**arguments: Any) -> Expected:
         keywords = {
