@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -145,3 +146,10 @@ class Intercept(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, *args, **(kwargs or {}))
+
+
+def function_modes(*, enabled: bool) -> AbstractContextManager[None]:
+    """Switch `__torch_function__` on or off, for modes and tensor subclasses alike."""
+    guard: AbstractContextManager[None]
+    guard = _C._EnableTorchFunction() if enabled else _C.DisableTorchFunction()
+    return guard

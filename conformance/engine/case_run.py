@@ -6,7 +6,7 @@ import unittest
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from conformance.devices import Adapter
+from conformance.devices.torch_private import function_modes
 from conformance.engine import properties, repro
 from conformance.engine.checker import Checker, Poisoned
 from conformance.engine.device import Device, NoResult
@@ -34,6 +35,9 @@ class Conditions:
     level: Level
     seed: int
     shrinks: bool = True  # False for a known failure.
+    # A backend's global function mode sees CPU tensors too, and may break them. This keeps it
+    # out of the test's own code, until `device.require` says that it uses the device directly.
+    shields_inputs: bool = False
     stops_at_failure: bool = False  # For a debugger.
     counterexample: str = ""  # Replayed before any example is drawn.
     # Told of each call before it is made, with its repro, in case the process dies or hangs.
@@ -57,7 +61,8 @@ class CaseRun:
             conditions.shrinks,
             conditions.stops_at_failure,
         )
-        self.device = Device(checker, case.op)
+        self._on_the_cpu = ExitStack()
+        self.device = Device(checker, case.op, on_direct_use=self._on_the_cpu.close)
 
     @property
     def case(self) -> Case:
@@ -114,7 +119,9 @@ class CaseRun:
             if "device" in arguments:  # Odd layouts and lossy casts are on purpose.
                 warnings.filterwarnings("ignore", category=UserWarning)
             try:
-                with suppress(NoResult):
+                with suppress(NoResult), self._on_the_cpu:
+                    if self._conditions.shields_inputs:
+                        self._on_the_cpu.enter_context(function_modes(enabled=False))
                     self._replay_counterexample(inner)
                     call()
             finally:

@@ -22,7 +22,8 @@ class NoResult(Exception):
 class Device:
     """Checks take CPU tensors. A mismatch is recorded, and the case goes on."""
 
-    def __init__(self, checker: Checker, op: str) -> None:
+    def __init__(self, checker: Checker, op: str, on_direct_use: Callable[[], None]) -> None:
+        self._on_direct_use = on_direct_use
         self._checker = checker
         self._adapter = adapter = checker.bench.adapter
         self._op = op
@@ -99,6 +100,7 @@ class Device:
     def require(self, *features: Feature, cards: int = 1, gigabytes: float = 0) -> None:
         """Skip the case, with the reason, unless the device has all this."""
         __tracebackhide__ = True
+        self._on_direct_use()
         for feature in features:
             if not self.has(feature):
                 pytest.skip(f"needs the feature `{feature}`")

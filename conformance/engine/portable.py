@@ -40,7 +40,10 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
     assert_equal("shape", "the shape", tuple(actual.shape), tuple(expected.shape))
     found = actual.detach().cpu()
     if not same_values(found, expected):
-        raise Mismatch("value", f"got {found}, expected {expected}")
+        pairs = enumerate(zip(found.flatten().tolist(), expected.flatten().tolist(), strict=True))
+        at, (new, due) = next((at, pair) for at, pair in pairs if repr(pair[0]) != repr(pair[1]))
+        detail = f"element {at} is {new}, expected {due}\nactual: {found}\nexpected: {expected}"
+        raise Mismatch("value", detail)
 
 
 def assert_untouched(

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from conformance.devices import Adapter, Watch
+from conformance.devices.torch_private import function_modes
 from conformance.dtypes import numbers
 from conformance.engine import expectations, portable
 from conformance.engine.call import Call
@@ -78,7 +79,8 @@ class Bench:
             side_effect = self._run(trial)
         except Exception as error:
             trial.error = error
-            trial.poisoned = not self.adapter.is_healthy()
+            with function_modes(enabled=True):
+                trial.poisoned = not self.adapter.is_healthy()
         self._judge(trial)
         if side_effect and (side_effect.kind == "write out of bounds" or not trial.difference):
             trial.difference = side_effect
@@ -87,7 +89,7 @@ class Bench:
     @contextmanager
     def _scope(self, trial: Trial) -> Iterator[dict[str, Any]]:
         scope = {**_HELPERS, **trial.call.op.scope, **trial.program.data, "run": self.adapter.run}
-        with ExitStack() as stack:
+        with function_modes(enabled=True), ExitStack() as stack:
             for context in trial.program.contexts:
                 stack.enter_context(eval(_compiled(context, "eval"), scope))
             yield scope

@@ -108,7 +108,7 @@ class Runner:
 
         case = item.stash[CASE]
         self._entry = self._expectations.entry(case.id) if self._expectations else None
-        self.current = CaseRun(case, self.adapter, self._conditions(case, item.config))
+        self.current = CaseRun(case, self.adapter, self._conditions(case, item))
         self._send(Started(item.nodeid, case))
         start = time.perf_counter()
         result = yield
@@ -120,7 +120,7 @@ class Runner:
             item.session.shouldfail = f"{case.id} poisoned the device, and there are no workers"
         return result
 
-    def _conditions(self, case: Case, config: pytest.Config) -> Conditions:
+    def _conditions(self, case: Case, item: pytest.Item) -> Conditions:
         from conformance.engine.case_run import Conditions
 
         entry, settings = self._entry, self._settings
@@ -129,7 +129,8 @@ class Runner:
             level=settings.level,
             seed=settings.seed,
             shrinks=entry is None or bool(settings.case),
-            stops_at_failure=config.option.usepdb,
+            shields_inputs=suite_of(item.path) is not None,
+            stops_at_failure=item.config.option.usepdb,
             counterexample=entry.counterexamples.get(case.id, "") if entry else "",
             journal=(lambda *call: self._send(Calling(*call))) if is_suspect else None,
             timeout=settings.case_timeout,

@@ -53,8 +53,14 @@ def spellings(device: Device, card: str) -> list[Any]:
 
 def assert_made(name: str, actual: torch.Tensor, on_cpu: torch.Tensor, card: str) -> None:
     __tracebackhide__ = True
-    has_known_values = "empty" not in name and "rand" not in name
-    assert_same(actual, on_cpu if has_known_values else on_cpu.copy_(actual.cpu()), on=card)
+    if "empty" in name or "rand" in name:  # Its values are its own.
+        assert (str(actual.device), actual.dtype, actual.shape) == (
+            card,
+            on_cpu.dtype,
+            on_cpu.shape,
+        )
+    else:
+        assert_same(actual, on_cpu, on=card)
 
 
 @pytest.mark.parametrize("factory", FACTORIES)

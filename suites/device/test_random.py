@@ -39,6 +39,14 @@ def test_each_call_draws_afresh(device: Device, op: str) -> None:
 
 
 @each_draw
+def test_a_draw_is_made_once(device: Device, op: str) -> None:
+    """A device that defers its work must not draw again at each reading."""
+    device.require("eager")
+    drawn = DRAWS[op](torch.full((256,), 0.5).to(device.card))
+    assert_same(drawn, drawn.to("cpu", copy=True))
+
+
+@each_draw
 @each_card
 def test_a_seed_repeats_its_values(device: Device, op: str, card: str) -> None:
     home, runs = card_of(device, card), []

@@ -232,3 +232,18 @@ def test_a_counterexample_is_replayed_and_is_never_code():
     for text in ('{"run":{}}', '{"subprocess":{"x":1}}', "__import__('os')", '{"a":{"$dtype":1}}'):
         case = run(lambda device: None, counterexample=text).case
         assert "no longer fits" in str(case.unchecked)
+
+
+def test_a_backends_function_mode_reaches_the_call_and_not_its_inputs():
+    class BreaksFlip(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return args[0] if func is torch.flip else func(*args, **kwargs or {})
+
+    def test(device):
+        assert torch.flip(X[0], [0])[0] == X[0, -1]
+        device.check(torch.flip, X, [0])
+        device.require("eager")
+        assert torch.flip(X, [0]) is X
+
+    with BreaksFlip():
+        assert run(test, shields_inputs=True).case.kinds == ["value"]
