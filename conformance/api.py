@@ -10,7 +10,7 @@ from conformance.dtypes import (
     STANDARD_DTYPES,
 )
 from conformance.engine.device import Device
-from conformance.engine.portable import assert_same, rejected
+from conformance.engine.portable import assert_same, home_of, rejected
 from conformance.inputs import (
     SHAPES,
     SIZES,
@@ -36,6 +36,7 @@ __all__ = [
     "assert_same",
     "edge_values",
     "every_value",
+    "home_of",
     "neighbours",
     "random_tensor",
     "rejected",

@@ -12,6 +12,10 @@ import torch
 from conformance.devices.adapter import Feature
 from conformance.errors import SetupError
 
+# Asked before each probe, since one can kill the process. A supervisor that replaces this learns
+# which one did, and rules it out for the next process.
+may_probe: Callable[[Feature], bool] = lambda feature: True  # noqa: E731
+
 
 def attempt(action: Callable[[], Any]) -> Any:
     """What `action` returns, or None if it raises. A young backend may raise anything."""
@@ -79,7 +83,7 @@ def features(device_type: str, card: str) -> frozenset[Feature]:
         "pinned_memory": lambda: is_accelerator() and one().pin_memory(),
         "non_blocking": lambda: one().to(card, non_blocking=True).to("cpu", non_blocking=True),
     }
-    outcomes = {feature: attempt(action) for feature, action in probes.items()}
+    outcomes = {name: attempt(action) for name, action in probes.items() if may_probe(name)}
     found = [feature for feature, got in outcomes.items() if got is not None and got is not False]
     return frozenset(["eager", "own_memory", *found])
 

@@ -25,6 +25,12 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return a == b or repr(first.tolist()) == repr(second.tolist())
 
 
+def home_of(tensor: torch.Tensor) -> str:
+    """A backend with one card may leave out its index. One case fails for that, and not all."""
+    where = tensor.device
+    return "cpu" if where.type == "cpu" else f"{where.type}:{where.index or 0}"
+
+
 def assert_equal(kind: str, what: str, actual: object, expected: object) -> None:
     __tracebackhide__ = True
     if actual != expected:
@@ -35,7 +41,7 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
     """`actual` has the dtype, shape and values of the CPU tensor, and lives `on` that card."""
     __tracebackhide__ = True
     if on is not None:
-        assert_equal("placement", "the device", str(actual.device), on)
+        assert_equal("placement", "the device", home_of(actual), on)
     assert_equal("dtype", "the dtype", actual.dtype, expected.dtype)
     assert_equal("shape", "the shape", tuple(actual.shape), tuple(expected.shape))
     found = actual.detach().cpu()

@@ -64,7 +64,7 @@ def write_program(
     if "eager" not in adapter.features:
         expression = f"run(lambda {names}: {expression}, {names})"
     program.call.append(f"result = {expression}")
-    program.result_claims.append(_claim("placement", "the device", "str(result.device)", target))
+    program.result_claims.append(_claim("placement", "the device", "home_of(result)", target))
     if "read" in chosen and expected:
         program.read = f"actual = result.to({WIDER[expected.dtype]}).cpu()"
 

@@ -46,7 +46,8 @@ class Trial:
 
 def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:300]}".removesuffix(": ")
+    text = lines[0].partition(". This could be because")[0]  # The dispatcher goes on at length.
+    return f"{type(error).__name__}: {text[:300]}".removesuffix(": ")
 
 
 @lru_cache(maxsize=2**14)

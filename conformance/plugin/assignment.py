@@ -31,6 +31,7 @@ class Assignment(msgspec.Struct, kw_only=True):
     writes_report: bool
     slot: int = 0  # Workers that spread over the cards count them from this.
     is_local: bool = True
+    deadly_probes: list[str] = []  # Features that killed a worker, and are taken as absent.
     suspects: list[str] = []  # Cases that killed a worker, and are run again with a journal.
 
 

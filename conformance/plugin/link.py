@@ -16,6 +16,10 @@ class Born(_Message):
     black_box: str  # The folder, on the worker's host, that will hold its last words.
 
 
+class Probing(_Message):
+    feature: str
+
+
 class Ready(_Message):
     device: DeviceInfo
     selected: int
@@ -38,7 +42,7 @@ class Finished(_Message):
     script: str
 
 
-Message = Born | Ready | Started | Calling | Finished
+Message = Born | Probing | Ready | Started | Calling | Finished
 
 
 def pack(value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Finds out how a worker died. Every private API of xdist and execnet that is used is here."""
+"""Deals with dead workers. Every private API of xdist and execnet that is used is here."""
 
 import re
 import signal
@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import execnet
+import pytest
 
 from conformance.results import Failure
 
@@ -29,6 +30,21 @@ def _process(node: Any) -> "subprocess.Popen[bytes] | None":
     """The worker itself if it is local, or else the ssh that leads to it."""
     process: subprocess.Popen[bytes] | None = getattr(node.gateway._io, "popen", None)
     return process
+
+
+def silence_xdist(config: pytest.Config) -> None:
+    """It calls every departure a crash, and most are not a case's verdict."""
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    session.report_line = lambda line: None
+    if session.terminal:
+        config.pluginmanager.unregister(session.trdist)
+        session.trdist.write_line = session.trdist.rewrite = lambda *line, **options: None
+
+
+def count_failure(config: pytest.Config, report: pytest.TestReport) -> None:
+    """xdist leaves a crash out of its count for `-x`."""
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    session._handlefailures(report)
 
 
 def kill(node: Any) -> None:

@@ -60,9 +60,12 @@ class Recorder:
         if self._assignment.writes_report:
             previous.restore(self._folder)  # For the journal to clear, scripts and all.
             self._journal = Journal(self._folder, device, self._run)
+        self.say(*terminal.header(device, self._run), f"{selected:,} cases")
+
+    def say(self, *lines: str) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
             reporter.ensure_newline()
-            for line in ["", *terminal.header(device, self._run)]:
+            for line in lines:
                 reporter.write_line(line, bold=True)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

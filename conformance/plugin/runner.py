@@ -13,7 +13,7 @@ from conformance.errors import SetupError
 from conformance.gate import Entry, Expectations
 from conformance.gate.verdict import Context, verdict
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
-from conformance.plugin.link import Calling, Finished, Message, Ready, Started
+from conformance.plugin.link import Calling, Finished, Message, Probing, Ready, Started
 from conformance.results import FAILING, Case, DeviceInfo
 
 # Whatever needs torch is imported late: a worker arms its watchdog first.
@@ -62,9 +62,15 @@ class Runner:
                 self._expectations = Expectations(baseline, self.info, self._assignment.run)
 
     def _open(self) -> Adapter:
-        from conformance.devices import open_device
+        from conformance.devices import open_device, probe
 
-        settings = self._settings
+        settings, deadly = self._settings, self._assignment.deadly_probes
+
+        def may_probe(feature: str) -> bool:
+            self._send(Probing(feature))
+            return feature not in deadly
+
+        probe.may_probe = may_probe
 
         def open_card(spec: str) -> Adapter:
             imports, faults = settings.device_import, settings.fault
@@ -73,6 +79,8 @@ class Runner:
         adapter = open_card(settings.device)
         if ":" not in settings.device and (index := self._assignment.slot % adapter.cards):
             adapter = open_card(f"{settings.device}:{index}")
+        self._send(Probing(""))
+        adapter.why += "".join(f"; probing `{name}` killed the process" for name in deadly)
         if not adapter.is_healthy():
             card = adapter.card(adapter.index)
             raise SetupError(f"{card} cannot copy one float there and back. Reset the device.")
@@ -199,7 +207,7 @@ class Runner:
         if category == "known" and self._entry:
             report.outcome, report.wasxfail = "skipped", self._entry.reason
             del vars(report)["conformance_status"]
-        elif category == "ok":
+        elif case.status not in FAILING:  # The gate lists what is undeclared, and more briefly.
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
         elif not report.failed:
             words = in_words(case.failure) if case.failure else f"{case.status}: {case.message}"

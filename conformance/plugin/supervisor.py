@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from conformance.gate import Expectations
 from conformance.plugin import options, postmortem
 from conformance.plugin.assignment import Assignment
-from conformance.plugin.link import Born, Calling, Finished, Started, pack, unpack
+from conformance.plugin.link import Born, Calling, Finished, Probing, Started, pack, unpack
 from conformance.plugin.recorder import DEATH_AT_START, Recorder
 from conformance.reports.text import one_line
 from conformance.results import FAILING, Case
@@ -24,8 +24,10 @@ from conformance.results import FAILING, Case
 @dataclass
 class _Worker:
     channel: Any
+    spared: frozenset[str]  # The probes that it was told to leave out.
     inbox: deque[bytes] = field(default_factory=deque)  # Filled by execnet's thread.
     black_box: str = ""
+    probing: str = ""  # The feature that it is trying.
     started: Started | None = None  # The case that it is in.
     since: float = 0.0
     calling: Calling | None = None
@@ -38,9 +40,11 @@ class Supervisor:
         self._config, self._assignment, self._recorder = config, assignment, recorder
         self._workers: dict[Any, _Worker] = {}
         self._slots: dict[int, int] = {}  # By spec, which a replacement inherits.
+        self._deadly_probes: set[str] = set()
         self._suspects: dict[str, Finished] = {}  # Each one's first death, until its retry ends.
 
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        postmortem.silence_xdist(self._config)
         for slot, spec in enumerate(specs):
             self._slots[id(spec)] = slot if self._config.option.conformance_spreads else 0
             if "device" not in options.given(self._config):  # It may not see the pyproject.toml.
@@ -49,7 +53,9 @@ class Supervisor:
 
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
-        worker = self._workers[node] = _Worker(node.gateway.newchannel())
+        worker = self._workers[node] = _Worker(
+            node.gateway.newchannel(), frozenset(self._deadly_probes)
+        )
         worker.channel.setcallback(worker.inbox.append)
         node.workerinput["conformance_channel"] = worker.channel
         node.workerinput["conformance"] = pack(
@@ -57,6 +63,7 @@ class Supervisor:
                 self._assignment,
                 slot=self._slots.get(id(spec), 0),
                 is_local=bool(spec.popen),
+                deadly_probes=sorted(self._deadly_probes),
                 suspects=list(self._suspects),
             )
         )
@@ -67,6 +74,8 @@ class Supervisor:
                 match message := unpack(worker.inbox.popleft()):
                     case Born():
                         worker.black_box = message.black_box
+                    case Probing():
+                        worker.probing = message.feature
                     case Started():
                         worker.started, worker.calling = message, None
                         worker.since = time.monotonic()
@@ -119,6 +128,9 @@ class Supervisor:
                 seconds=round(time.monotonic() - worker.since, 4),
             )
             worker.victim = Finished(case, calling.script if calling else "")
+        elif worker.probing not in ("", *worker.spared):
+            self._deadly_probes.add(worker.probing)
+            self._recorder.say(f"Taken as absent: `{worker.probing}`. Probing it: {failure.detail}")
         elif not worker.finished:  # Its replacement would do the same, for ever.
             last_words = failure.stderr.strip().splitlines()[-3:] or failure.stack.splitlines()[:3]
             if not worker.black_box:
@@ -164,8 +176,7 @@ class Supervisor:
             if entry and entry.outcome == case.status:
                 report.outcome, report.wasxfail = "skipped", entry.reason
                 return
-        # xdist leaves a crash out of its count for `-x`.
-        self._config.pluginmanager.get_plugin("dsession")._handlefailures(report)  # type: ignore[union-attr]
+        postmortem.count_failure(self._config, report)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:

@@ -45,7 +45,7 @@ class WorkerLife:
             faulthandler.cancel_dump_traceback_later()
 
     @contextmanager
-    def _keeping_stderr(self) -> Iterator[None]:
+    def _keeping_stderr(self, *, shown: bool = True) -> Iterator[None]:
         """pytest's own capture dies with the process, so it gets a copy afterwards."""
         self._stderr.truncate(0)
         captured = os.dup(2)
@@ -57,11 +57,13 @@ class WorkerLife:
             os.dup2(captured, 2)
             os.close(captured)
             self._stderr.seek(0)
-            sys.stderr.write(self._stderr.read())
+            sys.stderr.write(self._stderr.read() if shown else "")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        with self._watchdog(max(self._timeout, _LEAST_SECONDS_TO_OPEN)), self._keeping_stderr():
+        is_first = os.environ.get("PYTEST_XDIST_WORKER") == "gw0"  # The rest would say the same.
+        seconds = max(self._timeout, _LEAST_SECONDS_TO_OPEN)
+        with self._watchdog(seconds), self._keeping_stderr(shown=is_first):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from conformance.api import STANDARD_DTYPES, Device, assert_same, rejected
+from conformance.api import STANDARD_DTYPES, Device, assert_same, home_of, rejected
 from conformance.suites.device.common import card_of, each_card, sample
 
 Factory = Callable[..., torch.Tensor]
@@ -54,11 +54,7 @@ def spellings(device: Device, card: str) -> list[Any]:
 def assert_made(name: str, actual: torch.Tensor, on_cpu: torch.Tensor, card: str) -> None:
     __tracebackhide__ = True
     if "empty" in name or "rand" in name:  # Its values are its own.
-        assert (str(actual.device), actual.dtype, actual.shape) == (
-            card,
-            on_cpu.dtype,
-            on_cpu.shape,
-        )
+        assert (home_of(actual), actual.dtype, actual.shape) == (card, on_cpu.dtype, on_cpu.shape)
     else:
         assert_same(actual, on_cpu, on=card)
 

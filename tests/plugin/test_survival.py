@@ -109,6 +109,20 @@ def test_a_death_during_import_ends_the_run(project):
     assert "Traceback" not in ran.output
 
 
+def test_a_probe_that_kills_costs_only_its_feature(project):
+    project.write(
+        "fragile.py",
+        """
+        import os, torch, torch._lazy.ts_backend
+        torch._lazy.ts_backend.init()
+        torch.Generator = lambda device: os.abort()
+        """,
+    )
+    ran = project.pytest("--device=lazy", "--device-import=fragile", "-k", "module_cast")
+    assert ran.status == 0, ran.output
+    assert "Taken as absent: `generators`" in ran.output
+
+
 def test_a_known_crash_is_green_and_do_not_run_is_obeyed(project):
     options = (*UNRULY, "--baseline=known.toml", suite(project, "abort", "hang"))
     project.write(
