@@ -112,9 +112,9 @@ def _allocate_storages(device_type: str) -> None:
 
 def _keep_new_tensors_on_their_card() -> None:
     """`new_tensor` finds its card through the device guard, which is fixed to card 0."""
-    original = torch.Tensor.new_tensor
+    original: Callable[..., torch.Tensor] = torch.Tensor.new_tensor
 
     def new_tensor(self: torch.Tensor, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         return original(self, *args, device=self.device if device is None else device, **kwargs)
 
-    torch.Tensor.new_tensor = new_tensor  # type: ignore[method-assign]
+    torch.Tensor.new_tensor = new_tensor  # type: ignore[assignment, method-assign]

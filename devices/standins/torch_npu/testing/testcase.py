@@ -73,7 +73,7 @@ class TestCase(unittest.TestCase):
             self._require(False, f"result error: {x}, {y}", message)
         leniency.note_differences("assertRtolEqual", x, y)
 
-    def assertEqual(
+    def assertEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
