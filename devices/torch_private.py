@@ -150,6 +150,6 @@ class Intercept(_python_dispatch.TorchDispatchMode):
 
 def function_modes(*, enabled: bool) -> AbstractContextManager[None]:
     """Switch `__torch_function__` on or off, for modes and tensor subclasses alike."""
-    guard: AbstractContextManager[None]
-    guard = _C._EnableTorchFunction() if enabled else _C.DisableTorchFunction()
+    switch = _C._EnableTorchFunction if enabled else _C.DisableTorchFunction
+    guard: AbstractContextManager[None] = switch()
     return guard
