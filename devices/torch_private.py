@@ -2,8 +2,8 @@
 
 import ctypes
 import importlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -148,8 +148,9 @@ class Intercept(_python_dispatch.TorchDispatchMode):
         return self.handler(func, *args, **(kwargs or {}))
 
 
-def function_modes(*, enabled: bool) -> AbstractContextManager[None]:
-    """Switch `__torch_function__` on or off, for modes and tensor subclasses alike."""
+@contextmanager
+def python_overrides(*, enabled: bool) -> Iterator[None]:
+    """Switch `__torch_function__` and `__torch_dispatch__` on or off, in modes and subclasses."""
     switch = _C._EnableTorchFunction if enabled else _C.DisableTorchFunction
-    guard: AbstractContextManager[None] = switch()
-    return guard
+    with switch(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, not enabled):
+        yield

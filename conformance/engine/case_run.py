@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from conformance.devices import Adapter
-from conformance.devices.torch_private import function_modes
+from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties, repro
 from conformance.engine.checker import Checker, Poisoned
 from conformance.engine.device import Device, NoResult
@@ -35,7 +35,7 @@ class Conditions:
     level: Level
     seed: int
     shrinks: bool = True  # False for a known failure.
-    # A backend's global function mode sees CPU tensors too, and may break them. This keeps it
+    # A backend's global modes see CPU tensors too, and may break them. This keeps the modes
     # out of the test's own code, until `device.require` says that it uses the device directly.
     shields_inputs: bool = False
     stops_at_failure: bool = False  # For a debugger.
@@ -121,7 +121,7 @@ class CaseRun:
             try:
                 with suppress(NoResult), self._on_the_cpu:
                     if self._conditions.shields_inputs:
-                        self._on_the_cpu.enter_context(function_modes(enabled=False))
+                        self._on_the_cpu.enter_context(python_overrides(enabled=False))
                     self._replay_counterexample(inner)
                     call()
             finally:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from conformance.devices import Adapter, Watch
-from conformance.devices.torch_private import function_modes
+from conformance.devices.torch_private import python_overrides
 from conformance.dtypes import numbers
 from conformance.engine import expectations, portable
 from conformance.engine.call import Call
@@ -80,7 +80,7 @@ class Bench:
             side_effect = self._run(trial)
         except Exception as error:
             trial.error = error
-            with function_modes(enabled=True):
+            with python_overrides(enabled=True):
                 trial.poisoned = not self.adapter.is_healthy()
         self._judge(trial)
         if side_effect and (side_effect.kind == "write out of bounds" or not trial.difference):
@@ -90,7 +90,7 @@ class Bench:
     @contextmanager
     def _scope(self, trial: Trial) -> Iterator[dict[str, Any]]:
         scope = {**_HELPERS, **trial.call.op.scope, **trial.program.data, "run": self.adapter.run}
-        with function_modes(enabled=True), ExitStack() as stack:
+        with python_overrides(enabled=True), ExitStack() as stack:
             for context in trial.program.contexts:
                 stack.enter_context(eval(_compiled(context, "eval"), scope))
             yield scope

@@ -78,3 +78,17 @@ def test_intercept_sees_aten_ops():
     with torch_private.Intercept(lambda op, x: x + 1 if op is aten.neg.default else x):
         result = one.neg()
     assert result.tolist() == [2]
+
+
+def test_python_overrides_switch_dispatch_modes_too():
+    seen = []
+    with torch_private.Intercept(
+        lambda op, *args, **kwargs: seen.append(op) or op(*args, **kwargs)
+    ):
+        with torch_private.python_overrides(enabled=False):
+            x = torch.ones(2)
+            with torch_private.python_overrides(enabled=True):
+                x.neg()
+            x.abs()
+        x.sin()
+    assert seen == [aten.neg.default, aten.sin.default]
