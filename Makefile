@@ -3,13 +3,30 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test lint
+.PHONY: run test lint selfcheck seeds bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
 
 test: lint
-	$(BIN)/pytest -n 2 tests
+	.ci/install-browser
+	$(BIN)/pytest -n 2 --dist=worksteal tests
+
+# Every fault, each on its own suite. About ten minutes.
+selfcheck: $(READY)
+	$(BIN)/conformance selfcheck
+
+# No clean emulator and no legal variant may fail, whatever the seed. Takes `make -j2`.
+SEEDS := 0 1 2 3 4 5 6 7 8 9
+SWEEP := $(foreach seed,$(SEEDS),$(foreach device,npu cuda ipu legal,seed-$(device)-$(seed)))
+LEGAL = $(shell $(BIN)/conformance selfcheck --list | grep -o '^legal-[^ ]*')
+seeds: $(SWEEP)
+seed-%: $(READY)
+	$(BIN)/pytest -q --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
+		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
+
+bench: $(READY)
+	for benchmark in benchmarks/*.py; do $(BIN)/python $$benchmark || exit; done
 
 # mypy and import-linter cannot follow `package-dir`, so they read a copy laid out as installed.
 lint: $(READY)

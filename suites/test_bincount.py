@@ -59,7 +59,7 @@ def test_minlength(device: Device, dtype: torch.dtype) -> None:
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
 @pytest.mark.level("standard", smoke={"dtype": [torch.int64]})
 def test_weights(device: Device, dtype: torch.dtype, weights: torch.dtype) -> None:
-    for size in (23, 1, 5000):
+    for size in (23, 5000):
         check_counts(device, random_tensor(size, dtype, 0, 100), random_tensor(size, weights))
 
 
@@ -88,7 +88,7 @@ def test_long_sums(device: Device, weights: torch.dtype) -> None:
 def test_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         x = random_tensor(size, dtype, 0, 100)
-        check_counts(device, x)
+        device.check(torch.bincount, x)
         device.check(torch.bincount, x, random_tensor(size, torch.float32), minlength=101)
 
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.op("to", "_to_copy", "copy_", "copy", "cast")
 cast = torch.Tensor.to
 COMMON = [torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float32]
 
-# Each width of element, narrowing and widening, and a plain copy of each dtype.
+# Each width of element, narrowing and widening, and a plain copy of each width.
 TYPICAL_PAIRS = [
     (torch.float32, torch.float16),
     (torch.float32, torch.bfloat16),
@@ -38,7 +38,7 @@ TYPICAL_PAIRS = [
     (torch.uint8, torch.int64),
     (torch.float32, torch.bool),
     (torch.bool, torch.float32),
-    *((dtype, dtype) for dtype in STANDARD_DTYPES),
+    *((dtype, dtype) for dtype in (*COMMON, torch.complex128)),
 ]
 typical_pairs = pytest.mark.parametrize(("source", "target"), TYPICAL_PAIRS)
 float32_for_smoke = pytest.mark.level("standard", smoke={"source": [torch.float32]})

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from conformance.dtypes import raw_bytes
+from conformance.dtypes import STANDARD_DTYPES, name_of, raw_bytes
 from conformance.engine.call import Call
 from conformance.engine.variations import Choice, Variation, combined, is_coherent
 from conformance.results import Level
 
 _TOO_LARGE_TO_VARY = 2**22
+_STANDARD = set(map(name_of, STANDARD_DTYPES))  # The rest share their copying code, by width.
 _KEY_ROUTES = (Choice("route", "to_device"), Choice("route", "to_host"))
 
 
@@ -91,7 +92,8 @@ class Planner:
                 self._kinds.add(kind)
                 if effort.first_pairs >= len(menu.other_pairs):
                     return menu.singles + menu.key_pairs + menu.other_pairs
-                key_pairs = menu.key_pairs if effort.key_pairs and not is_trivial else []
+                is_main = not is_trivial and call.dtypes <= _STANDARD
+                key_pairs = menu.key_pairs if effort.key_pairs and is_main else []
                 return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]
         return [
             *itertools.islice(singles, effort.later_singles),

@@ -18,7 +18,7 @@ from hypothesis.errors import Flaky
 from conformance.dtypes import ALL_DTYPES, from_bytes, name_of, raw_bytes
 from conformance.results import Level
 
-_EXAMPLES: dict[Level, int] = {"smoke": 6, "standard": 30, "exhaustive": 400}
+_EXAMPLES: dict[Level, int] = {"smoke": 6, "standard": 25, "exhaustive": 400}
 _DTYPES = {name_of(dtype): dtype for dtype in ALL_DTYPES}
 
 

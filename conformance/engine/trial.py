@@ -52,7 +52,7 @@ def one_line(error: BaseException) -> str:
 
 @lru_cache(maxsize=2**14)
 def _compiled(source: str, mode: str) -> CodeType:
-    return cast(CodeType, compile(source, "<trial>", mode))
+    return compile(source, "<trial>", mode)
 
 
 def _execute(lines: Iterable[str], scope: dict[str, Any]) -> None:

@@ -34,11 +34,11 @@ def histc(input: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) 
     distinct, repeats = np.unique(values, return_counts=True)
     inside = np.array([(start <= distinct) & (distinct <= end) for start, end in ranges])
     counted = inside.any(axis=0)
-    distinct, repeats, certain = distinct[counted], repeats[counted], inside.all(axis=0)[counted]
+    distinct, repeats, certain = distinct[counted], repeats[counted], inside[:, counted].all(axis=0)
     reaches = [_reach(distinct, bins, start, end, working) for start, end in set(ranges)]
     first, last = np.min(reaches, axis=(0, 1)), np.max(reaches, axis=(0, 1))
 
-    def up_to_each_bin(bin_of: Array, which: Array | bool = True) -> Array:
+    def up_to_each_bin(bin_of: Array, which: Array | np.bool_ | bool = True) -> Array:
         return np.bincount(bin_of, repeats * which, bins + 1)[:bins].cumsum().astype(np.int64)
 
     totals = Bounds(up_to_each_bin(last, certain), up_to_each_bin(first))

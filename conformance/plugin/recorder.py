@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,9 @@ class Recorder:
                 previous.hide(self._folder)
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._config.add_cleanup(lambda: signal.signal(signal.SIGTERM, before) and None)
+            restoring = ExitStack()
+            restoring.callback(signal.signal, signal.SIGTERM, before)
+            self._config.add_cleanup(restoring.close)
 
     def receive(self, message: Message) -> None:
         with usage_errors():

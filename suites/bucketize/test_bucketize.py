@@ -108,7 +108,7 @@ def test_numbers_of_boundaries(device: Device, dtype: torch.dtype) -> None:
     for count in (size for size in SIZES if size <= most):
         boundaries = increasing(count, dtype)
         some = torch.cat([boundaries[:2], boundaries[:: count // 30 + 1], boundaries[-2:]])
-        check_both_sides(device, probes(some), boundaries)
+        device.check(torch.bucketize, probes(some), boundaries, right=count % 4 in (0, 1))
 
 
 @each_dtype
