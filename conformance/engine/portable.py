@@ -45,6 +45,8 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
     assert_equal("dtype", "the dtype", actual.dtype, expected.dtype)
     assert_equal("shape", "the shape", tuple(actual.shape), tuple(expected.shape))
     found = actual.detach().cpu()
+    assert_equal("dtype", "the dtype of its copy on the CPU", found.dtype, expected.dtype)
+    assert_equal("shape", "the shape of its copy on the CPU", found.shape, expected.shape)
     if not same_values(found, expected):
         pairs = enumerate(zip(found.flatten().tolist(), expected.flatten().tolist(), strict=True))
         at, (new, due) = next((at, pair) for at, pair in pairs if repr(pair[0]) != repr(pair[1]))

@@ -80,7 +80,8 @@ def test_one_element_is_a_number(device: Device, shape: tuple[int, ...]) -> None
         for number in (torch.Tensor.item, float, int, bool):
             assert number(moved) == number(x)
         assert moved.tolist() == x.view(shape).tolist()
-        assert repr(x.view(shape)).partition(",")[0].rstrip(")") in repr(moved)
+        printed = repr(x.view(shape)).removeprefix("tensor(").partition(",")[0].rstrip(")")
+        assert printed in repr(moved).partition("device=")[0]  # A subclass has its own name.
 
 
 REBINDINGS: dict[str, Callable[..., object]] = {
