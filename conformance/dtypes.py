@@ -51,7 +51,7 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
     """The elements' bytes, in row-major order."""
     if tensor.numel() == 0:
         return np.empty(0, np.uint8)
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
@@ -67,7 +67,9 @@ def numbers(tensor: torch.Tensor) -> Array:
     if not is_inexact(tensor.dtype):
         return values
     with np.errstate(invalid="ignore"):
-        return np.multiply(values.astype(np.float64), 1.0)  # Quiets signalling NaNs.
+        wide = values.astype(np.float64)
+        wide *= 1.0  # Quiets signalling NaNs.
+    return wide
 
 
 def from_numbers(values: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -19,6 +19,8 @@ from conformance.api import (
 
 pytestmark = pytest.mark.op("bincount")
 each_dtype = pytest.mark.parametrize("dtype", INDEX_DTYPES)
+int64_for_smoke = pytest.mark.level("standard", smoke={"dtype": [torch.int64]})
+two_for_smoke = pytest.mark.level("standard", smoke={"weights": [torch.uint8, torch.float32]})
 WEIGHT_DTYPES = (torch.bool, *REAL_DTYPES)
 MAX_BINS = 2**16
 
@@ -42,12 +44,14 @@ def test_empty_input(device: Device, dtype: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
+@two_for_smoke
 def test_empty_weights(device: Device, weights: torch.dtype) -> None:
     for dtype in (torch.int8, torch.int16, torch.int64):
         check_counts(device, torch.empty(0, dtype=dtype), torch.empty(0, dtype=weights))
 
 
 @each_dtype
+@int64_for_smoke
 def test_minlength(device: Device, dtype: torch.dtype) -> None:
     x = torch.tensor([4, 0, 4, 2, 1, 4], dtype=dtype)
     for minlength in (9, 0, 1, 4, 5, 6, 127, 128, 129, 256, 257, 2**15 + 1, MAX_BINS + 1):
@@ -57,13 +61,14 @@ def test_minlength(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
-@pytest.mark.level("standard", smoke={"dtype": [torch.int64]})
+@int64_for_smoke
 def test_weights(device: Device, dtype: torch.dtype, weights: torch.dtype) -> None:
     for size in (23, 5000):
         check_counts(device, random_tensor(size, dtype, 0, 100), random_tensor(size, weights))
 
 
 @pytest.mark.parametrize("weights", REAL_DTYPES)
+@two_for_smoke
 def test_extreme_weights(device: Device, weights: torch.dtype) -> None:
     """Alone in its bin a weight comes through exactly, and a NaN spoils no other bin."""
     values = edge_values(weights)
@@ -76,6 +81,7 @@ def test_extreme_weights(device: Device, weights: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
+@two_for_smoke
 def test_long_sums(device: Device, weights: torch.dtype) -> None:
     """Small whole weights add up exactly in any order, unless the accumulator is too narrow."""
     x = random_tensor(2**16 + 3, torch.int32, 0, 1)
@@ -84,7 +90,7 @@ def test_long_sums(device: Device, weights: torch.dtype) -> None:
 
 
 @each_dtype
-@pytest.mark.level("standard", smoke={"dtype": [torch.int64]})
+@int64_for_smoke
 def test_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         x = random_tensor(size, dtype, 0, 100)
@@ -93,7 +99,7 @@ def test_lengths(device: Device, dtype: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
-@pytest.mark.level("standard", smoke={"dtype": [torch.int32]})
+@pytest.mark.level("standard")
 def test_numbers_of_bins(device: Device, dtype: torch.dtype) -> None:
     for bins in (size for size in SIZES if 0 < size <= torch.iinfo(dtype).max + 1):
         x = random_tensor(300, dtype, 0, bins - 1)
@@ -103,6 +109,7 @@ def test_numbers_of_bins(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@int64_for_smoke
 def test_everything_in_one_bin(device: Device, dtype: torch.dtype) -> None:
     """The most contention, and counts that no narrow counter holds."""
     for size, value in ((5, 0), (257, 1), (2**16 + 1, 0), (2**17 + 1, 77)):
@@ -118,12 +125,14 @@ def test_many_elements_in_many_bins(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@int64_for_smoke
 @given(x=tensors(torch.int64, ndim=1, min_value=0, max_value=127), minlength=st.integers(0, 140))
 def test_any_input(device: Device, dtype: torch.dtype, x: torch.Tensor, minlength: int) -> None:
     device.check(torch.bincount, x.to(dtype), minlength=minlength)
 
 
 @pytest.mark.parametrize("weights", FLOAT_DTYPES)
+@two_for_smoke
 @given(values=tensors(torch.float32, ndim=1, min_value=-1e4, max_value=1e4), bins=st.integers(1, 9))
 def test_any_weights(device: Device, weights: torch.dtype, values: torch.Tensor, bins: int) -> None:
     values = torch.where(values.abs() < 1e-30, 0, values)  # Atomic adders flush subnormals.

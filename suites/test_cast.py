@@ -27,6 +27,8 @@ pytestmark = pytest.mark.op("to", "_to_copy", "copy_", "copy", "cast")
 cast = torch.Tensor.to
 COMMON = [torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float32]
 
+SMOKE_TARGETS = [torch.bool, torch.int64, torch.float16, torch.float32]
+
 # Each width of element, narrowing and widening, and a plain copy of each width.
 TYPICAL_PAIRS = [
     (torch.float32, torch.float16),
@@ -60,7 +62,9 @@ def as_matrix(values: torch.Tensor) -> torch.Tensor:
 
 @pytest.mark.parametrize("target", ALL_DTYPES)
 @pytest.mark.parametrize("source", ALL_DTYPES)
-@pytest.mark.level("standard", smoke={"source": [*COMMON, torch.complex64], "target": COMMON})
+@pytest.mark.level(
+    "standard", smoke={"source": [*COMMON, torch.complex64], "target": SMOKE_TARGETS}
+)
 def test_values(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     device.check(cast, as_matrix(edge_values(source)), target)
     device.check(cast, ordinary((5, 7), source, target), target)
@@ -112,14 +116,14 @@ def test_every_magnitude(device: Device, source: torch.dtype, target: torch.dtyp
 
 
 @typical_pairs
-@float32_for_smoke
+@pytest.mark.level("standard", smoke={"source": [torch.float32], "target": [torch.float32]})
 def test_shapes(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     for shape in SHAPES:
         device.check(cast, ordinary(shape, source, target), target)
 
 
 @typical_pairs
-@float32_for_smoke
+@pytest.mark.level("standard", smoke={"source": [torch.float32], "target": [torch.float16]})
 def test_lengths(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     for size in (*SIZES, 2**20 + 1):
         device.check(cast, ordinary(size, source, target), target)

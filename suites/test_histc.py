@@ -24,10 +24,14 @@ from conformance.api import (
 pytestmark = pytest.mark.op("histc")
 each_dtype = pytest.mark.parametrize("dtype", REAL_DTYPES)
 each_float = pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+some_for_smoke = pytest.mark.level(
+    "standard", smoke={"dtype": [torch.int8, torch.int64, torch.float16, torch.float32]}
+)
 float32_for_smoke = pytest.mark.level("standard", smoke={"dtype": [torch.float32]})
 
 
 @each_dtype
+@some_for_smoke
 def test_given_range(device: Device, dtype: torch.dtype) -> None:
     """Both ends count, and what lies outside does not."""
     x = torch.tensor([[2, 10, 0, 5], [7, 10, 11, 3], [1, 9, 2, 100]], dtype=dtype)
@@ -39,6 +43,7 @@ def test_given_range(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_automatic_range(device: Device, dtype: torch.dtype) -> None:
     """Any equal bounds ask for the range of the data."""
     for low, high in ((-100, 100), (20, 90), (-90, 0)):
@@ -49,6 +54,7 @@ def test_automatic_range(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_constant_input(device: Device, dtype: torch.dtype) -> None:
     for value in (7, 0, 100):
         for bins in (5, 4, 1):
@@ -65,6 +71,7 @@ def test_shapes(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_exact_edges(device: Device, dtype: torch.dtype) -> None:
     """No formula rounds here, so an edge belongs to the bin on its right."""
     for bins, low, high in ((4, 0, 8), (8, -32, 32), (64, 0, 64)):
@@ -93,6 +100,7 @@ def test_ignores_nan_and_infinity(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_extreme_values_outside_the_range(device: Device, dtype: torch.dtype) -> None:
     x = edge_values(dtype)
     device.check(torch.histc, x, bins=4, min=1, max=65)
@@ -149,6 +157,7 @@ def test_numbers_of_bins(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_large_counts(device: Device, dtype: torch.dtype) -> None:
     """A count is rounded once. Adding ones in the result's dtype stalls."""
     for size in (100, 300, 3000, 40_000):
@@ -182,6 +191,7 @@ def test_expert_counts(device: Device, dtype: torch.dtype, experts: int) -> None
 
 
 @each_dtype
+@some_for_smoke
 def test_one_bin_for_each_integer(device: Device, dtype: torch.dtype) -> None:
     device.check(torch.histc, torch.arange(128).to(dtype), bins=128, min=0, max=127)
 
@@ -213,6 +223,7 @@ def test_agrees_with_bincount(device: Device, x: torch.Tensor) -> None:
 
 
 @each_dtype
+@some_for_smoke
 def test_rejects_a_reversed_range(device: Device, dtype: torch.dtype) -> None:
     """Narrowing the bounds to an integer dtype would put some of these in order."""
     for low, high in ((5, 1), (1, -1), (200, 100), (258, 3), (2**15 + 1, 1), (-1, -200)):

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from conformance.declarations import Declarations, DeviationName
 from conformance.engine.call import Call
 from conformance.engine.layouts import broadcastable
 from conformance.engine.variations import Choice, Variation
 from conformance.oracles import deviations
-from conformance.oracles.expected import Expected, InvalidCall
+from conformance.oracles.expected import Expected, InvalidCall, Oracle
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,14 @@ def by_declaration(call: Call, variation: Variation, declared: Declarations) -> 
 
 @lru_cache(maxsize=8)
 def _by_declaration(call: Call, is_copy: bool, declared: Declarations) -> Declared | None:
-    oracle, expected = call.op.oracle, by_pytorch(call)
+    expected = unchanged = by_pytorch(call)
+
+    def pytorch(**arguments: Any) -> Expected:
+        """Most deviations leave most calls alone, and those need not be worked out again."""
+        same = all(call.arguments.get(name, ...) is value for name, value in arguments.items())
+        return unchanged if same else call.op.oracle(**arguments)
+
+    oracle: Oracle = pytorch
     names: list[str] = []
     for name in _deviations_of(call, declared):
         if is_copy and deviations.MEANINGS[name].spares_copies:

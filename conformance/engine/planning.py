@@ -38,6 +38,10 @@ class _Menu:
     key_pairs: list[Variation]
     other_pairs: list[Variation]
 
+    @property
+    def spellings(self) -> list[Variation]:
+        return [each for each in self.singles if {c.subject for c in each} <= {"form", "route"}]
+
 
 @cache
 def _menu(choices: tuple[Choice, ...]) -> _Menu:
@@ -62,7 +66,8 @@ class Planner:
     """For one case. The seed plays no part, so a known failure keeps its variations.
 
     The first call of each kind meets every single change, the key pairs and a few more. Later
-    ones take turns through all of them.
+    ones take turns through all of them. Where layouts matter least, for an empty tensor or
+    a rare dtype, the first call meets every form and route, and a few other single changes.
     """
 
     def __init__(self, case_id: str, level: Level, *, by_input: bool) -> None:
@@ -92,8 +97,9 @@ class Planner:
                 self._kinds.add(kind)
                 if effort.first_pairs >= len(menu.other_pairs):
                     return menu.singles + menu.key_pairs + menu.other_pairs
-                is_main = not is_trivial and call.dtypes <= _STANDARD
-                key_pairs = menu.key_pairs if effort.key_pairs and is_main else []
+                if min(sizes) == 0 or not call.dtypes <= _STANDARD:
+                    return [*menu.spellings, *itertools.islice(singles, effort.first_pairs)]
+                key_pairs = menu.key_pairs if effort.key_pairs and not is_trivial else []
                 return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]
         return [
             *itertools.islice(singles, effort.later_singles),

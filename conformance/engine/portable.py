@@ -1,5 +1,6 @@
 """Helpers whose source is pasted into repro scripts, so they need nothing but torch."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +22,8 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     dense = [t.resolve_conj().resolve_neg().contiguous() for t in (first, second)]
-    a, b = (t.as_strided((t.numel(),), (1,)).view(torch.uint8).numpy().tobytes() for t in dense)
-    return a == b or repr(first.tolist()) == repr(second.tolist())
+    bits = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense if t.is_cpu and t.data_ptr()]
+    return (len(bits) == 2 and bits[0] == bits[1]) or repr(first.tolist()) == repr(second.tolist())
 
 
 def home_of(tensor: torch.Tensor) -> str:
@@ -58,7 +59,7 @@ def assert_untouched(
     name: str, buffer: torch.Tensor, before: torch.Tensor, view: Any = None, written: bool = False
 ) -> None:
     """The buffer that holds `name` at `view` is as it was, but for the view if that is written."""
-    after = buffer.to("cpu", copy=True)
+    after = buffer.to("cpu", copy=written)
     if after.dtype != before.dtype:  # Some devices narrow what they are given.
         before = before.to(after.dtype)
     if written:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -9,7 +10,7 @@ from conformance.declarations import Declarations, DeviationName
 from conformance.devices.emulation.dtypes import NAMES
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Chip:
     name: str  # As `--device` takes it.
     type: str  # Its torch device type.
@@ -21,6 +22,7 @@ class Chip:
     def deviates(self, name: DeviationName) -> bool:
         return any(deviation.name == name for deviation in self.declarations.deviations)
 
+    @cache  # noqa: B019  (A chip lives as long as its process.)
     def require(self, op: str, *dtypes: torch.dtype) -> None:
         """Refuse what the declarations say that the chip refuses."""
         if strange := [dtype for dtype in dtypes if dtype not in NAMES]:

@@ -1,5 +1,6 @@
 """Copies to, from and between cards, with the cast that each may include."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -60,5 +61,9 @@ def buffer_like(
 
 
 def transfer(source: torch.Tensor, target: torch.Tensor, non_blocking: bool) -> None:
+    is_alike = source.dtype == target.dtype and source.numel() == target.numel()
+    if is_alike and memory.is_plain(source) and memory.is_plain(target):
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)  # Most copies.
+        return
     saturate = chips.installed.saturates_casts
     memory.write(target, casts.convert(memory.read(source), target.dtype, saturate=saturate))

@@ -83,6 +83,11 @@ def elements(tensor: torch.Tensor) -> Array:
     return np.ndarray(tensor.shape, dtype, raw, int(tensor.storage_offset()) * width, strides)
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are just the bytes at its address."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def read(tensor: torch.Tensor) -> Array:
     return apply_lazy_bits(tensor, elements(tensor))
 

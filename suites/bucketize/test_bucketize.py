@@ -21,7 +21,7 @@ from conformance.suites.bucketize.boundaries import extremes, increasing, probes
 
 pytestmark = pytest.mark.op("bucketize")
 each_dtype = pytest.mark.parametrize("dtype", REAL_DTYPES)
-two_for_smoke = pytest.mark.level("standard", smoke={"dtype": [torch.float32, torch.int32]})
+float32_for_smoke = pytest.mark.level("standard", smoke={"dtype": [torch.float32]})
 
 
 def check_both_sides(device: Device, x: torch.Tensor | float, boundaries: torch.Tensor) -> None:
@@ -32,7 +32,7 @@ def check_both_sides(device: Device, x: torch.Tensor | float, boundaries: torch.
 @each_dtype
 @pytest.mark.parametrize("right", [False, True])
 @pytest.mark.parametrize("out_int32", [False, True])
-@two_for_smoke
+@float32_for_smoke
 def test_ties(device: Device, dtype: torch.dtype, right: bool, out_int32: bool) -> None:
     boundaries = torch.tensor([1, 3, 5, 7, 9], dtype=dtype)
     x = torch.tensor([[3, 6, 9, 1], [10, 0, 5, 2], [8, 7, 4, 120]], dtype=dtype)
@@ -55,7 +55,7 @@ def test_nan_goes_last(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 def test_duplicate_boundaries(device: Device, dtype: torch.dtype) -> None:
     x = torch.arange(11).to(dtype)
     for boundaries in ([1, 2, 2, 3, 3, 4, 9, 9], [5] * 7, [0] * 40 + [5] * 41 + [10] * 42):
@@ -70,7 +70,7 @@ def test_unsorted_boundaries(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 def test_number_for_a_tensor(device: Device, dtype: torch.dtype) -> None:
     boundaries = torch.tensor([1, 3, 5, 7, 100], dtype=dtype)
     for number in (3, 0, 101, 3.0, 2.5, 3.5, 0.5, -0.5, 1e6, math.inf, math.nan):
@@ -80,21 +80,21 @@ def test_number_for_a_tensor(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @pytest.mark.parametrize("boundaries", REAL_DTYPES)
-@pytest.mark.level("standard", smoke={"boundaries": [torch.int64, torch.float32]})
+@pytest.mark.level("standard", smoke={"boundaries": [torch.float32]})
 def test_mixed_dtypes(device: Device, dtype: torch.dtype, boundaries: torch.dtype) -> None:
     """Neither side may be cast to the other's dtype."""
     check_both_sides(device, edge_values(dtype), extremes(boundaries))
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 def test_shapes(device: Device, dtype: torch.dtype) -> None:
     for shape in SHAPES:
         device.check(torch.bucketize, random_tensor(shape, dtype), increasing(9, dtype))
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 def test_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         x, boundaries = random_tensor(size, dtype), increasing(12, dtype)
@@ -102,7 +102,7 @@ def test_lengths(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 def test_numbers_of_boundaries(device: Device, dtype: torch.dtype) -> None:
     most = 256**dtype.itemsize // 8 if dtype.itemsize == 2 else 256**dtype.itemsize
     for count in (size for size in SIZES if size <= most):
@@ -112,7 +112,7 @@ def test_numbers_of_boundaries(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_dtype
-@two_for_smoke
+@float32_for_smoke
 @given(x=tensors(torch.int8), edges=tensors(torch.int8, ndim=1), right=st.booleans())
 def test_any_input(
     device: Device, dtype: torch.dtype, x: torch.Tensor, edges: torch.Tensor, right: bool

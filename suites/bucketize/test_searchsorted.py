@@ -104,7 +104,7 @@ def test_sequence_of_another_dtype(
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
-@float32_for_smoke
+@pytest.mark.level("standard")
 def test_sequence_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         sequence = increasing(size, dtype)

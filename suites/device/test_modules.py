@@ -85,7 +85,7 @@ def test_gradient_returns_to_its_leaf(device: Device, card: str) -> None:
         for dtype in (torch.float32, torch.float16):
             leaf = sample(2, 3).to(start).requires_grad_()
             for _ in range(2):  # The second pass accumulates.
-                leaf.to(end, dtype).t().backward(sample(3, 2, dtype=dtype).to(end))
+                (leaf.to(end, dtype).t() * sample(3, 2, dtype=dtype).to(end)).sum().backward()
             assert leaf.grad is not None
             assert_same(leaf.grad, 2 * sample(3, 2).t(), on=start)
 

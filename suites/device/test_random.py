@@ -24,6 +24,7 @@ DRAWS: dict[str, Callable[..., torch.Tensor]] = {
     "multinomial": lambda x, **g: torch.multinomial(x, 64, replacement=True, **g),
 }
 each_draw = pytest.mark.parametrize("op", DRAWS)
+two_for_smoke = pytest.mark.level("standard", smoke={"op": ["rand", "normal"]})
 
 
 def draw(op: str, card: str, **generator: torch.Generator) -> torch.Tensor:
@@ -39,6 +40,7 @@ def test_each_call_draws_afresh(device: Device, op: str) -> None:
 
 
 @each_draw
+@two_for_smoke
 def test_a_draw_is_made_once(device: Device, op: str) -> None:
     """A device that defers its work must not draw again at each reading."""
     device.require("eager")
@@ -48,6 +50,7 @@ def test_a_draw_is_made_once(device: Device, op: str) -> None:
 
 @each_draw
 @each_card
+@two_for_smoke
 def test_a_seed_repeats_its_values(device: Device, op: str, card: str) -> None:
     home, runs = card_of(device, card), []
     for seed in (7, 7, 8, 0, 0):
@@ -93,6 +96,7 @@ def test_uniform_draws_fill_their_range(device: Device, dtype: torch.dtype) -> N
 
 
 @each_draw
+@two_for_smoke
 def test_state_restores_the_position(device: Device, op: str) -> None:
     device.require("rng_state")
     device.module.manual_seed(7)
@@ -128,6 +132,7 @@ def test_the_host_has_its_own_state(device: Device) -> None:
 
 
 @each_draw
+@two_for_smoke
 def test_generator(device: Device, op: str) -> None:
     device.require("eager", "generators")
     ours, other = torch.Generator(device.card), torch.Generator(device.card)

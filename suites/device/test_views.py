@@ -49,6 +49,7 @@ def test_reading(device: Device, view: str) -> None:
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.level("standard", smoke={"view": ["column", "run"]})
 def test_writing(device: Device, view: str, write: str) -> None:
     device.require("eager")
     for dtype in WIDTHS:
