@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from conformance.devices.torch_private import python_overrides
 from conformance.dtypes import LIMITED_DTYPES, name_of
 from conformance.engine import expectations, repro
 from conformance.engine.call import Call
 from conformance.engine.explanation import failure_of, in_words
 from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
+from conformance.engine.refusals import declared_excuse
 from conformance.engine.shrinking import shrink
 from conformance.engine.trial import Bench, Trial, one_line
 from conformance.engine.variations import (
@@ -40,6 +42,7 @@ class Checker:
     shrinks: bool = True
     stops_at_failure: bool = False
 
+    @python_overrides(enabled=False)  # Oracles work on the CPU. Each trial switches them back on.
     def check(self, call: Call) -> Trial:
         """Returns the plain trial."""
         __tracebackhide__ = True
@@ -59,6 +62,7 @@ class Checker:
         self._vary(plain, self.planner.plan(call, choices), is_valid=True)
         return plain
 
+    @python_overrides(enabled=False)
     def check_raises(self, call: Call, control: Call) -> None:
         __tracebackhide__ = True
         trial = self.bench.attempt(control, PLAIN)
@@ -185,10 +189,9 @@ class Checker:
         return True
 
     def _excuse(self, call: Call) -> str:
-        for declaration in self.bench.adapter.declarations.unsupported:
-            if declaration.covers(call.op.name, call.dtypes):
-                self.ledger.declared.setdefault(f"unsupported: {declaration.name}", True)
-                return f"declared: {declaration.reason}"
+        declared = self.bench.adapter.declarations
+        if excuse := declared_excuse(declared, call.op.name, call.dtypes, self.ledger):
+            return excuse
         if not call.dtypes.isdisjoint(map(name_of, LIMITED_DTYPES)):
             return "PyTorch's own support for this dtype is partial"
         try:

@@ -247,3 +247,26 @@ def test_a_backends_function_mode_reaches_the_call_and_not_its_inputs():
 
     with BreaksFlip():
         assert run(test, shields_inputs=True).case.kinds == ["value"]
+        # Nor does it reach the reference, even where the test's own code is not shielded.
+        assert run(lambda device: device.check(torch.flip, X, [0])).case.kinds == ["value"]
+
+
+def test_a_plain_test_is_not_blamed_for_a_dtype_that_the_device_lacks(monkeypatch):
+    real = torch.Tensor.to
+
+    def no_doubles(x, *args, **kwargs):
+        if x.dtype == torch.float64:
+            raise TypeError("no float64 here")
+        return real(x, *args, **kwargs)
+
+    def outcome(test):
+        declared = Declarations(unsupported=(Unsupported(dtypes=("float64",), reason="no FPU"),))
+        case = Case(id="device/case", suite="device", op="device", status="skipped")
+        running = CaseRun(case, cpu(declarations=declared), Conditions(level="smoke", seed=0))
+        with pytest.raises(TypeError):
+            running.run(test, test, {})
+        return running.case.status, running.case.excuse
+
+    monkeypatch.setattr(torch.Tensor, "to", no_doubles)
+    assert outcome(lambda: X.double().to("cpu")) == ("unsupported", "declared: no FPU")
+    assert outcome(lambda: X.to(None, None, None, None, None)) == ("fail", "")
