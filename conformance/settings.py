@@ -97,7 +97,7 @@ def _parse(name: str, value: Any) -> Any:
         raise SetupError(f"{option} needs a value")
     kind = next(field.type for field in msgspec.structs.fields(Settings) if field.name == name)
     try:
-        return msgspec.convert(str(value) if isinstance(value, Path) else value, kind, strict=False)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
         due = "a whole number" if kind is int else "a positive number of seconds"
         raise SetupError(f"bad {option}={value}. Give {due}.") from None

@@ -22,6 +22,7 @@ from conformance.engine.explanation import running
 from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
 from conformance.engine.portable import Mismatch
+from conformance.engine.refusals import declared_excuse, dtypes_refused_with
 from conformance.engine.trial import Bench, Trial, one_line
 from conformance.results import FAILING, Case, Failure, Kind, Level
 
@@ -90,6 +91,8 @@ class CaseRun:
                 self._record(error, lambda: self._attempt(call, test, arguments))
             raise
         else:
+            # An invalid call that the test caught itself may have poisoned the device.
+            self.ledger.poisoned = not self._adapter.is_healthy()
             # A test that made no check is judged by its own assertions.
             if not self.ledger.messages:
                 self.ledger.note("pass")
@@ -180,9 +183,7 @@ class CaseRun:
     def _record(self, error: BaseException, retry: Callable[[], None]) -> None:
         """A test raised, from an assertion of its own or from the device."""
         self.ledger.poisoned = not self._adapter.is_healthy()
-        if isinstance(error, NotImplementedError) and not self.ledger.poisoned:
-            self.ledger.note("unsupported", one_line(error))
-            self.ledger.excuses.append("")
+        if not self.ledger.poisoned and self._is_refusal(error):
             return
         if isinstance(error, Mismatch):
             failure = Failure(kind=cast(Kind, error.kind), detail=str(error))
@@ -200,6 +201,19 @@ class CaseRun:
         self.ledger.failing.add(("plain", failure.kind))
         script = self._script(failure, is_flaky=is_flaky)
         self.ledger.explain("flaky" if is_flaky else "fail", failure, script)
+
+    def _is_refusal(self, error: BaseException) -> bool:
+        """Whether the test needs a dtype or an op that the device lacks. If so, records that."""
+        if isinstance(error, AssertionError | pytest.fail.Exception):
+            return False
+        dtypes = dtypes_refused_with(error, self._adapter)
+        if not dtypes and not isinstance(error, NotImplementedError):
+            return False
+        self.ledger.note("unsupported", one_line(error))
+        op, declared = "to" if dtypes else self._case.op, self._adapter.declarations
+        dtypes = dtypes or set(self._case.params.values())
+        self.ledger.excuses.append(declared_excuse(declared, op, dtypes, self.ledger))
+        return True
 
     def _passes(self, retry: Callable[[], None]) -> bool:
         checks = self.ledger.checks

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from conformance.devices.torch_private import python_overrides
 from conformance.dtypes import LIMITED_DTYPES, name_of
 from conformance.engine import expectations, repro
 from conformance.engine.call import Call
@@ -42,7 +41,6 @@ class Checker:
     shrinks: bool = True
     stops_at_failure: bool = False
 
-    @python_overrides(enabled=False)  # Oracles work on the CPU. Each trial switches them back on.
     def check(self, call: Call) -> Trial:
         """Returns the plain trial."""
         __tracebackhide__ = True
@@ -62,7 +60,6 @@ class Checker:
         self._vary(plain, self.planner.plan(call, choices), is_valid=True)
         return plain
 
-    @python_overrides(enabled=False)
     def check_raises(self, call: Call, control: Call) -> None:
         __tracebackhide__ = True
         trial = self.bench.attempt(control, PLAIN)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from conformance.devices import Feature
+from conformance.devices.torch_private import python_overrides
 from conformance.engine.call import Call, Misplaced, bind
 from conformance.engine.checker import Checker
 from conformance.engine.ops import OPS
@@ -69,7 +70,8 @@ class Device:
         control = call.simplest() if function in OPS else self._controls.get(function)
         if control is None:
             raise ValueError("check_raises needs a control: check a valid call of it first")
-        self._checker.check_raises(call, control)
+        with python_overrides(enabled=False):
+            self._checker.check_raises(call, control)
 
     def on_host(self, tensor: torch.Tensor) -> Misplaced:
         """An argument for `check_raises` that is left on the CPU."""
@@ -121,5 +123,6 @@ class Device:
         if "out" in call.arguments or call.places:
             raise ValueError("check places its arguments and supplies `out` itself")
         self._controls[function] = call
-        plain = self._checker.check(call)
+        with python_overrides(enabled=False):  # Oracles work on the CPU. A trial switches back.
+            plain = self._checker.check(call)
         return None if plain.difference else plain.actual
