@@ -45,6 +45,7 @@ def test_empty_input(device: Device, dtype: torch.dtype) -> None:
 
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
 @two_for_smoke
+@pytest.mark.sweep
 def test_empty_weights(device: Device, weights: torch.dtype) -> None:
     for dtype in (torch.int8, torch.int16, torch.int64):
         check_counts(device, torch.empty(0, dtype=dtype), torch.empty(0, dtype=weights))
@@ -62,6 +63,7 @@ def test_minlength(device: Device, dtype: torch.dtype) -> None:
 @each_dtype
 @pytest.mark.parametrize("weights", WEIGHT_DTYPES)
 @int64_for_smoke
+@pytest.mark.sweep
 def test_weights(device: Device, dtype: torch.dtype, weights: torch.dtype) -> None:
     for size in (23, 5000):
         check_counts(device, random_tensor(size, dtype, 0, 100), random_tensor(size, weights))
@@ -91,6 +93,7 @@ def test_long_sums(device: Device, weights: torch.dtype) -> None:
 
 @each_dtype
 @int64_for_smoke
+@pytest.mark.sweep
 def test_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         x = random_tensor(size, dtype, 0, 100)

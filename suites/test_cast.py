@@ -106,6 +106,7 @@ def test_rounding_ties(device: Device, source: torch.dtype, target: torch.dtype)
 @pytest.mark.parametrize("source", [torch.int32, torch.int64, torch.float64])
 @pytest.mark.parametrize("target", [*FLOAT_DTYPES, torch.int32, torch.int64])
 @pytest.mark.level("standard")
+@pytest.mark.sweep
 def test_every_magnitude(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     """Random digits at each power of two, for the dtypes that are too wide to enumerate."""
     bits = 31 if source == torch.int32 else 63
@@ -116,7 +117,10 @@ def test_every_magnitude(device: Device, source: torch.dtype, target: torch.dtyp
 
 
 @typical_pairs
-@pytest.mark.level("standard", smoke={"source": [torch.float32], "target": [torch.float32]})
+@pytest.mark.level(
+    "standard", smoke={"source": [torch.float16], "target": [torch.float16, torch.float32]}
+)
+@pytest.mark.sweep
 def test_shapes(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     for shape in SHAPES:
         device.check(cast, ordinary(shape, source, target), target)
@@ -124,6 +128,7 @@ def test_shapes(device: Device, source: torch.dtype, target: torch.dtype) -> Non
 
 @typical_pairs
 @pytest.mark.level("standard", smoke={"source": [torch.float32], "target": [torch.float16]})
+@pytest.mark.sweep
 def test_lengths(device: Device, source: torch.dtype, target: torch.dtype) -> None:
     for size in (*SIZES, 2**20 + 1):
         device.check(cast, ordinary(size, source, target), target)

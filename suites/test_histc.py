@@ -63,6 +63,7 @@ def test_constant_input(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
+@pytest.mark.sweep
 def test_shapes(device: Device, dtype: torch.dtype) -> None:
     for shape in SHAPES:
         x = random_tensor(shape, dtype)
@@ -144,6 +145,7 @@ def test_range_near_overflow(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
+@pytest.mark.sweep
 def test_lengths(device: Device, dtype: torch.dtype) -> None:
     for size in SIZES:
         device.check(torch.histc, random_tensor(size, dtype), bins=37, min=-80, max=90)
@@ -151,6 +153,7 @@ def test_lengths(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
+@pytest.mark.sweep
 def test_numbers_of_bins(device: Device, dtype: torch.dtype) -> None:
     for bins in filter(None, SIZES):
         device.check(torch.histc, random_tensor(200, dtype), bins=bins, min=-80, max=90)
@@ -181,6 +184,7 @@ def bincount_of_each_row(tokens: torch.Tensor, experts: int) -> torch.Tensor:
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64, torch.float32])
 @pytest.mark.parametrize("experts", [128, 1024])
 @float32_for_smoke
+@pytest.mark.sweep
 def test_expert_counts(device: Device, dtype: torch.dtype, experts: int) -> None:
     """How mixture-of-experts routing counts the tokens that go to each expert."""
     for length in (32, 1024, 16384):

@@ -35,6 +35,7 @@ class Conditions:
 
     level: Level
     seed: int
+    is_light: bool = False  # It repeats another case in another dtype, so it samples variations.
     shrinks: bool = True  # False for a known failure.
     # A backend's global modes see CPU tensors too, and may break them. This keeps the modes
     # out of the test's own code, until `device.require` says that it uses the device directly.
@@ -57,7 +58,9 @@ class CaseRun:
         checker = Checker(
             case.id,
             Bench(adapter, self._journal_trial if conditions.journal else None),
-            Planner(case.id, conditions.level, by_input=case.generated),
+            Planner(
+                case.id, conditions.level, by_input=case.generated, is_light=conditions.is_light
+            ),
             self.ledger,
             conditions.shrinks,
             conditions.stops_at_failure,

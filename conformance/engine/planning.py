@@ -66,13 +66,16 @@ class Planner:
     """For one case. The seed plays no part, so a known failure keeps its variations.
 
     The first call of each kind meets every single change, the key pairs and a few more. Later
-    ones take turns through all of them. Where layouts matter least, for an empty tensor or
-    a rare dtype, the first call meets every form and route, and a few other single changes.
+    ones take turns through all of them. Where layouts matter least, in a light case, for an
+    empty tensor or a rare dtype, it meets every form and route, and a few other single changes.
     """
 
-    def __init__(self, case_id: str, level: Level, *, by_input: bool) -> None:
+    def __init__(
+        self, case_id: str, level: Level, *, by_input: bool, is_light: bool = False
+    ) -> None:
         self._case_id = case_id
-        self._effort = _EFFORT[level]
+        self._is_light = is_light and level != "exhaustive"
+        self._effort = _EFFORT["smoke" if self._is_light else level]
         self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
         self._kinds: set[Hashable] = set()
         self._decks: dict[tuple[Choice, ...], tuple[Iterator[Variation], Iterator[Variation]]] = {}
@@ -97,7 +100,7 @@ class Planner:
                 self._kinds.add(kind)
                 if effort.first_pairs >= len(menu.other_pairs):
                     return menu.singles + menu.key_pairs + menu.other_pairs
-                if min(sizes) == 0 or not call.dtypes <= _STANDARD:
+                if self._is_light or min(sizes) == 0 or not call.dtypes <= _STANDARD:
                     return [*menu.spellings, *itertools.islice(singles, effort.first_pairs)]
                 key_pairs = menu.key_pairs if effort.key_pairs and not is_trivial else []
                 return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]

@@ -127,4 +127,4 @@ def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Ten
     import zlib
 
     data = bytearray(zlib.decompress(base64.b64decode(packed)))
-    return torch.frombuffer(data, dtype=torch.uint8).view(dtype).reshape(shape).clone()
+    return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype).reshape(shape)

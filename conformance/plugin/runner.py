@@ -136,6 +136,7 @@ class Runner:
         return Conditions(
             level=settings.level,
             seed=settings.seed,
+            is_light=case.level != "smoke" and item.get_closest_marker("sweep") is not None,
             shrinks=entry is None or bool(settings.case),
             shields_inputs=suite_of(item.path) is not None,
             stops_at_failure=item.config.option.usepdb,

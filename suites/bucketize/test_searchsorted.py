@@ -60,6 +60,7 @@ def test_sides(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
+@pytest.mark.sweep
 def test_rows(device: Device, dtype: torch.dtype) -> None:
     for rows, shape in SHAPE_PAIRS:
         sequence, x = with_ties(rows, dtype).sort().values, with_ties(shape, dtype)
@@ -69,6 +70,7 @@ def test_rows(device: Device, dtype: torch.dtype) -> None:
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.float32])
 @float32_for_smoke
+@pytest.mark.sweep
 def test_sorter(device: Device, dtype: torch.dtype) -> None:
     for rows, shape in SHAPE_PAIRS:
         sequence, x = with_ties(rows, dtype), with_ties(shape, dtype)
@@ -80,6 +82,7 @@ def test_sorter(device: Device, dtype: torch.dtype) -> None:
 
 @each_dtype
 @float32_for_smoke
+@pytest.mark.sweep
 def test_extreme_sequences(device: Device, dtype: torch.dtype) -> None:
     for right in (False, True):
         device.check(torch.searchsorted, extremes(dtype), edge_values(dtype), right=right)
@@ -97,6 +100,7 @@ def test_nan_in_the_sequence(device: Device, dtype: torch.dtype) -> None:
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64, torch.float32])
 @pytest.mark.parametrize("sequence", [torch.int8, torch.int64, torch.float16, torch.float32])
 @float32_for_smoke
+@pytest.mark.sweep
 def test_sequence_of_another_dtype(
     device: Device, dtype: torch.dtype, sequence: torch.dtype
 ) -> None:
