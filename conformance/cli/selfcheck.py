@@ -4,13 +4,14 @@ import argparse
 import multiprocessing
 import os
 import runpy
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 from conformance.devices.faults import FAULTS, NOT_CARRIED, Fault
 from conformance.errors import SetupError, unknown
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
             print(f"{fault.name:{width}}  {fault.suite:9}  {fault.summary}  {fault.url}".rstrip())
         return 0
     print("EMULATED: this tests the suites, and is no evidence about hardware.")
-    multiprocessing.set_forkserver_preload(["torch", __name__])
+    multiprocessing.set_forkserver_preload(["hypothesis.stateful", __name__])
     outcomes = []
     with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
         for outcome in pool.map(lambda fault: _try(fault, options), faults):
@@ -85,14 +86,14 @@ def _totals(outcomes: Sequence[_Outcome], level: str) -> str:
 def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = [sys.executable, "-m", "pytest", f"--device={fault.device}", "--emulate=always"]
-        command += [f"--fault={fault.name}", f"--suite={fault.suite}", "--report-dir=."]
-        command += [f"--level={options.level}", f"--seed={options.seed}"]
-        command += ["-x"] * (not options.every_case)
-        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if ran.returncode not in (0, 1):
-            cause = (ran.stderr.strip() or ran.stdout.strip()).rpartition("\n")[2]
-            raise SetupError(f"the run with {fault.name} did not finish: {cause}")
+        command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
+        command += [f"--suite={fault.suite}", f"--level={options.level}", f"--seed={options.seed}"]
+        command += ["--report-dir=."] + ["-x"] * (not options.every_case)
+        status = _forked(_run_pytest, name, [*command, "-n0"])
+        if status not in (0, 1):  # The fault kills its process, so it takes a worker.
+            status = _forked(_run_pytest, name, command)
+        if status not in (0, 1):
+            raise SetupError(f"`pytest {' '.join(command)}` ended with status {status}")
         results = read_results(folder)
         assert results.gate
         at_fault = {finding.case for finding in results.gate.findings}
@@ -105,23 +106,33 @@ def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
 def _problem_with_repro(case: Case, folder: Path, fault: Fault) -> str:
     if not case.repro:
         return f"{case.id} has none"
-    with_it, without = (_status(folder / case.repro, faults) for faults in (fault.name, ""))
+    script = str(folder / case.repro)
+    with_it, without = (_forked(_run_repro, script, faults) for faults in (fault.name, ""))
     if (with_it, without) == (1, 0):
         return ""
     return f"{case.id} exits {with_it} with the fault and {without} without"
 
 
-def _status(script: Path, faults: str) -> int | None:
-    """In a process forked from one that has imported torch, which is most of a script's time."""
+def _forked(job: Callable[..., None], *arguments: object) -> int | None:
+    """The exit status. The fork has torch already imported, which is most of a short job's time."""
     context = multiprocessing.get_context("forkserver")
-    process = context.Process(target=_run_quietly, args=(str(script), faults))
+    process = context.Process(target=_quietly, args=(job, *arguments))
     process.start()
     process.join()
     return process.exitcode
 
 
-def _run_quietly(script: str, faults: str) -> None:
-    os.environ["CONFORMANCE_FAULTS"] = faults
+def _quietly(job: Callable[..., None], *arguments: object) -> None:
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    job(*arguments)
+
+
+def _run_pytest(folder: str, arguments: list[str]) -> None:
+    os.chdir(folder)
+    sys.exit(pytest.main(arguments))
+
+
+def _run_repro(script: str, faults: str) -> None:
+    os.environ["CONFORMANCE_FAULTS"] = faults
     runpy.run_path(script, run_name="__main__")

@@ -63,7 +63,7 @@ class Recorder:
         if self._assignment.writes_report:
             previous.restore(self._folder)  # For the journal to clear, scripts and all.
             self._journal = Journal(self._folder, device, self._run)
-        self.say(*terminal.header(device, self._run), f"{selected:,} cases")
+        self.say(*terminal.header(device, self._run), f"cases: {selected:,}")
 
     def say(self, *lines: str) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):

@@ -137,7 +137,7 @@ class Runner:
             level=settings.level,
             seed=settings.seed,
             is_light=case.level != "smoke" and item.get_closest_marker("sweep") is not None,
-            shrinks=entry is None or bool(settings.case),
+            shrinks=not is_suspect and (entry is None or bool(settings.case)),
             shields_inputs=suite_of(item.path) is not None,
             stops_at_failure=item.config.option.usepdb,
             counterexample=entry.counterexamples.get(case.id, "") if entry else "",

@@ -98,8 +98,11 @@ class Supervisor:
         """A case that killed one worker, and not the next."""
         if (first := self._suspects.pop(retry.case.id, None)) is None:
             return retry
-        if retry.case.status in FAILING:
-            return Finished(first.case, retry.script)
+        if retry.case.status in FAILING:  # A retry is not shrunk, and shrinking can meet a crash.
+            death = {f"shrinking or repeating a failure ended in a {first.case.status}": 1}
+            return Finished(
+                replace(retry.case, unchecked=retry.case.unchecked | death), retry.script
+            )
         message = f"{first.case.status} at first ({first.case.message}), then {retry.case.status}"
         flaky = replace(retry.case, status="flaky", message=message, failure=first.case.failure)
         return Finished(replace(flaky, kinds=["not repeatable"]), first.script)

@@ -99,7 +99,7 @@ def test_x_and_lf(project):
 
 
 def test_pdb_stops_with_the_inputs_at_hand(project):
-    ran = project.pytest(*STRIDE_BUG, f"--case={LARGEST}", "--pdb", typed="p dtype\nc\n")
+    ran = project.pytest(*STRIDE_BUG, f"--case={LARGEST}", "--pdb", typed="p x.dtype\nc\n")
     assert "(Pdb) torch.uint8" in ran.output
     assert ran.status == 1
 
