@@ -35,7 +35,7 @@ lint: $(READY)
 	rm -rf build/lint && mkdir -p build/lint
 	cp -rp conformance build/lint && cp -rp devices reports suites build/lint/conformance
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p conformance
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 $(READY): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

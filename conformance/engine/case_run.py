@@ -120,8 +120,11 @@ class CaseRun:
     ) -> None:
         __tracebackhide__ = True
         torch.default_generator.manual_seed(self._seed)
-        properties.seed_next_test(self._seed)
-        with self._watching_examples(test) as inner, warnings.catch_warnings():
+        with (
+            properties.seeded(self._seed),
+            self._watching_examples(test) as inner,
+            warnings.catch_warnings(),
+        ):
             if "device" in arguments:  # Odd layouts and lossy casts are on purpose.
                 warnings.filterwarnings("ignore", category=UserWarning)
             try:

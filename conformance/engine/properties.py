@@ -4,7 +4,8 @@ Every private API of Hypothesis that the harness uses is here.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import hypothesis.core
@@ -44,8 +45,15 @@ def configure(level: Level) -> None:
     providers._get_local_constants = lambda: providers._local_constants
 
 
-def seed_next_test(seed: int) -> None:
-    hypothesis.core.global_force_seed = seed  # type: ignore[assignment]
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """As `--hypothesis-seed` does, but for one test."""
+    core: Any = hypothesis.core
+    before, core.global_force_seed = core.global_force_seed, seed
+    try:
+        yield
+    finally:
+        core.global_force_seed = before
 
 
 def is_flaky(error: BaseException) -> bool:
