@@ -1,6 +1,7 @@
 """Finds out what a torch backend has, by trying it."""
 
 import importlib
+import importlib.metadata
 import os
 import warnings
 from collections.abc import Callable
@@ -33,12 +34,15 @@ def first_line(error: BaseException) -> str:
 
 
 def versions(*modules: str) -> dict[str, str]:
-    """The versions of torch and of those of these modules that state one."""
-    found = {
-        name: getattr(importlib.import_module(name), "__version__", None)
-        for name in ("torch", *modules)
-    }
+    """The versions of torch and of those of these modules that have one."""
+    found = {name: _version_of(name) for name in ("torch", *modules)}
     return {name: str(version) for name, version in found.items() if version}
+
+
+def _version_of(module: str) -> object:
+    """What the module states, or else what its package was installed as."""
+    stated = getattr(importlib.import_module(module), "__version__", None)
+    return stated or attempt(lambda: importlib.metadata.version(module))
 
 
 def count_cards(device_type: str) -> int:
