@@ -16,13 +16,14 @@ import torch
 from conformance.devices import Adapter
 from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties, repro
+from conformance.engine.assertions import is_the_tests_own
 from conformance.engine.checker import Checker, Poisoned
 from conformance.engine.device import Device, NoResult
 from conformance.engine.explanation import running
 from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
 from conformance.engine.portable import Mismatch
-from conformance.engine.refusals import declared_excuse, dtypes_refused_with
+from conformance.engine.refusals import declared_excuse, dtypes_refused_with, says_an_op_is_missing
 from conformance.engine.trial import Bench, Trial, one_line
 from conformance.results import FAILING, Case, Failure, Kind, Level
 
@@ -55,6 +56,8 @@ class CaseRun:
         self._counterexample = ""
         self.ledger = Ledger()
         self.raised: BaseException | None = None  # By the test, and already in the ledger.
+        # Writes the repro script of a test whose source cannot stand alone.
+        self.script_by_rerun: Callable[[Failure], str] = lambda failure: ""
         checker = Checker(
             case.id,
             Bench(adapter, self._journal_trial if conditions.journal else None),
@@ -91,7 +94,7 @@ class CaseRun:
         except (Exception, pytest.fail.Exception) as error:
             self.raised = error
             if not (self._conditions.stops_at_failure and self.ledger.failure):
-                self._record(error, lambda: self._attempt(call, test, arguments))
+                self._record(error, test, lambda: self._attempt(call, test, arguments))
             raise
         else:
             # An invalid call that the test caught itself may have poisoned the device.
@@ -113,7 +116,8 @@ class CaseRun:
     def errored(self, error: BaseException) -> None:
         """For an error outside the test function, in a fixture."""
         self.ledger.failing.add(("plain", "unexpected error"))
-        self.ledger.explain("fail", Failure(kind="unexpected error", detail=one_line(error)), "")
+        failure = Failure(kind="unexpected error", detail=one_line(error))
+        self.ledger.explain("fail", failure, self.script_by_rerun(failure))
 
     def _attempt(
         self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]
@@ -186,15 +190,15 @@ class CaseRun:
             with suppress(Exception):  # A poisoned device is found by its probe.
                 self._adapter.module.set_device(self._adapter.index)
 
-    def _record(self, error: BaseException, retry: Callable[[], None]) -> None:
+    def _record(self, error: BaseException, test: Test, retry: Callable[[], None]) -> None:
         """A test raised, from an assertion of its own or from the device."""
         self.ledger.poisoned = not self._adapter.is_healthy()
-        if not self.ledger.poisoned and self._is_refusal(error):
+        asserted = isinstance(error, Mismatch) or is_the_tests_own(error, test)
+        if not (asserted or self.ledger.poisoned) and self._is_refusal(error):
             return
         if isinstance(error, Mismatch):
             failure = Failure(kind=cast(Kind, error.kind), detail=str(error))
         else:
-            asserted = isinstance(error, AssertionError | pytest.fail.Exception)
             kind: Kind = "assertion" if asserted else "unexpected error"
             failure = Failure(kind=kind, detail=one_line(error))
         # Hypothesis has already run its last example twice, and says so if they disagreed.
@@ -210,10 +214,8 @@ class CaseRun:
 
     def _is_refusal(self, error: BaseException) -> bool:
         """Whether the test needs a dtype or an op that the device lacks. If so, records that."""
-        if isinstance(error, AssertionError | pytest.fail.Exception):
-            return False
         dtypes = dtypes_refused_with(error, self._adapter)
-        if not dtypes and not isinstance(error, NotImplementedError):
+        if not dtypes and not says_an_op_is_missing(error):
             return False
         self.ledger.note("unsupported", one_line(error))
         op, declared = "to" if dtypes else self._case.op, self._adapter.declarations
@@ -251,10 +253,10 @@ class CaseRun:
             or "self" in arguments
             or inspect.ismethod(test)
         ):
-            return ""  # A vendor's own test leans on its class, its fixtures and its imports.
+            return self.script_by_rerun(failure)
         return repro.of_test(
             self._case.id, failure, test, arguments, self._adapter, self._seed, **how
-        )
+        ) or self.script_by_rerun(failure)
 
     def _journal_trial(self, trial: Trial) -> None:
         assert self._conditions.journal

@@ -1,5 +1,7 @@
 """Tells a device that lacks something from one that gets it wrong."""
 
+import re
+
 import torch
 
 from conformance.declarations import Declarations
@@ -7,6 +9,22 @@ from conformance.devices import Adapter
 from conformance.dtypes import STANDARD_DTYPES, name_of
 from conformance.engine.ledger import Ledger
 from conformance.engine.trial import one_line
+
+_OP = r"['\"`]?(\w+::|aten\.)[\w.]*\w['\"`]?"
+_KERNEL = r"(lowering|kernel|implementation)"
+_THERE = r"(implemented|supported|registered|found)"
+# Nothing but the device may follow, since refusing only some inputs is a failure.
+_NO_SUCH_OP = re.compile(
+    rf"({_OP} (has no {_KERNEL}|(is )?not (currently |yet )?{_THERE})"
+    rf"|(no {_KERNEL} ({_THERE} )?for( op| operator)?|unsupported op(erator)?:?) {_OP})"
+    r"( (on|for|by) (the |this )?(\S+ )?(device|backend))?(\.( |$)|$)",
+    re.IGNORECASE,
+)
+
+
+def says_an_op_is_missing(error: BaseException) -> bool:
+    """As the dispatcher does, or in words: a backend with its own table has its own errors."""
+    return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(one_line(error)))
 
 
 def declared_excuse(declared: Declarations, op: str, dtypes: set[str], ledger: Ledger) -> str:

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pytest
@@ -51,6 +52,18 @@ class VendorTests:
         self._seed_from(item.stash[CASE].id)
         with self._stand_ins():
             return (yield)
+
+    @pytest.hookimpl(tryfirst=True)  # Before a fixture can fail.
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if not _is_vendors(item):
+            return
+        from conformance.plugin.rerun_script import rerun_script
+        from conformance.plugin.selection import CASE
+
+        runner = self._runner
+        runner.current.script_by_rerun = partial(
+            rerun_script, item, item.stash[CASE].id, runner._assignment, runner.adapter
+        )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # The runner may call `runtest` twice.
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

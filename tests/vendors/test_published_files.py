@@ -27,10 +27,13 @@ def test_every_item_passes(harness, name, items):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_fault_fails_each_file(harness, name):
+def test_a_fault_fails_each_file(harness, python, name):
     files, faults = list(FOLDER.glob(FILES[name])), [f"--fault={f}" for f in FAULTS[name]]
     run = harness(f"--device={name}", "--emulate=always", "-n0", *faults, *files)
     failed = [case for case in run.cases.values() if case["status"] != "pass"]
     assert run.status == 1, run.output
     assert {case["suite"] for case in failed} == {file.stem for file in files}
-    assert {(case["status"], case["repro"]) for case in failed} == {("fail", None)}
+    assert {case["status"] for case in failed} == {"fail"}
+    script = run.folder / failed[0]["repro"]
+    assert python(script, "-n0").returncode == 1
+    assert python(script, "-n0", CONFORMANCE_FAULTS="").returncode == 0

@@ -101,7 +101,7 @@ def mixed_run(harness, tmp_path, source, *options):
     return run, {name.partition("/")[2]: case for name, case in run.cases.items()}
 
 
-def test_an_npu_file_beside_the_suites(harness, tmp_path):
+def test_an_npu_file_beside_the_suites(harness, python, tmp_path):
     run, cases = mixed_run(harness, tmp_path, NPU_FILE, "--device=npu")
     assert {
         name.removeprefix("TestIt.test_").removeprefix("TestIt."): case["status"]
@@ -118,9 +118,10 @@ def test_an_npu_file_beside_the_suites(harness, tmp_path):
     assert f"Warnings:\n  test_theirs/TestIt.lenient: {warning}" in run.output
 
     failed = cases["TestIt.draws"]
-    assert failed["repro"] is None
     rerun = harness(*shlex.split(re.search("Rerun a case: pytest (.*)", run.output)[1]))
     assert [case["message"] for case in rerun.cases.values()] == [failed["message"]]
+    same_draws = failed["message"].rpartition(": ")[2]
+    assert same_draws in python(run.folder / failed["repro"]).stdout
 
 
 def test_a_cuda_file_beside_the_suites(harness, python, tmp_path):
