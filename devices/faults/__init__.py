@@ -10,6 +10,7 @@ from conformance.devices.faults import (  # noqa: F401  (Importing registers the
     in_runtime,
     in_search,
     legal,
+    ops,
 )
 from conformance.devices.faults.fault import FAULTS, Fault, choose, switch_on
 
@@ -18,7 +19,6 @@ NOT_CARRIED = {
     "cuda-bincount-value-above-int-max": "its result needs 17 GB of host memory",
     "flaggems-bucketize-tail-overread": "it changes no value, and the emulators map no guard pages",
     "mps-pin-memory-wrong-device": "a Python backend cannot pin memory",
-    "directml-float-times-bool-dtype": "it is in mul_, for which the emulators have no kernel",
     "legal-histc-counts-exactly": "it is always on: the clean emulators count in integers",
 }
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal
 
+import torch
+
+from conformance.devices import torch_private
 from conformance.errors import SetupError, unknown
 
 Step = Callable[..., Any]
-Suite = Literal["bincount", "cast", "histc", "bucketize", "device"]
+Suite = Literal["bincount", "cast", "histc", "bucketize", "device", "all"]
 
 PYTORCH = "https://github.com/pytorch/pytorch"
 TT_METAL = "https://github.com/tenstorrent/tt-metal"
@@ -24,7 +27,11 @@ class Fault:
     devices: tuple[str, ...] = ("npu", "cuda")  # The emulators that can carry it.
     legal: bool = False  # It differs from the CPU and is correct: no suite may blame it.
     blind: bool = False  # It was chosen and written with no sight of the suites.
+    # The functions in which a user meets it, named as OpInfo names them, or would.
+    ops: tuple[str, ...] = ()
     replacements: dict[Step, Step] = field(default_factory=dict, repr=False, compare=False)
+    # By ATen op and dispatch key, for ops that torch would take apart before any step saw them.
+    kernels: dict[tuple[str, str], Step] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def device(self) -> str:
@@ -35,17 +42,21 @@ class Fault:
         """Register a faulty version of `step`. It is given the clean one, then the arguments."""
 
         def register(replacement: Step) -> Step:
-            if FAULTS.setdefault(self.name, self) is not self:
-                raise ValueError(f"two faults are named {self.name!r}")
+            self.enlist()
             self.replacements[step] = replacement
             return replacement
 
         return register
 
+    def enlist(self) -> None:
+        if FAULTS.setdefault(self.name, self) is not self:
+            raise ValueError(f"two faults are named {self.name!r}")
+
 
 FAULTS: dict[str, Fault] = {}
 
 _replaced: list[tuple[object, str, Step]] = []
+_libraries: list[torch.library.Library] = []  # Their kernels last only as long as they do.
 
 
 def choose(names: Sequence[str], device: str) -> list[Fault]:
@@ -65,9 +76,14 @@ def switch_on(faults: Sequence[Fault]) -> None:
     """Switch these faults on, and all others off."""
     while _replaced:
         setattr(*_replaced.pop())
+    _libraries.clear()
     for fault in faults:
         for step, replacement in fault.replacements.items():
             _replace(step, replacement)
+        for (op, key), kernel in fault.kernels.items():
+            if not torch_private.has_kernel(op, key):  # Else the op arrives whole already.
+                _libraries.append(torch.library.Library("aten", "IMPL"))
+                _libraries[-1].impl(op, kernel, key)
 
 
 def _replace(step: Step, replacement: Step) -> None:

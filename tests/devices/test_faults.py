@@ -1,5 +1,5 @@
+import importlib
 import json
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +9,9 @@ import pytest
 from conformance.devices.faults import FAULTS, NOT_CARRIED
 
 SCRIPT = Path(__file__).with_name("fault_triggers.py")
-TRIGGERS = runpy.run_path(str(SCRIPT))["TRIGGERS"]
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(SCRIPT.parent)
+    TRIGGERS = importlib.import_module("triggers").TRIGGERS
 # Its sums have no fixed order with or without the fault.
 UNPREDICTABLE = {("legal-bincount-sums-backwards", "cuda")}
 
@@ -46,3 +48,20 @@ def test_names_say_which_faults_are_legal():
 
 def test_no_fault_is_both_carried_and_not():
     assert FAULTS.keys().isdisjoint(NOT_CARRIED)
+
+
+def test_a_fault_in_other_ops_names_public_functions():
+    # Importing the database changes torch's global settings.
+    code = (
+        "from torch.testing._internal.common_methods_invocations import op_db\n"
+        "import torch\n"
+        "print(*(info.name for info in op_db), *dir(torch))"
+    )
+    known = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    for fault in FAULTS.values():
+        assert bool(fault.ops) == (fault.suite == "all")
+        assert known.issuperset(fault.ops)
+
+
+def test_all_legal_variants_at_once_are_correct():
+    subprocess.run([sys.executable, SCRIPT.with_name("legal_scenarios.py")], check=True)
