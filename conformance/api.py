@@ -10,6 +10,7 @@ from conformance.dtypes import (
     STANDARD_DTYPES,
 )
 from conformance.engine.device import Device
+from conformance.engine.functions import function_named
 from conformance.engine.portable import assert_same, home_of, rejected
 from conformance.inputs import (
     SHAPES,
@@ -21,6 +22,8 @@ from conformance.inputs import (
     rounding_ties,
     tensors,
 )
+from conformance.oracles.expected import InvalidCall
+from conformance.settings import is_asked_for
 
 __all__ = [
     "ALL_DTYPES",
@@ -33,10 +36,13 @@ __all__ = [
     "SIZES",
     "STANDARD_DTYPES",
     "Device",
+    "InvalidCall",
     "assert_same",
     "edge_values",
     "every_value",
+    "function_named",
     "home_of",
+    "is_asked_for",
     "neighbours",
     "random_tensor",
     "rejected",

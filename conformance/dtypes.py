@@ -52,7 +52,7 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
     if tensor.numel() == 0:
         return np.empty(0, np.uint8)
     dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy(force=True)
 
 
 def from_bytes(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -53,6 +53,11 @@ def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=STATUSES.index)
 
 
+def least_native(executions: Iterable[Execution]) -> Execution:
+    ranked: tuple[Execution, ...] = ("fallback", "unknown", "native")
+    return min(executions, key=ranked.index, default="unknown")
+
+
 class Element(msgspec.Struct, array_like=True, gc=False):
     """One element of a result. Values are text, since JSON has no NaN and no 64-bit integers."""
 
@@ -92,6 +97,9 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     params: dict[str, str] = {}  # Cast cases have `source` and `target`, most others `dtype`.
     seconds: float = 0.0
     execution: Execution = "unknown"
+    aten: dict[
+        str, Execution
+    ] = {}  # The ATen ops that its judged calls reached, and where each ran.
     failure: Failure | None = None
     kinds: list[Kind] = []  # Every kind of mismatch that was seen, sorted.
     variations: list[str] = []  # The smallest failing ones, sorted: "plain", "input=strided".
@@ -117,6 +125,14 @@ class DeviceInfo(msgspec.Struct, kw_only=True):
     declarations: Declarations = Declarations()
 
 
+class Inventory(msgspec.Struct, kw_only=True):
+    """The ATen ops of the torch that ran, by name."""
+
+    core: list[str] = []
+    other: list[str] = []
+    left_out: dict[str, str] = {}  # Those that no suite can judge, with the reason.
+
+
 class Run(msgspec.Struct, kw_only=True):
     """How the cases were chosen, and whether all of them ran."""
 
@@ -131,6 +147,7 @@ class Run(msgspec.Struct, kw_only=True):
     selected: int = 0  # How many cases were to run.
     incomplete: str = ""  # Why the run did not finish. Empty if it did.
     rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
+    aten: Inventory | None = None  # For a run that goes beyond the core suites.
 
 
 class Finding(msgspec.Struct, kw_only=True):

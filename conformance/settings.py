@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
 from conformance.errors import SetupError, unknown
@@ -55,12 +56,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
             raise SetupError(f"bad --shard={self.shard}. Write I/N, with I from 1 to N.")
         return int(match[1]), int(match[2])
 
+    @property
+    def op_names(self) -> set[str]:
+        """What `--op` and `--case` may mean. A dot starts an overload, or is part of a name."""
+        names = {name.removeprefix("aten::").removeprefix("aten.") for name in self.op}
+        names |= {name for case in self.case for name in re.findall(r"\bop=([^],]+)", case)}
+        return names | {name.partition(".")[0] for name in names}
+
     def suites_among(self, installed: list[str]) -> list[str]:
         groups = {"core": CORE_SUITES, "all": installed} | {name: [name] for name in installed}
         for name in self.suite:
             if name not in groups:
                 raise unknown("suite", name, groups)
         return sorted({suite for name in self.suite or ["core"] for suite in groups[name]})
+
+
+SETTINGS = pytest.StashKey[Settings]()
+
+
+def is_asked_for(config: pytest.Config, *names: str) -> bool:
+    """Whether a run may include an op of these names. A large suite need collect no other."""
+    settings = config.stash[SETTINGS]
+    return not (settings.op or settings.case) or not settings.op_names.isdisjoint(names)
 
 
 def resolve(options: Mapping[str, Any], start: Path) -> Settings:

@@ -56,6 +56,16 @@ class Adapter:
         """`torch.npu` or its like, or None."""
         return getattr(torch, self.type, None)
 
+    @property
+    def other_index(self) -> int:
+        """The card that cases use when they need a second one."""
+        return (self.index + 1) % self.cards
+
+    def operand_bits(self) -> dict[str, int]:
+        """The precision that a switch such as TF32 lets a float32 "matmul" or "convolution" use."""
+        bits = {"high": 11, "medium": 8}.get(torch.get_float32_matmul_precision())
+        return {"matmul": bits} if bits else {}
+
     def card(self, index: int) -> str:
         """How torch spells one card."""
         return "cpu" if self.type == "cpu" else f"{self.type}:{index}"

@@ -24,6 +24,10 @@ def from_kernel_table(aten_op: str, device_type: str) -> Execution:
     key = torch_private.dispatch_key(device_type)
     aten_op = aten_op.removesuffix(".default")
     kernels = [aten_op, "copy_", "_copy_from"] if aten_op in ("_to_copy", "copy_") else [aten_op]
+    if torch_private.has_kernel(aten_op, "CompositeExplicitAutogradNonFunctional"):
+        # A structured op makes its result, and calls its `out=` form.
+        kernels += torch_private.out_overloads(torch_private.shared_name(aten_op.partition(".")[0]))
+        aten_op = kernels[-1]
     if any(torch_private.has_kernel(kernel, key) for kernel in kernels):
         return "native"
     if any(torch_private.has_kernel(aten_op, composite) for composite in _COMPOSITE_KEYS):

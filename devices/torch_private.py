@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -75,13 +75,76 @@ def run_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_CPU_KEY, *args, **kwargs)
 
 
+def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """`value`, with `function` applied to each `kind` in it, in lists and tuples too."""
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item, kind) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if isinstance(value, kind) else value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 @cache
-def written_arguments(op: Op) -> tuple[int | str, ...]:
-    """The arguments that `op` writes to, by position or, if keyword-only, by name."""
+def name_of(op: Op) -> str:
+    """The name that all forms of an op share: "add" for `add_.Tensor`."""
+    return shared_name(op._schema.name.partition("::")[2])
+
+
+def shared_name(name: str) -> str:
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@cache
+def is_view(op: Op) -> bool:
+    """Or a copy of one, or a change of sizes and strides alone."""
+    return op.is_view or not {torch.Tag.view_copy, torch.Tag.inplace_view}.isdisjoint(op.tags)
+
+
+@cache
+def _parameters(op: Op) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The names of those that go by position, and of those that are written to."""
+    arguments = op._schema.arguments
+    return (
+        tuple(argument.name for argument in arguments if not argument.kwarg_only),
+        frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+    )
+
+
+def written_names(op: Op) -> frozenset[str]:
+    return _parameters(op)[1]
+
+
+def by_name(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameters(op)[0], args, strict=False)) | kwargs
+
+
+def call_by_name(op: Op, arguments: dict[str, Any]) -> Any:
+    """The inverse of `by_name`."""
+    rest = dict(arguments)
+    return op(*[rest.pop(name) for name in _parameters(op)[0] if name in rest], **rest)
+
+
+def aten_overloads() -> Iterator[Op]:
+    for full_name in _C._dispatch_get_all_op_names():
+        if full_name.startswith("aten::"):
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
+@cache
+def out_overloads(name: str) -> tuple[str, ...]:
+    """Those of an ATen op, as in "add.out", that Python's `out=` can reach."""
+    packet = getattr(torch.ops.aten, name, None)
     return tuple(
-        argument.name if argument.kwarg_only else position
-        for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
+        f"{name}.{overload}"
+        for overload in (packet.overloads() if packet else ())
+        if any(argument.is_out for argument in getattr(packet, overload)._schema.arguments)
+        and torch.Tag.generated not in getattr(packet, overload).tags
     )
 
 
@@ -146,6 +209,21 @@ class Intercept(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handler(func, *args, **(kwargs or {}))
+
+
+@contextmanager
+def only_intercepting(handler: Callable[..., Any]) -> Iterator[None]:
+    """`Intercept`, with a backend's own modes out of the way."""
+    suspended = (
+        _python_dispatch._disable_current_modes() if _C._len_torch_dispatch_stack() else None
+    )
+    with (
+        suspended or nullcontext(),
+        _C.DisableTorchFunction(),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        Intercept(handler),
+    ):
+        yield
 
 
 @contextmanager

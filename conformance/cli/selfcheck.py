@@ -88,6 +88,7 @@ def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
         folder = Path(name)
         command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
         command += [f"--suite={fault.suite}", f"--level={options.level}", f"--seed={options.seed}"]
+        command += [f"--op={op}" for op in fault.ops]
         command += ["--report-dir=."] + ["-x"] * (not options.every_case)
         status = _forked(_run_pytest, name, [*command, "-n0"])
         if status not in (0, 1):  # The fault kills its process, so it takes a worker.

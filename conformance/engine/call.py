@@ -1,7 +1,6 @@
 """One call of an op, with its arguments by name and on the CPU."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -9,7 +8,8 @@ from typing import Any, Literal
 import torch
 
 from conformance.dtypes import name_of
-from conformance.engine.ops import OPS, Arguments, Op, op_from_reference
+from conformance.engine.functions import Request, op_of
+from conformance.engine.ops import OPS, Arguments, Op
 
 Place = Literal["host", "other card"]
 
@@ -41,33 +41,28 @@ class Call:
         named = (getattr(value, "dtype", value) for value in self.arguments.values())
         return {name_of(dtype) for dtype in named if isinstance(dtype, torch.dtype)}
 
-    def changing(self, **arguments: Any) -> "Call":
+    def changing(self, /, **arguments: Any) -> "Call":
         return replace(self, arguments={**self.arguments, **arguments})
 
     def simplest(self) -> "Call":
         return Call(self.op, self.op.simplest(self.arguments))
 
 
-def bind(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Arguments,
-    reference: Callable[..., Any] | None,
-    op_name: str,
-) -> Call:
+def bind(request: Request, op_name: str, operand_bits: Mapping[str, int]) -> Call:
     """Name the arguments. `op_name` stands for a function that the engine does not know."""
-    op = None if reference else OPS.get(function)
-    if op:
+    is_plain = not (request.reference or request.canonical or request.upstream)
+    if is_plain and (op := OPS.get(request.function)):
         names = list(op.signature.parameters)
+        given = dict(zip(names[: len(request.args)], request.args, strict=True)) | {
+            **request.kwargs
+        }
+        arguments: Arguments = {name: given[name] for name in (*names, *given) if name in given}
     else:
-        names = _parameter_names(function, len(args))
-        op = op_from_reference(op_name, function, reference or function, names)
-    given = dict(zip(names[: len(args)], args, strict=True)) | dict(kwargs)
-    ordered = {name: given[name] for name in (*names, *given) if name in given}
+        op, arguments = op_of(request, op_name, operand_bits)
     call = Call(
         op,
-        {name: v.tensor if isinstance(v, Misplaced) else v for name, v in ordered.items()},
-        {name: v.place for name, v in ordered.items() if isinstance(v, Misplaced)},
+        {name: _bare(value) for name, value in arguments.items()},
+        {name: v.place for name, v in arguments.items() if isinstance(v, Misplaced)},
     )
     for name, tensor in call.tensors.items():
         if not tensor.is_cpu:
@@ -75,7 +70,6 @@ def bind(
     return call
 
 
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    """Of the first `count` parameters. Built-in functions have none to show."""
-    declared = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
-    return [declared[at] if at < len(declared) else f"arg{at}" for at in range(count)]
+def _bare(value: Any) -> Any:
+    value = value.tensor if isinstance(value, Misplaced) else value
+    return value.detach() if torch.is_tensor(value) and value.requires_grad else value

@@ -1,8 +1,9 @@
 """Puts a call through its variations, and decides who is to blame for each mismatch."""
 
 import re
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,7 +15,7 @@ from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
 from conformance.engine.refusals import declared_excuse
 from conformance.engine.shrinking import shrink
-from conformance.engine.trial import Bench, Trial, one_line
+from conformance.engine.trial import Bench, Trial, is_invalid_variation, one_line
 from conformance.engine.variations import (
     PLAIN,
     Variation,
@@ -22,7 +23,7 @@ from conformance.engine.variations import (
     label,
     simpler_than,
 )
-from conformance.oracles.expected import InvalidCall
+from conformance.oracles.expected import InvalidCall, Unjudgeable
 from conformance.results import Status
 
 _RETRIES = 2
@@ -40,30 +41,59 @@ class Checker:
     ledger: Ledger
     shrinks: bool = True
     stops_at_failure: bool = False
+    _working: set[Hashable] = field(default_factory=set)  # Functions and dtypes that have run.
+    _doubtful: dict[Hashable, list[Trial]] = field(default_factory=dict)  # Taken as refused.
+    _watched: set[Hashable] = field(default_factory=set)
 
-    def check(self, call: Call) -> Trial:
-        """Returns the plain trial."""
+    def check(self, call: Call) -> Trial | None:
+        """Returns the plain trial, unless the call cannot be judged."""
         __tracebackhide__ = True
         try:
-            expected = expectations.by_pytorch(call)
+            outcome = expectations.by_pytorch(call)
         except InvalidCall as error:
-            raise ValueError(f"check needs a valid call, but {error}. Use check_raises.") from None
+            raise self.rejects(str(error)) from None
+        except Unjudgeable as reason:
+            self._not_checked(str(reason), is_plain=True)
+            return None
         plain = self.bench.attempt(call, PLAIN)
-        if plain.kind == "unexpected error" and not plain.poisoned and self._is_refused(call):
+        if self._is_refused(plain):
             return plain
-        if plain.actual is not None:
-            self.ledger.executions.add(plain.execution)
-            for declaration in self.bench.adapter.declarations.unsupported:
-                if declaration.covers(call.op.name, call.dtypes) and not plain.difference:
-                    self.ledger.declared[f"unsupported: {declaration.name}"] = False
-        choices = choices_for(call, expected, self.bench.adapter)
+        if plain.results is not None:
+            self._note_working(plain)
+        choices = choices_for(call, outcome, self.bench.adapter)
         self._vary(plain, self.planner.plan(call, choices), is_valid=True)
         return plain
 
+    def rejects(self, problem: str) -> InvalidCall:
+        """A suite may go on from this, but a case that makes no valid call must not pass."""
+        self.ledger.note("skipped", "PyTorch has no such call for these dtypes")
+        return InvalidCall(f"check needs a valid call, but {problem}. Use check_raises.")
+
+    def _note_working(self, plain: Trial) -> None:
+        __tracebackhide__ = True
+        assert plain.outcome
+        call, op = plain.call, plain.call.op
+        self._working.add(_kernel_of(call))
+        for earlier in self._doubtful.pop(_kernel_of(call), ()):  # So only some inputs are refused.
+            self.ledger.refused[_some_are_refused(call)] -= 1
+            self._record(earlier)
+        if op.aten:
+            self.ledger.reached({op.aten(call.arguments).partition(".")[0]: plain.execution})
+        elif (op.function, plain.outcome.aten) not in self._watched:
+            self._watched.add((op.function, plain.outcome.aten))
+            self.ledger.reached(self.bench.ops_reached(plain))
+        for declaration in self.bench.adapter.declarations.unsupported:
+            if declaration.covers(op.name, call.dtypes) and not plain.difference:
+                self.ledger.declared[f"unsupported: {declaration.name}"] = False
+
     def check_raises(self, call: Call, control: Call) -> None:
         __tracebackhide__ = True
-        trial = self.bench.attempt(control, PLAIN)
-        if trial.kind == "unexpected error" and not trial.poisoned and self._is_refused(control):
+        try:
+            trial = self.bench.attempt(control, PLAIN)
+        except Unjudgeable as reason:
+            self._not_checked(f"the valid call beside an invalid one: {reason}", is_plain=True)
+            return
+        if self._is_refused(trial):
             return
         if trial.error:
             self._record(trial)
@@ -88,9 +118,11 @@ class Checker:
             self._record(plain)
             while variations:
                 variation = variations.pop(0)
-                with suppress(InvalidCall):  # Expanding an argument made it so.
+                with suppress(InvalidCall, Unjudgeable):  # The variation's values made it so.
                     trial = attempt(variation)
                     if trial.difference and not trial.poisoned:
+                        if is_invalid_variation(trial):
+                            continue
                         simpler = map(attempt, simpler_than(variation))
                         alike = (t for t in simpler if t.poisoned or _fail_alike(t, trial))
                         trial = next(alike, trial)
@@ -156,31 +188,39 @@ class Checker:
         def still_fails(call: Call) -> bool:
             nonlocal smallest
             try:
-                expected = expectations.by_pytorch(call)
-                if not trial.variation <= set(choices_for(call, expected, self.bench.adapter)):
+                outcome = expectations.by_pytorch(call)
+                if not trial.variation <= set(choices_for(call, outcome, self.bench.adapter)):
                     return False
                 again = self._again(trial, call)
-            except InvalidCall:
+            except (InvalidCall, Unjudgeable):
                 return False
-            if again and _fail_alike(again, trial):
+            if again and _fail_alike(again, trial) and not is_invalid_variation(again):
                 smallest = again
             return smallest is again
 
         shrink(trial.call, still_fails)
         return smallest
 
-    def _is_refused(self, call: Call) -> bool:
+    def _is_refused(self, plain: Trial) -> bool:
         """Whether even the simplest call with these dtypes is refused. If so, records that."""
+        call, trial = plain.call, plain
+        if plain.kind != "unexpected error" or plain.poisoned:
+            return False
+        if call.op.function and _kernel_of(call) in self._working:
+            return False
         try:
             trial = self.bench.attempt(call.simplest(), PLAIN)
-        except InvalidCall:
-            return False
+        except (InvalidCall, Unjudgeable):  # No simpler call is known, so later ones will tell.
+            if call.op.function is None:
+                return False
         if trial.poisoned:
             self._record(trial)
         if trial.error is None or trial.difference is None:
             return False
+        if call.op.function:
+            self._doubtful.setdefault(_kernel_of(call), []).append(plain)
         reason = f"{call.op.name} is refused for {', '.join(sorted(call.dtypes))}"
-        self.ledger.refused[f"{call.op.name} is refused for some of the case's dtypes"] += 1
+        self.ledger.refused[_some_are_refused(call)] += 1
         self.ledger.note("unsupported", f"{reason} ({one_line(trial.error)})")
         self.ledger.excuses.append(self._excuse(trial.call))
         return True
@@ -191,11 +231,21 @@ class Checker:
             return excuse
         if not call.dtypes.isdisjoint(map(name_of, LIMITED_DTYPES)):
             return "PyTorch's own support for this dtype is partial"
+        if call.op.function:  # Its reference has run.
+            return ""
         try:
-            eval(call.forms["plain"], {"torch": torch, **call.op.scope, **call.tensors})
+            eval(call.forms["plain"], {"torch": torch, **call.tensors})
         except RuntimeError:
             return "the CPU refuses it too"
         return ""
+
+
+def _kernel_of(call: Call) -> Hashable:
+    return call.op.function, frozenset(call.dtypes)
+
+
+def _some_are_refused(call: Call) -> str:
+    return f"{call.op.name} is refused for some of the case's dtypes"
 
 
 def _fail_alike(first: Trial, second: Trial) -> bool:

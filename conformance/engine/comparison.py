@@ -1,12 +1,13 @@
 """Holds a result against its acceptable set, and says where they differ."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from conformance.dtypes import Array, name_of
-from conformance.oracles.expected import Expected
+from conformance.oracles.expected import Expected, Outcome
 from conformance.results import Element, Kind
 
 _WINDOW = 16
@@ -27,6 +28,22 @@ class Result:
     dtype: torch.dtype
     shape: tuple[int, ...]
     values: Array  # As `conformance.dtypes.numbers` gives them.
+
+
+def compare_all(
+    results: Sequence[Result], outcome: Outcome, names: Sequence[str]
+) -> Difference | None:
+    """`results` may lack the canonical ones, if those could not be made."""
+    due = outcome.on_device
+    if len(results) not in (len(due), len(outcome.parts)):
+        return Difference("shape", f"{len(results)} tensors came back, expected {len(due)}")
+    for at, (result, part) in enumerate(zip(results, outcome.parts, strict=False)):
+        if difference := compare(
+            result if at < len(due) else replace(result, dtype=part.dtype), part
+        ):
+            place = f"in {names[at]}, " if names else ""
+            return replace(difference, detail=place + difference.detail)
+    return None
 
 
 def compare(result: Result, expected: Expected) -> Difference | None:

@@ -7,11 +7,16 @@ import pytest
 import torch
 
 from conformance.devices import Feature
-from conformance.devices.torch_private import python_overrides
+from conformance.devices.torch_private import map_leaves, python_overrides
+from conformance.engine import coverage
 from conformance.engine.call import Call, Misplaced, bind
 from conformance.engine.checker import Checker
+from conformance.engine.functions import Request
 from conformance.engine.ops import OPS
+from conformance.engine.portable import results_in
+from conformance.engine.trial import Trial
 from conformance.errors import unknown
+from conformance.inputs import random_tensor
 
 Function = Callable[..., Any]
 
@@ -29,6 +34,7 @@ class Device:
         self._adapter = adapter = checker.bench.adapter
         self._op = op
         self._controls: dict[Function, Call] = {}
+        self._drawn: set[Function] = set()
         self.type = adapter.type
         """The torch device type, as in "npu"."""
         self.index = adapter.index
@@ -42,22 +48,65 @@ class Device:
         arguments, besides `device`, that make the same steps. Repro scripts call that instead."""
 
     def check(
-        self, function: Function, /, *args: Any, reference: Function | None = None, **kwargs: Any
+        self,
+        function: Function,
+        /,
+        *args: Any,
+        reference: Function | None = None,
+        canonical: Function | None = None,
+        **kwargs: Any,
     ) -> None:
         """Run `function` on the device in many variations, and judge each.
 
-        A function that has no oracle must return one tensor, exactly that which `reference`, or
-        else the function itself, returns on the CPU.
+        It must give what `reference`, or else the function itself, gives on the CPU, but for
+        rounding. If its result is not unique, `canonical(results, *args, **kwargs)` makes a list
+        of tensors that are. `device=device.card` stands for whichever card a variation uses.
         """
         __tracebackhide__ = True
-        self._check(function, args, kwargs, reference)
+        self._check(Request(function, args, kwargs, reference, canonical))
+
+    def check_gradients(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
+        """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
+        __tracebackhide__ = True
+        if not self.has("eager"):
+            pytest.skip("needs the feature `eager`")
+        with python_overrides(enabled=False):
+            on_cpu = {n: "cpu" if n == "device" else _copied(v) for n, v in kwargs.items()}
+            try:
+                results = results_in(function(*_copied(args), **on_cpu))
+            except Exception as error:
+                raise self._checker.rejects(f"the CPU raised {error!r}") from None
+            upstream = [
+                random_tensor(tuple(result.shape), result.dtype, -2, 2)
+                if result.requires_grad
+                else None
+                for result in results
+            ]
+        if all(gradient is None for gradient in upstream):
+            raise self._checker.rejects("no result has a gradient")
+        self._check(Request(function, args, kwargs, upstream=upstream))
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`check`, and return the plain result on the CPU. With no right result, the test ends."""
         __tracebackhide__ = True
-        result = self._check(function, args, kwargs, None)
-        if result is None:
+        plain = self._check(Request(function, args, kwargs))
+        if plain is None or plain.difference:
             raise NoResult
+        return plain.actual[0]
+
+    def draw(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Call a random op on the device, and bring its result back for the test to judge."""
+        __tracebackhide__ = True
+        self.require("eager")
+
+        def call() -> torch.Tensor:
+            moved = map_leaves(lambda tensor: tensor.to(self.card, copy=True), args)
+            return results_in(function(*moved, **kwargs))[0]
+
+        result = call().cpu()
+        if function not in self._drawn:
+            self._drawn.add(function)
+            self._checker.ledger.reached(coverage.observe(call, function, self._adapter))
         return result
 
     def check_raises(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +115,7 @@ class Device:
         For a function that has no oracle, `check` a valid call first.
         """
         __tracebackhide__ = True
-        call = bind(function, args, kwargs, None, self._op)
+        call = self._bind(Request(function, args, kwargs))
         control = call.simplest() if function in OPS else self._controls.get(function)
         if control is None:
             raise ValueError("check_raises needs a control: check a valid call of it first")
@@ -87,7 +136,7 @@ class Device:
     def other_index(self) -> int:
         """Skips the case if there is no second card."""
         self.require(cards=2)
-        return (self.index + 1) % self.cards
+        return self._adapter.other_index
 
     @property
     def other_card(self) -> str:
@@ -111,18 +160,18 @@ class Device:
         if gigabytes and (self._adapter.free_memory() or 0) < gigabytes * 2**30:
             pytest.skip(f"needs {gigabytes} GB of device memory that is known to be free")
 
-    def _check(
-        self,
-        function: Function,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        reference: Function | None,
-    ) -> torch.Tensor | None:
+    def _bind(self, request: Request) -> Call:
+        return bind(request, self._op, self._adapter.operand_bits())
+
+    def _check(self, request: Request) -> Trial | None:
         __tracebackhide__ = True
-        call = bind(function, args, kwargs, reference, self._op)
-        if "out" in call.arguments or call.places:
-            raise ValueError("check places its arguments and supplies `out` itself")
-        self._controls[function] = call
         with python_overrides(enabled=False):  # Oracles work on the CPU. A trial switches back.
-            plain = self._checker.check(call)
-        return None if plain.difference else plain.actual
+            call = self._bind(request)
+            if "out" in request.kwargs or call.places:
+                raise ValueError("check places its arguments and supplies `out` itself")
+            self._controls[request.function] = call
+            return self._checker.check(call)
+
+
+def _copied(value: Any) -> Any:
+    return map_leaves(torch.clone, value)

@@ -1,13 +1,14 @@
 """Adds up the checks of one case."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from conformance.engine.trial import Trial
 from conformance.engine.variations import label
-from conformance.results import Case, Execution, Failure, Kind, Status, worst
+from conformance.results import Case, Execution, Failure, Kind, Status, least_native, worst
 
 
 @dataclass
@@ -22,12 +23,16 @@ class Ledger:
     refused: Counter[str] = field(default_factory=Counter)  # Unchecked, if the status hides them.
     declared: dict[str, bool] = field(default_factory=dict)
     observed: dict[str, str] = field(default_factory=dict)
-    executions: set[Execution] = field(default_factory=set)
+    aten: dict[str, Execution] = field(default_factory=dict)
     poisoned: bool = False
     mismatches: int = 0
 
     def note(self, status: Status, message: str = "") -> None:
         self.messages.setdefault(status, message)
+
+    def reached(self, ops: Mapping[str, Execution]) -> None:
+        for name, execution in ops.items():
+            self.aten[name] = least_native([execution, self.aten.get(name, "native")])
 
     def passed(self, trial: Trial) -> None:
         self.checks += 1
@@ -36,10 +41,10 @@ class Ledger:
         if needed := [name for name, was_needed in trial.declared.items() if was_needed]:
             self.note("deviation", f"as declared: {', '.join(needed)}")
         self.note("pass")
-        if not trial.variation and trial.result and trial.expected:
-            for freedom in trial.expected.freedoms:
+        if not trial.variation and trial.results and trial.outcome:
+            for freedom in trial.outcome.parts[0].freedoms:
                 if freedom.topic not in self.observed and freedom.where.any():
-                    self.observed[freedom.topic] = freedom.choice(trial.result.values)
+                    self.observed[freedom.topic] = freedom.choice(trial.results[0].values)
 
     def failed(self, trial: Trial, kind: Kind) -> None:
         self.checks += 1
@@ -57,13 +62,13 @@ class Ledger:
 
     def into(self, case: Case) -> Case:
         status = worst(self.messages)
-        ranked: tuple[Execution, ...] = ("fallback", "unknown", "native")
         return msgspec.structs.replace(
             case,
             status=status,
             message=self.messages[status],
             checks=self.checks,
-            execution=min(self.executions, key=ranked.index, default="unknown"),
+            execution=least_native(self.aten.values()),
+            aten=dict(sorted(self.aten.items())),
             failure=self.failure,
             kinds=sorted({kind for _, kind in self.failing}),
             variations=sorted({variation for variation, _ in self.failing}),

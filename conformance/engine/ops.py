@@ -1,7 +1,7 @@
 """What the engine knows about an op: its oracle, its simplest call, and the ways to spell it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from conformance.dtypes import INDEX_DTYPES, REAL_DTYPES
 from conformance.engine.literals import literal
 from conformance.oracles.bincount import bincount
 from conformance.oracles.cast import cast
-from conformance.oracles.expected import Expected, InvalidCall, Oracle
+from conformance.oracles.expected import Expected, Oracle, Outcome
 from conformance.oracles.histc import histc
 from conformance.oracles.searchsorted import bucketize, searchsorted
 
@@ -24,17 +24,32 @@ class Op:
     """A form is a Python expression, so what runs is the text that a failure shows."""
 
     name: str
-    oracle: Oracle  # Its parameters name the op's arguments.
+    oracle: Callable[..., Expected | Outcome]  # Its parameters name the op's arguments.
     # By name, "plain" first. Tensors go by their argument's name, and "out" writes to `out`.
     forms: Callable[[Arguments], dict[str, str]]
     simplest: Callable[[Arguments], Arguments]  # A tiny valid call with the same dtypes.
     aten: Callable[[Arguments], str] | None = None  # The overload, for detecting fallback.
     is_transfer: bool = False  # It can move data, so copies are its business.
     scope: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # Names in its forms.
+    # The rest is for an op that `functions.op_of` made.
+    function: Callable[..., Any] | None = None
+    runs_on_cpu: bool = False  # So the CPU can say whether a variation of it is valid.
+    canonical: str = ""  # Source that makes unique tensors of `actual`.
+    result_names: Sequence[str] = ()
 
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.oracle)
+
+    @property
+    def takes_special_values(self) -> bool:
+        """Core suites choose their own, a vendor's kernel has a domain, and NaN has no slope."""
+        return self.runs_on_cpu and not self.result_names
+
+    @property
+    def reads_storage(self) -> bool:
+        """Its result rightly depends on its input's layout."""
+        return getattr(self.function, "__name__", "").startswith("as_strided")
 
 
 def spell(function: str, arguments: Arguments, positional: int, *more: str) -> str:
@@ -159,33 +174,3 @@ OPS: dict[Callable[..., Any], Op] = {
         is_transfer=True,
     ),
 }
-
-
-def op_from_reference(
-    name: str, function: Callable[..., Any], reference: Callable[..., Any], positional: list[str]
-) -> Op:
-    """For a function with no oracle: it must give exactly what `reference` gives on the CPU."""
-    own_name = getattr(function, "__name__", "")  # A `custom_op` has none.
-    alias = own_name if own_name.isidentifier() else "function"
-
-    def oracle(**arguments: Any) -> Expected:
-        keywords = {
-            key: value.clone() if isinstance(value, torch.Tensor) else value
-            for key, value in arguments.items()
-        }
-        by_position = [keywords.pop(key) for key in positional]
-        try:
-            return Expected.exactly(reference(*by_position, **keywords))
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise InvalidCall(f"the reference raised {error!r}") from error
-
-    def first_element(value: Any) -> Any:
-        return value[(slice(1),) * value.ndim] if isinstance(value, torch.Tensor) else value
-
-    return Op(
-        name,
-        oracle,
-        forms=lambda given: {"plain": spell(alias, given, len(positional))},
-        simplest=lambda given: {key: first_element(value) for key, value in given.items()},
-        scope={alias: function},
-    )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from conformance.dtypes import STANDARD_DTYPES, name_of, raw_bytes
 from conformance.engine.call import Call
-from conformance.engine.variations import Choice, Variation, combined, is_coherent
+from conformance.engine.variations import IN_PLACE, Choice, Variation, combined, is_coherent
 from conformance.results import Level
 
 _TOO_LARGE_TO_VARY = 2**22
@@ -55,6 +55,20 @@ def _menu(choices: tuple[Choice, ...]) -> _Menu:
     return menu
 
 
+@cache
+def _key_combinations(choices: tuple[Choice, ...]) -> list[Variation]:
+    """In place of the key pairs, for a function that may have many arguments."""
+    layouts = [choice for choice in choices if choice.is_layout]
+    first = [choice for choice in layouts if choice.subject == layouts[0].subject]
+    traits = dict.fromkeys(choice.value for choice in layouts)
+    found = [
+        *(combined(*(choice for choice in layouts if choice.value == trait)) for trait in traits),
+        *(combined(choice, Choice(choice.subject, "offset")) for choice in first),
+        *(combined(choice, IN_PLACE) for choice in first if IN_PLACE in choices),
+    ]
+    return [variation for variation in found if len(variation) > 1 and is_coherent(variation)]
+
+
 def _is_key(first: Choice, second: Choice) -> bool:
     """Pairs that select code of their own: a route with a layout, and two like layouts."""
     if second.subject == "route":
@@ -73,7 +87,7 @@ class Planner:
     def __init__(
         self, case_id: str, level: Level, *, by_input: bool, is_light: bool = False
     ) -> None:
-        self._case_id = case_id
+        self._case_id, self._level = case_id, level
         self._is_light = is_light and level != "exhaustive"
         self._effort = _EFFORT["smoke" if self._is_light else level]
         self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
@@ -93,16 +107,33 @@ class Planner:
                 self._decks[choices] = _decks(menu, f"{self._case_id} {len(self._decks)}")
             singles, pairs = self._decks[choices]
             # Calls of one kind are likely to take the same path through a kernel.
-            is_trivial = min(sizes) <= 1
-            shape = min(sizes) if is_trivial else choices
-            kind = call.op.name, tuple(call.tensors), frozenset(call.dtypes), shape
+            is_core = call.op.function is None
+            size = min(sizes) if is_core else max(sizes)  # Other ops often take a 0-dim tensor.
+            is_trivial = size <= 1
+            shape = size if is_trivial else choices
+            # Channels-last has kernels of its own for four and for five dimensions.
+            rank = 0 if is_core else min(max((t.ndim for t in tensors), default=0), 5)
+            kind = (
+                call.op.function or call.op.name,
+                tuple(call.tensors),
+                frozenset(call.dtypes),
+                shape,
+                rank,
+            )
             if kind not in self._kinds:
                 self._kinds.add(kind)
                 if effort.first_pairs >= len(menu.other_pairs):
-                    return menu.singles + menu.key_pairs + menu.other_pairs
-                if self._is_light or min(sizes) == 0 or not call.dtypes <= _STANDARD:
+                    return (
+                        menu.singles
+                        + menu.key_pairs
+                        + menu.other_pairs
+                        + ([] if is_core else _key_combinations(choices))
+                    )
+                is_light = self._is_light or (call.op.runs_on_cpu and self._level == "smoke")
+                if is_light or min(sizes) == 0 or not call.dtypes <= _STANDARD:
                     return [*menu.spellings, *itertools.islice(singles, effort.first_pairs)]
-                key_pairs = menu.key_pairs if effort.key_pairs and not is_trivial else []
+                key_pairs = menu.key_pairs if is_core else _key_combinations(choices)
+                key_pairs = key_pairs if effort.key_pairs and not is_trivial else []
                 return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]
         return [
             *itertools.islice(singles, effort.later_singles),

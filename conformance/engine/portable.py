@@ -26,6 +26,37 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     return (len(bits) == 2 and bits[0] == bits[1]) or repr(first.tolist()) == repr(second.tolist())
 
 
+def results_in(*values: Any) -> list[torch.Tensor]:
+    """The tensors that a call returned, in tuples and lists too. A number becomes a CPU tensor."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += results_in(*value)
+        elif isinstance(value, int | float | complex):
+            dtype = {float: torch.float64, complex: torch.complex128}.get(type(value))
+            found.append(torch.tensor(value, dtype=dtype, device="cpu"))
+    return found
+
+
+def same_results(first: Any, second: Any) -> bool:
+    pairs = zip(results_in(first), results_in(second), strict=True)
+    return all(same_values(one.cpu(), other.cpu()) for one, other in pairs)
+
+
+def are_identical(first: Any, second: Any) -> bool:
+    return list(map(id, results_in(first))) == list(map(id, results_in(second)))
+
+
+def gradients(function: Any, inputs: list[torch.Tensor], upstream: list[Any]) -> Any:
+    """Of each input, given that of each result, or None for a result that has none."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    pairs = zip(results_in(function(*leaves)), upstream, strict=True)
+    results, given = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+    return torch.autograd.grad(results, leaves, given, materialize_grads=True)
+
+
 def home_of(tensor: torch.Tensor) -> str:
     """A backend with one card may leave out its index. One case fails for that, and not all."""
     where = tensor.device
@@ -36,6 +67,14 @@ def assert_equal(kind: str, what: str, actual: object, expected: object) -> None
     __tracebackhide__ = True
     if actual != expected:
         raise Mismatch(kind, f"{what} is {actual}, expected {expected}")
+
+
+def assert_on(result: Any, card: str) -> None:
+    if isinstance(result, torch.Tensor):
+        assert_equal("placement", "the device", home_of(result), card)
+    elif isinstance(result, list | tuple):
+        for item in result:
+            assert_on(item, card)
 
 
 def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = None) -> None:
@@ -96,6 +135,12 @@ def deterministic_mode() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
+def refuses_determinism(error: Exception) -> bool:
+    """PyTorch lets any op refuse deterministic mode. cuBLAS has words of its own for that."""
+    words = "does not have a deterministic implementation", "CUBLAS_WORKSPACE_CONFIG"
+    return any(phrase in str(error) for phrase in words)
+
+
 def assert_within(
     what: str,
     actual: torch.Tensor,
@@ -128,3 +173,6 @@ def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Ten
 
     data = bytearray(zlib.decompress(base64.b64decode(packed)))
     return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype).reshape(shape)
+
+
+NAMES = {**globals(), "__name__": "trial"}  # What a trial's lines may use.

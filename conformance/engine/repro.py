@@ -15,7 +15,7 @@ from conformance.engine.extraction import Extract
 from conformance.engine.literals import literal
 from conformance.engine.trial import Trial
 from conformance.engine.variations import Choice
-from conformance.oracles.expected import Bounds, Expected
+from conformance.oracles.expected import Bounds, Outcome
 from conformance.results import Failure
 
 _FLAKY_RUNS = 200
@@ -41,8 +41,8 @@ except AssertionError as mismatch:
 print("passed")"""
 
 _MAY_REFUSE = """
-except RuntimeError as error:  # PyTorch lets an op refuse deterministic mode.
-    if "does not have a deterministic implementation" not in str(error):
+except RuntimeError as error:
+    if not refuses_determinism(error):
         raise"""
 
 
@@ -58,11 +58,11 @@ def of_trial(
     """`isolated_for` is how long to wait for a call that may never return, in seconds."""
     program = trial.program
     steps = [*program.call, program.read]
-    if trial.expected is None:
+    if trial.outcome is None:
         steps += [f"torch.{adapter.type}.synchronize()"] * ("synchronize" in adapter.features)
         steps = _block("with rejected('the invalid call'):", steps)
     else:
-        steps += ['print("actual:", actual)', *_expectation(trial.expected)]
+        steps += ['print("actual:", *actual)', *_expectations(trial, trial.outcome.loosest())]
         steps += [*program.bystander_claims, *program.result_claims]
     steps = [*program.setup, *steps]
     if program.contexts:
@@ -107,7 +107,7 @@ def of_test(
 
 def _stand_in(adapter: Adapter) -> str:
     """As much of the `device` fixture as a test with its own assertions can use."""
-    card, other_index = adapter.card(adapter.index), (adapter.index + 1) % adapter.cards
+    card, other_index = adapter.card(adapter.index), adapter.other_index
     if "eager" in adapter.features:
         run = f"f(*(a.to({card!r}) if torch.is_tensor(a) else a for a in args), **kw).cpu()"
     else:
@@ -120,6 +120,7 @@ def _stand_in(adapter: Adapter) -> str:
         "require=lambda *features, **memory: None",
         "check=lambda *args, **kw: None",
         f"run=lambda f, *args, **kw: {run}",
+        f"draw=lambda f, *args, **kw: {run}",
     ]
     return "\n".join(["device = SimpleNamespace(", *(f"    {field}," for field in fields), ")"])
 
@@ -128,14 +129,23 @@ def _block(opening: str, lines: list[str]) -> list[str]:
     return [opening, *(textwrap.indent(line, "    ") for line in lines)]
 
 
-def _expectation(expected: Expected) -> list[str]:
-    lines = [
-        f"assert_equal('dtype', 'the dtype', result.dtype, {expected.dtype})",
-        f"assert_equal('shape', 'the shape', tuple(result.shape), {expected.shape})",
-        *_within("'result', actual", expected.values),
-    ]
-    if expected.running_totals:
-        lines += _within("'running total', actual.long().cumsum(0)", expected.running_totals)
+def _expectations(trial: Trial, outcome: Outcome) -> list[str]:
+    count = len(outcome.on_device)
+    lines = [f"assert_equal('shape', 'the number of results', len(results), {count})"] * (
+        count != 1
+    )
+    for at, part in enumerate(outcome.on_device):
+        lines.append(f"assert_equal('dtype', 'the dtype', results[{at}].dtype, {part.dtype})")
+        lines.append(
+            f"assert_equal('shape', 'the shape', tuple(results[{at}].shape), {part.shape})"
+        )
+    if canonical := trial.call.op.canonical:
+        lines.append(f"actual += {canonical}")
+    names = trial.result_names or ["result"]
+    for at, part in list(enumerate(outcome.parts))[count if canonical else 0 :]:
+        lines += _within(f"{names[at]!r}, actual[{at}]", part.values)
+        if part.running_totals:
+            lines += _within(f"'running total', actual[{at}].long().cumsum(0)", part.running_totals)
     return lines
 
 
@@ -180,7 +190,7 @@ class _Script:
 
     def around(self, body: list[str], extract: Extract) -> str:
         reproduce = "\n".join(_block("def reproduce():", body))
-        extract.add_names_in(reproduce, vars(portable))
+        extract.add_names_in(f"{reproduce}\n{self._ending}", vars(portable))
         imports = sorted(extract.imports | self._imports, key=lambda line: (line[0] == "f", line))
         head = [self._heading, "from __future__ import annotations", "\n".join(imports)]
         top = "\n\n".join(filter(None, [*head, *self._opening]))

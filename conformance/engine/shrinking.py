@@ -61,8 +61,6 @@ def _sliced(call: Call) -> Iterator[Call]:
 
 
 def _with_a_smaller_number(call: Call) -> Iterator[Call]:
-    if call.op.scope:  # With no oracle to object, a number could leave the function's domain.
-        return
     for name, value in call.arguments.items():
         if type(value) is int and value > 1:
             yield from (call.changing(**{name: value - cut}) for cut in _halvings(value))

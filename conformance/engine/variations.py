@@ -1,6 +1,7 @@
 """The ways to vary a call, and their names."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ import torch
 from conformance.devices import Adapter
 from conformance.engine.call import Call
 from conformance.engine.layouts import TRAITS
-from conformance.oracles.expected import Expected
+from conformance.oracles.expected import Outcome
 
 
 class Choice(NamedTuple):
-    subject: str  # A tensor argument, "out", or one of "form", "route", "state" and "read".
+    subject: str  # A tensor argument, "out", or "form", "route", "state", "special" or "read".
     value: str
 
     @property
@@ -24,6 +25,11 @@ class Choice(NamedTuple):
 Variation = frozenset[Choice]
 PLAIN: Variation = frozenset()
 _OUT = Choice("form", "out")
+IN_PLACE = Choice("form", "in_place")
+_REPEATS = {Choice("state", state) for state in ("again", "among_others", "deterministic")}
+_MOST_TENSORS = 6  # Of a long list, the first few and the last are varied.
+
+SPECIAL_VALUES = {"nan": (math.nan,), "infinite": (math.inf, -math.inf), "zero": (-0.0, 0.0)}
 
 WIDER = {
     torch.bool: torch.int32,
@@ -35,6 +41,10 @@ WIDER = {
 }
 _PHRASES = {
     "out": "the result is written to an existing tensor",
+    "in_place": "it is done in place",
+    "nan": "some values are NaN",
+    "infinite": "some values are infinite",
+    "zero": "some values are zero",
     "empty_out": "`out` must be resized",
     "to_device": "the copy goes from the host to the device",
     "to_host": "the copy goes from the device to the host",
@@ -79,31 +89,18 @@ def diagnosis(variation: Variation) -> str:
     return f"passes {passes}; fails when {phrases[0]}"
 
 
-def choices_for(call: Call, expected: Expected | None, adapter: Adapter) -> tuple[Choice, ...]:
+def choices_for(call: Call, outcome: Outcome | None, adapter: Adapter) -> tuple[Choice, ...]:
     """Every single change that this call allows on this device."""
     has = adapter.features
-    can_write = "eager" in has and expected is not None
-    choices = [
-        Choice("form", form)
-        for form in call.forms
-        if form != "plain" and (can_write or not form.endswith("out"))
-    ]
+    forms = [form for form in call.forms if _has_form(call, form, outcome, "eager" in has)]
+    choices = [Choice("form", form) for form in forms if form != "plain"]
+    is_any_float = any(tensor.is_floating_point() for tensor in call.tensors.values())
+    if outcome and outcome.takes_any_values and call.op.takes_special_values and is_any_float:
+        choices += [Choice("special", special) for special in SPECIAL_VALUES]
     if "eager" not in has:
         return tuple(choices)
-    layouts = {name: (tuple(t.shape), t.dtype) for name, t in call.tensors.items()}
-    if expected and "out" in call.forms:
-        layouts["out"] = (expected.shape, expected.dtype)
-    # The CPU's `copy_` negates after it casts, so only a copy in one dtype has a settled result.
-    is_cast = call.op.is_transfer and len(call.dtypes) > 1
-    choices += [
-        Choice(name, trait_name)
-        for name, layout in layouts.items()
-        for trait_name, trait in TRAITS.items()
-        if trait.fits(*layout)
-        and (name, trait_name) != ("out", "expanded")
-        and not (is_cast and trait_name == "neg")
-    ]
-    if expected is None:
+    choices += _layouts_for(call, outcome, has_out="out" in forms)
+    if outcome is None:
         return tuple(choices)
     moves, two_cards = call.op.is_transfer and "own_memory" in has, adapter.cards > 1
     queues = moves and {"non_blocking", "synchronize"} <= has
@@ -113,21 +110,55 @@ def choices_for(call: Call, expected: Expected | None, adapter: Adapter) -> tupl
         Choice("route", "across_cards"): moves and two_cards,
         Choice("route", "to_device_non_blocking"): queues,
         Choice("route", "to_host_non_blocking"): queues,
-        Choice("state", "again"): True,
-        Choice("state", "among_others"): True,
-        Choice("state", "deterministic"): True,
+        Choice("state", "again"): not outcome.written,
+        Choice("state", "among_others"): not outcome.written and outcome.takes_any_values,
+        Choice("state", "deterministic"): not outcome.written,
         Choice("state", "other_card"): two_cards,
         Choice("state", "other_card_current"): two_cards and "current_card" in has,
         Choice("state", "side_stream"): "streams" in has,
-        Choice("read", "widened"): expected.dtype in WIDER,
+        Choice("read", "widened"): len(outcome.parts) == 1 and outcome.parts[0].dtype in WIDER,
     }
     return (*choices, *(choice for choice, is_possible in possible.items() if is_possible))
+
+
+def _has_form(call: Call, form: str, outcome: Outcome | None, is_eager: bool) -> bool:
+    if not form.endswith(("out", "in_place")):
+        return True
+    if outcome is None or outcome.written or not is_eager:
+        return False
+    if form != "in_place":
+        return True
+    first = next(iter(call.tensors.values()))
+    return [(part.shape, part.dtype) for part in outcome.parts] == [(first.shape, first.dtype)]
+
+
+def _layouts_for(call: Call, outcome: Outcome | None, *, has_out: bool) -> list[Choice]:
+    if call.op.reads_storage:
+        return []
+    names = list(call.tensors)
+    del names[_MOST_TENSORS - 1 : -1]
+    held = {name: [(tuple(call.tensors[name].shape), call.tensors[name].dtype)] for name in names}
+    if outcome and has_out:
+        held["out"] = [(part.shape, part.dtype) for part in outcome.parts[: outcome.returned]]
+    written = ("out", *(outcome.written if outcome else ()))
+    # The CPU's `copy_` negates after it casts, so only a copy in one dtype has a settled result.
+    is_cast = (call.op.is_transfer or call.op.function is not None) and len(call.dtypes) > 1
+    return [
+        Choice(name, trait_name)
+        for name, tensors in held.items()
+        for trait_name, trait in TRAITS.items()
+        if all(trait.fits(*tensor) for tensor in tensors)
+        and not (trait_name == "expanded" and name in written)
+        and not (trait_name == "neg" and is_cast)
+    ]
 
 
 def is_coherent(variation: Variation) -> bool:
     aspects = {(c.subject, TRAITS[c.value].aspect if c.is_layout else "") for c in variation}
     subjects = {choice.subject for choice in variation}
     if "out" in subjects and _OUT not in variation:
+        return False
+    if IN_PLACE in variation and not _REPEATS.isdisjoint(variation):
         return False
     if "route" in subjects and "form" in subjects and _OUT not in variation:
         return False  # Only `to` and `copy_` can move a tensor.

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, from_numbers, numbers
+from conformance.dtypes import Array, from_numbers
 
 
-class InvalidCall(Exception):
+class InvalidCall(ValueError):
     """The call has no result: a device must raise."""
+
+
+class Unjudgeable(Exception):
+    """The call is valid, but PyTorch does not settle its result."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,7 @@ class Expected:
     running_totals: Bounds | None = None
     freedoms: tuple[Freedom, ...] = ()
 
-    @classmethod
-    def exactly(cls, result: torch.Tensor) -> "Expected":
-        values = numbers(result)
-        return cls(result.dtype, tuple(result.shape), Bounds(values, values))
-
-    @property
+    @cached_property
     def is_unique(self) -> bool:
         bounds = self.values
         alike = np.array_equal(bounds.low, bounds.high, equal_nan=True)
@@ -86,6 +86,31 @@ class Expected:
     def example(self) -> torch.Tensor:
         """A tensor that is within the bounds of each element."""
         return from_numbers(self.values.high, self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that a valid call must give."""
+
+    # For each returned tensor, each argument that is written to, and each canonical tensor.
+    parts: tuple[Expected, ...]
+    returned: int = 1
+    written: tuple[str, ...] = ()
+    aten: frozenset[str] = frozenset()  # The ops that the CPU makes the call of.
+    takes_any_values: bool = True  # Its floats could as well be zero, infinite or NaN.
+    # The bound is dear to work out in full, so `parts` may be tighter, and this gives the next.
+    looser: "Callable[[], Outcome] | None" = None
+
+    @property
+    def on_device(self) -> tuple[Expected, ...]:
+        return self.parts[: self.returned + len(self.written)]
+
+    @property
+    def is_unique(self) -> bool:
+        return self.looser is None and all(part.is_unique for part in self.parts)
+
+    def loosest(self) -> "Outcome":
+        return self.looser().loosest() if self.looser else self
 
 
 Oracle = Callable[..., Expected]

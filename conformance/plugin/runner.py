@@ -14,7 +14,8 @@ from conformance.gate import Entry, Expectations
 from conformance.gate.verdict import Context, verdict
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
 from conformance.plugin.link import Calling, Finished, Message, Probing, Ready, Started
-from conformance.results import FAILING, Case, DeviceInfo
+from conformance.results import CORE_SUITES, FAILING, Case, DeviceInfo
+from conformance.settings import SETTINGS
 
 # Whatever needs torch is imported late: a worker arms its watchdog first.
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class Runner:
         return self.current.device
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> None:
+    def pytest_collection(self, session: pytest.Session) -> None:
+        session.config.stash[SETTINGS] = self._settings
         try:
             import torch
         except RuntimeError as error:  # A backend that torch loads by itself has failed.
@@ -106,8 +108,12 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if self._has_chosen:  # pytest calls this after a usage error, too.
-            self._send(Ready(self.info, len(session.items)))
+        if not self._has_chosen:  # pytest calls this after a usage error, too.
+            return
+        from conformance.engine.coverage import inventory
+
+        is_wide = not set(self._assignment.run.suites) <= set(CORE_SUITES)
+        self._send(Ready(self.info, len(session.items), inventory() if is_wide else None))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:

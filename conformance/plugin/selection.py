@@ -9,7 +9,7 @@ import torch
 
 from conformance.declarations import Declarations
 from conformance.dtypes import FLOAT8_DTYPES, name_of
-from conformance.errors import unknown
+from conformance.errors import SetupError, unknown
 from conformance.plugin.assignment import Assignment, suite_of
 from conformance.results import LEVELS, Case, Level
 
@@ -18,6 +18,8 @@ CASE = pytest.StashKey[Case]()
 
 def identify(items: list[pytest.Item]) -> None:
     seen = Counter[str]()
+    # pytest makes one skipped item of a test that `--op` has left with no parameters.
+    items[:] = [item for item in items if not (suite_of(item.path) and _is_placeholder(item))]
     for item in items:
         suite = suite_of(item.path) or item.path.stem
         owner = f"{cls.__name__}." if (cls := getattr(item, "cls", None)) else ""
@@ -52,7 +54,9 @@ def choose(
     ops = {name if name in known_ops else name.partition(".")[0] for name in ops}  # An overload.
     for what, asked, known in (("op", ops, known_ops), ("case", set(settings.case), ids)):
         if missing := sorted(asked - known):
-            raise unknown(what, missing[0], known)
+            error = unknown(what, missing[0], known)
+            is_narrow = what == "op" and assignment.run.suites and "all" not in settings.suite
+            raise SetupError(f"{error} Other ops need --suite=all.") if is_narrow else error
     undeclared = {name_of(dtype) for dtype in FLOAT8_DTYPES}.difference(declared.float8)
 
     def is_chosen(item: pytest.Item) -> bool:
@@ -67,6 +71,12 @@ def choose(
         )
 
     return list(filter(is_chosen, items))
+
+
+def _is_placeholder(item: pytest.Item) -> bool:
+    return any(
+        "empty parameter set" in m.kwargs.get("reason", "") for m in item.iter_markers("skip")
+    )
 
 
 def _shard_of(case_id: str, shards: int) -> int:
@@ -91,7 +101,11 @@ def _name(value: object) -> str | None:
 
 def _op_names(item: pytest.Item, suite: str) -> tuple[str, ...]:
     marker = item.get_closest_marker("op")
-    return marker.args if marker else (suite,)
+    if marker:
+        return marker.args
+    if isinstance(op := _params(item).get("op"), str):  # ATen has "gelu" and "linalg_det".
+        return op, op.removeprefix("nn.functional.").replace(".", "_").strip("_")
+    return (suite,)
 
 
 def _level(item: pytest.Item) -> Level:

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,6 +11,14 @@ from conformance.devices import probe
 from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.eager import EagerAdapter, open_backend
+
+
+class CudaAdapter(EagerAdapter):
+    def operand_bits(self) -> dict[str, int]:
+        """TF32 is on by default for convolutions, and off for matrix products."""
+        backends: Any = torch.backends
+        switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
+        return {kind: 11 for kind, switch in switches.items() if switch.fp32_precision == "tf32"}
 
 
 def find_stack() -> tuple[bool, str]:
@@ -26,7 +35,7 @@ def find_stack() -> tuple[bool, str]:
 
 def open_real(index: int) -> Adapter:
     remedy = "Check that the driver is new enough for this torch, and that the card is free."
-    adapter = open_backend(EagerAdapter, "cuda", index, remedy)
+    adapter = open_backend(CudaAdapter, "cuda", index, remedy)
     adapter.declarations = DECLARATIONS
     driver = probe.attempt(lambda: Path("/sys/module/nvidia/version").read_text().strip())
     stack = {"cuda": torch.version.cuda, "hip": torch.version.hip, "driver": driver}

@@ -1,17 +1,26 @@
 """Opens an emulated chip, for a test run or for a repro script."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import get_args
 
 from conformance.devices import faults as known_faults
 from conformance.devices import probe
-from conformance.devices.adapter import Adapter, Feature
+from conformance.devices.adapter import Adapter, Feature, Watch
 from conformance.devices.eager import EagerAdapter
-from conformance.devices.emulation import cards, runtime
+from conformance.devices.emulation import cards, fallback, runtime
 from conformance.devices.emulation.chips import Chip
 
 FEATURES = frozenset[Feature](get_args(Feature)) - {"generators", "pinned_memory"}
+
+
+class EmulatedAdapter(EagerAdapter):
+    @contextmanager
+    def watch(self, aten_op: str) -> Iterator[Watch]:
+        watch, before = Watch(), fallback.calls
+        yield watch
+        watch.execution = "native" if fallback.calls == before else "fallback"
 
 
 def install(chip: Chip, faults: Sequence[str]) -> None:
@@ -34,7 +43,7 @@ def faults_for_repro(faults: Sequence[str]) -> list[str]:
 def open_emulated(chip: Chip, index: int, faults: Sequence[str]) -> Adapter:
     probe.require_card(chip.name, index, cards.COUNT)
     install(chip, faults)
-    adapter = EagerAdapter(
+    adapter = EmulatedAdapter(
         name=chip.name,
         type=chip.type,
         index=index,

@@ -1,33 +1,32 @@
 """Runs an op that has no kernel of its own with the CPU's kernel, on the card's memory."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 
 from conformance.devices import torch_private
 from conformance.devices.emulation import cards, chips, memory, rng
-from conformance.devices.torch_private import Op
+from conformance.devices.torch_private import Op, map_leaves, name_of, tensors_in
 
 _TAKE_CPU_SCALARS = {"fill", "masked_fill", "index_fill", "where", "lerp", "floor_divide"}
 _TAKE_CPU_INDICES = {"index", "index_put", "_index_put_impl"}
 
+# The CPU's kernels of these go wrong on some layouts (docs/findings.md), and the emulator must not.
+_NEED_CONTIGUOUS = {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
+
+calls = 0  # So that an adapter can tell whether an op came here.
+
 
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
+    global calls
+    calls += 1
     card = find_card(op, args, kwargs)
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         raise RuntimeError(f"Expected a '{chips.installed.type}' generator but found 'cpu'")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     with rng.drawing(card, name_of(op)) if is_random else nullcontext():
         return _Call(op, card, _wrap_numbers(op, args), kwargs).run()
-
-
-@cache
-def name_of(op: Op) -> str:
-    """The name that all forms of an op share: "add" for `add_.Tensor`."""
-    return str(op).split(".")[1].removesuffix("_")
 
 
 def find_card(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -40,13 +39,7 @@ def find_card(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         tensors = [tensor for tensor in tensors if not (tensor.is_cpu and tensor.dim() == 0)]
     elif name in _TAKE_CPU_INDICES:
         tensors = [args[0], *(tensor for tensor in tensors if not tensor.is_cpu)]
-    return cards.common(name, *tensors, *_written(op, args, kwargs))
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    return cards.common(name, *tensors, *written(op, args, kwargs))
 
 
 def _wrap_numbers(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -63,15 +56,11 @@ def _wrap_numbers(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-def _written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-    return tensors_in([arguments.get(key) for key in torch_private.written_arguments(op)])
-
-
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return function(value) if isinstance(value, torch.Tensor) else value
+def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    given = torch_private.by_name(op, args, kwargs)
+    return tensors_in(
+        [value for name, value in given.items() if name in torch_private.written_names(op)]
+    )
 
 
 class _Call:
@@ -79,29 +68,41 @@ class _Call:
 
     def __init__(self, op: Op, card: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.card, self.args, self.kwargs = op, card, args, kwargs
-        self.written = _written(op, args, kwargs)
+        self.written = written(op, args, kwargs)
         self.stand_ins: dict[int, torch.Tensor] = {}
         # Shared as on the card, so that the CPU's overlap checks see the same aliasing.
         self.storages: dict[int, torch.UntypedStorage] = {}
 
     def run(self) -> Any:
         try:
-            result = self.on_cpu(detached=[t for t in self.written if t.numel() == 0])
+            result = self.on_cpu(detached=self.to_detach())
         except RuntimeError as error:
             if "not resizable" not in str(error):
                 raise
             result = self.on_cpu(detached=self.written)
         for tensor in self.written:
             self.write_back(tensor)
-        return map_tensors(self.to_card, result)
+        return map_leaves(self.to_card, result)
+
+    def to_detach(self) -> list[torch.Tensor]:
+        """The CPU cannot grow a card's memory, and some of its kernels ignore `out`'s strides."""
+        outs = [t for t in self.written if all(t is not arg for arg in self.args)]
+        for out in outs:
+            memory.refuse_self_overlap(out)
+        inputs = tensors_in(self.args) if name_of(self.op) in _NEED_CONTIGUOUS else []
+        strided = [tensor for tensor in (*outs, *inputs) if not tensor.is_contiguous()]
+        return [*strided, *(tensor for tensor in self.written if tensor.numel() == 0)]
 
     def on_cpu(self, detached: list[torch.Tensor]) -> Any:
-        """The CPU cannot grow a card's memory, so outputs that may grow are `detached` copies."""
-        self.stand_ins = {id(tensor): memory.on_host(tensor).clone() for tensor in detached}
-        kwargs = {name: map_tensors(self.to_host, value) for name, value in self.kwargs.items()}
+        """The kernel gets contiguous copies of the `detached` tensors."""
+        self.stand_ins = {
+            id(tensor): memory.on_host(tensor).clone(memory_format=torch.contiguous_format)
+            for tensor in detached
+        }
+        kwargs = {name: map_leaves(self.to_host, value) for name, value in self.kwargs.items()}
         if "device" in kwargs:
             kwargs["device"] = memory.CPU
-        return self.op(*map_tensors(self.to_host, self.args), **kwargs)
+        return self.op(*map_leaves(self.to_host, self.args), **kwargs)
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu:

@@ -55,7 +55,7 @@ def _adds_in_32_bits(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
     out = kwargs.get("out")
     is_narrow = isinstance(out, torch.Tensor) and out.dtype in (torch.uint8, torch.int16)
     if fallback.name_of(op) == "add" and is_narrow:
-        wide = fallback.map_tensors(torch.Tensor.int, args)
+        wide = fallback.map_leaves(torch.Tensor.int, args)
         sums = torch.add(*wide, alpha=kwargs.get("alpha", 1))
         result = clean(op, *args, **kwargs)
         _wide_sums[result.untyped_storage()] = memory.read(sums).copy()

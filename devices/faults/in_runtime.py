@@ -136,7 +136,7 @@ def _scalar_offset_ignored(clean: Step, op: Op, *args: Any, **kwargs: Any) -> ob
         return tensor.as_strided((), (), 0) if tensor.is_cpu and tensor.dim() == 0 else tensor
 
     if torch.Tag.pointwise in op.tags:
-        args = fallback.map_tensors(misread, args)
+        args = fallback.map_leaves(misread, args)
     return clean(op, *args, **kwargs)
 
 

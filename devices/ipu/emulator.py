@@ -11,9 +11,9 @@ from conformance.devices import probe, torch_private
 from conformance.devices.adapter import Adapter, Watch
 from conformance.devices.emulation.adapter import faults_for_repro
 from conformance.devices.emulation.chips import Chip
-from conformance.devices.emulation.fallback import map_tensors, name_of, tensors_in
 from conformance.devices.ipu import kernels
 from conformance.devices.ipu.declarations import DECLARATIONS
+from conformance.devices.torch_private import map_leaves, name_of, tensors_in
 
 CHIP = Chip(name="ipu", type="ipu", model="emulated Graphcore IPU", declarations=DECLARATIONS)
 
@@ -31,7 +31,7 @@ def run(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
     inputs = [kernels.cast(tensor) for tensor in tensors]
     with torch.no_grad(), torch_private.Intercept(_run_op):
         outputs = function(*inputs)
-    return map_tensors(kernels.cast, outputs)
+    return map_leaves(kernels.cast, outputs)
 
 
 def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
     if _depends_on_data(op, args):
         raise RuntimeError(f"{op} cannot be compiled: an IPU needs static shapes and values")
-    return map_tensors(_narrow, op(*args, **kwargs))
+    return map_leaves(_narrow, op(*args, **kwargs))
 
 
 def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:

@@ -24,6 +24,12 @@ class NpuAdapter(EagerAdapter):
     # The notice comes once per op and process, so an op is overheard only until it first succeeds.
     fell_back: dict[str, bool] = field(default_factory=dict)
 
+    def operand_bits(self) -> dict[str, int]:
+        """HF32 is Ascend's TF32. It is on by default for convolutions."""
+        switches = {"matmul": "matmul", "convolution": "conv"}
+        allowed = {k: getattr(self.module, name, None) for k, name in switches.items()}
+        return {k: 11 for k, switch in allowed.items() if getattr(switch, "allow_hf32", False)}
+
     @contextmanager
     def watch(self, aten_op: str) -> Iterator[Watch]:
         watch = Watch(execution.from_kernel_table(aten_op, self.type))

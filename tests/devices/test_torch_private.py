@@ -39,8 +39,8 @@ def test_the_cpu_kernel_makes_views_of_any_device():
 
 
 def test_schemas_are_read():
-    assert torch_private.written_arguments(aten.add_.Tensor) == (0,)
-    assert torch_private.written_arguments(aten.sort.values) == ("values", "indices")
+    assert torch_private.written_names(aten.add_.Tensor) == {"self"}
+    assert torch_private.written_names(aten.sort.values) == {"values", "indices"}
     assert torch_private.positions_that_refuse_numbers(aten.add.out) == ()
     assert torch_private.positions_that_refuse_numbers(aten.remainder.Tensor_out)[:2] == (0, 1)
 

@@ -15,6 +15,7 @@ from conformance.engine import portable, properties
 from conformance.engine.call import bind
 from conformance.engine.case_run import CaseRun, Conditions
 from conformance.engine.expectations import by_pytorch
+from conformance.engine.functions import Request
 from conformance.engine.layouts import TRAITS, broadcastable, lay_out
 from conformance.engine.literals import literal
 from conformance.engine.planning import Planner
@@ -214,7 +215,7 @@ def test_layouts_and_literals_keep_every_bit(dtype):
 
 
 def test_the_exhaustive_level_meets_every_pair():
-    call = bind(torch.bucketize, (X, X[0]), {}, None, "")
+    call = bind(Request(torch.bucketize, (X, X[0]), {}), "", {})
     choices = choices_for(call, by_pytorch(call), cpu())
     pairs = {combined(*pair) for pair in itertools.combinations(choices, 2)}
     planned = Planner("id", "exhaustive", by_input=False).plan(call, choices)

@@ -24,14 +24,12 @@ class Call:
         self._clean, self._op, self._args, self._kwargs = clean, op, args, kwargs
         self._card = fallback.find_card(op, args, kwargs)
         self._originals: dict[int, torch.Tensor] = {}
-        keys = torch_private.written_arguments(op)
-        self._written = fallback.tensors_in(
-            [args[key] if isinstance(key, int) else kwargs[key] for key in keys]
-        )
+        keys = torch_private.written_names(op)
+        self._written = fallback.written(op, args, kwargs)
         self.in_place = any(tensor is args[0] for tensor in self._written)
-        self.args = fallback.map_tensors(self._show, args)
+        self.args = fallback.map_leaves(self._show, args)
         self.kwargs = {
-            key: fallback.map_tensors(self._show, value)
+            key: fallback.map_leaves(self._show, value)
             for key, value in kwargs.items()
             if key not in keys
         }
@@ -41,10 +39,10 @@ class Call:
 
         It raises what the op raises. Writing to what it returns changes the device's result.
         """
-        args = (*fallback.map_tensors(self._to_card, leading), *self._args[len(leading) :])
+        args = (*fallback.map_leaves(self._to_card, leading), *self._args[len(leading) :])
         self.has_run = True
         self.result = self._clean(self._op, *args, **{**self._kwargs, **options})
-        return fallback.map_tensors(memory.on_host, self.result)
+        return fallback.map_leaves(memory.on_host, self.result)
 
     def _show(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()

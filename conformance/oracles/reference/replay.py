@@ -1,0 +1,156 @@
+"""Replays a tape in float64, as it is or with each op's rounding errors imitated."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from conformance.devices import torch_private
+from conformance.devices.torch_private import map_leaves, tensors_in
+from conformance.dtypes import is_inexact
+from conformance.oracles.reference.accuracy import CANCELS, SWITCHES, Accuracy
+from conformance.oracles.reference.tape import Slot, Step, Tape, Tensors, dense_copy
+from conformance.oracles.rounding import format_of
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What PyTorch computes in: 16-bit floats are only stored."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
+    """Before a result is rounded to `dtype`. A sum's errors add up as a random walk does."""
+    stored, working = (2 * format_of(each).roundoff for each in (dtype, working_dtype(dtype)))
+    steps = math.sqrt(terms) * accuracy.adds_up
+    error = (accuracy.ulps + 2 * steps) * working + steps * stored / 2 * accuracy.is_atomic
+    return error if accuracy.is_nearest else error + stored
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if is_inexact(dtype) else dtype
+
+
+def promoted(tensor: torch.Tensor) -> torch.Tensor:
+    return dense_copy(tensor, _wide(tensor.dtype))
+
+
+class Disturbance:
+    """One way in which the roundings of a correct device might fall."""
+
+    def __init__(self, seed: int, operand_bits: Mapping[str, int], *, spares_results: bool) -> None:
+        self._seed, self._operand_bits, self._spares_results = seed, operand_bits, spares_results
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        is_written = name in torch_private.written_names(step.op)
+        if not is_written:
+            value = self._narrowed(step, value)
+        if not (step.accuracy.is_conditioned and _is_inexact(value)) or value.numel() == 0:
+            return value
+        size = self._size(step)
+        if step.dtype == torch.float32 and (
+            bits := self._operand_bits.get(SWITCHES.get(step.name, ""))
+        ):
+            size += 2.0 ** (1 - bits)
+        factor = 1 + size * self._noise(value)
+        if self._seed == 1 and step.accuracy.adds_up and not value.is_complex():
+            # All upwards: the partial sums of sorted terms are far larger than random ones.
+            factor = 1 + value.sign() * relative_error(step.accuracy, working_dtype(step.dtype), 1)
+        return value.mul_(factor) if is_written else value * factor
+
+    def result(self, step: Step, result: torch.Tensor, first_operand: Any) -> None:
+        if not _is_inexact(result) or result.numel() == 0:
+            return
+        size: Any = 0.0
+        if not self._spares_results:
+            stored = format_of(step.dtype)
+            underflow = stored.smallest_normal * stored.roundoff
+            size = self._size(step) * result.abs() + underflow * (result != 0)
+        if step.name in CANCELS:
+            one = first_operand.abs() if step.name.endswith("_backward") else 1
+            size = size + one * relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
+        result += torch.where(result.isfinite(), size * self._noise(result), -0.0)
+
+    def _narrowed(self, step: Step, value: Any) -> Any:
+        """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
+        dtype = (step.dtype, working_dtype(step.dtype), torch.float64)[self._seed % 3]
+        if type(value) in (float, complex):
+            return _rounded(value, dtype)
+        if torch.Tag.pointwise not in step.op.tags and step.name not in ("_to_copy", "copy"):
+            return value
+        if type(value) is int and abs(value) > 256:
+            return torch.tensor(value).to(dtype).item()
+        if torch.is_tensor(value) and value.is_complex():
+            return torch.complex(value.real.to(dtype).double(), value.imag.to(dtype).double())
+        if torch.is_tensor(value) and value.dtype != torch.bool:
+            return value.to(dtype).double()
+        return value
+
+    def _size(self, step: Step) -> float:
+        error = relative_error(step.accuracy, step.dtype, step.terms)
+        return error + 2 * format_of(step.dtype).roundoff * step.accuracy.is_nearest
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        noise = torch.empty(like.shape, dtype=like.dtype)
+        return noise.uniform_(-1, 1, generator=self._generator)
+
+
+def replay(tape: Tape, inputs: Tensors, disturbance: Disturbance | None) -> dict[int, torch.Tensor]:
+    """The float64 counterpart of each tensor of the tape, by slot."""
+    held = _Held(tape)
+    held.update((slot, promoted(inputs[name])) for name, slot in tape.input_slots.items())
+
+    def counterpart(value: Any) -> Any:
+        return held[value] if isinstance(value, Slot) else _wide(value)
+
+    with _float64_by_default():
+        for step in tape.steps:
+            given = {
+                name: map_leaves(counterpart, value, (Slot, torch.dtype))
+                for name, value in step.arguments.items()
+            }
+            if not step.accuracy.rounds:  # It compares or stores a number in its own dtype.
+                given = {name: _rounded(value, step.dtype) for name, value in given.items()}
+            elif disturbance:
+                given = {name: disturbance.operand(step, name, v) for name, v in given.items()}
+            results = tensors_in(torch_private.call_by_name(step.op, given))
+            if len(results) != len(step.results):
+                raise RuntimeError(f"{step.name} has other results in float64")
+            for slot, result in zip(step.results, results, strict=True):
+                if disturbance and step.accuracy.rounds:
+                    disturbance.result(step, result, next(iter(given.values())))
+                held[slot] = result
+    return held
+
+
+class _Held(dict[int, torch.Tensor]):
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def __missing__(self, slot: int) -> torch.Tensor:
+        """No step made it, so it is a constant."""
+        return self.setdefault(slot, promoted(self._tape.tensors[slot]))
+
+
+def _rounded(value: Any, dtype: torch.dtype) -> Any:
+    if type(value) is complex:
+        return complex(_rounded(value.real, dtype), _rounded(value.imag, dtype))
+    return (
+        torch.tensor(value, dtype=torch.float64).to(dtype).item() if type(value) is float else value
+    )
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
+
+
+@contextmanager
+def _float64_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

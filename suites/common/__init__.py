@@ -1,0 +1,1 @@
+"""What the suites beyond the core share. It holds no tests."""

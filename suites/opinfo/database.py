@@ -1,0 +1,110 @@
+"""Reads the installed torch's OpInfo database. This is the only use of that private API."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from hypothesis import settings
+
+from conformance.api import STANDARD_DTYPES, function_named
+
+# The database wraps these so that the tensor under test comes first.
+_SWAPS_ARGUMENTS = {"einsum", "polygamma", "special.polygamma", "where"}
+_SWAPS_ARGUMENTS |= {"nn.functional.embedding", "nn.functional.embedding_bag"}
+_SEEDING_WRAPPER = "wrapper_set_seed"
+
+
+class Sample(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # "div"
+    variant: str  # "div.floor_rounding", or the name again.
+    _info: Any
+
+    @property
+    def aliases(self) -> set[str]:
+        aten = (self._info.aten_name or "").partition(".")[0]
+        return {self.variant, aten, *(alias.name for alias in self._info.aliases)} - {""}
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The public one where it takes the samples, so that a failure shows a plain call."""
+        wrapper: Callable[..., Any] = self._info.op
+        names = set(getattr(getattr(wrapper, "__code__", None), "co_names", ()))
+        if names == {self.name} and callable(method := getattr(torch.Tensor, self.name, None)):
+            return method  # type: ignore[no-any-return]
+        is_seeded = _SEEDING_WRAPPER in names
+        return function_named(self.name) if is_seeded or self.name in _SWAPS_ARGUMENTS else wrapper
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [dtype for dtype in STANDARD_DTYPES if dtype in self._info.supported_dtypes("cpu")]
+
+    @property
+    def gradient_dtypes(self) -> list[torch.dtype]:
+        known = self._info.supported_backward_dtypes("cpu")
+        return [dtype for dtype in self.dtypes if dtype in known]
+
+    @property
+    def has_invalid_calls(self) -> bool:
+        return self._info.error_inputs_func is not None
+
+    @property
+    def has_further_samples(self) -> bool:
+        return self._info.reference_inputs_func is not None
+
+    def samples(
+        self, dtype: torch.dtype, *, requires_grad: bool = False, further: bool = False
+    ) -> list[Sample]:
+        """They are drawn from torch's default generator, and so follow from the case's seed."""
+        make = (further and self._info.reference_inputs_func) or self._info.sample_inputs_func
+        with _every_generator_seeded():
+            return self._unpacked(make(self._info, "cpu", dtype, requires_grad))
+
+    def invalid_calls(self) -> list[Sample]:
+        with _every_generator_seeded():
+            errors = self._info.error_inputs_func(self._info, "cpu")
+            return self._unpacked(error.sample_input for error in errors)
+
+    def _unpacked(self, samples: Iterable[Any]) -> list[Sample]:
+        found = []
+        for sample in samples:
+            args, kwargs = [sample.input, *sample.args], dict(sample.kwargs)
+            if self.name in _SWAPS_ARGUMENTS:
+                args[:2] = args[1::-1]
+            if self._info.is_factory_function:
+                kwargs["device"] = "cpu"
+            found.append(Sample(tuple(args), kwargs))
+        return found
+
+
+@cache
+def entries() -> dict[str, Entry]:
+    """By variant. Importing the database takes seconds."""
+    backends: Any = torch.backends
+    profile = settings.get_current_profile_name()
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+    # The import replaces Hypothesis's settings, and freezes the flags of `torch.backends`.
+    settings.load_profile(profile)
+    vars(backends.m)["__allow_nonbracketed_mutation_flag"] = True
+    return {info.full_name: Entry(info.name, info.full_name, info) for info in op_db}
+
+
+@contextmanager
+def _every_generator_seeded() -> Iterator[None]:
+    seed = int(torch.randint(2**31, ()))
+    random.seed(seed)
+    np.random.seed(seed)
+    yield

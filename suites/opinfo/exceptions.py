@@ -1,0 +1,48 @@
+"""The entries that are left out, and the samples that no device can be given as they are."""
+
+from typing import Any
+
+import torch
+
+from conformance.suites.opinfo.database import Sample
+
+_REASONS = {
+    "its result is random: the random suite judges it by its distribution": """
+        bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place
+        normal.number_mean rand_like randint randint_like randn randn_like uniform""",
+    "its result is a random approximation": "pca_lowrank svd_lowrank",
+    "its factors are not unique": "geqrf linalg.ldl_factor linalg.ldl_factor_ex",
+    "its samples are singular, so rounding decides their rank": "linalg.pinv.singular",
+    "it takes or gives sparse tensors": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
+    "its samples read storage that lies outside them": "as_strided.partial_views",
+    "the cast suite judges it, on every route": "to",
+    "the histc suite judges it, on more inputs": "histc",
+}
+LEFT_OUT = {name: reason for reason, names in _REASONS.items() for name in names.split()}
+
+# The gradient of a factor depends on the sign that the device chose for it.
+NO_UNIQUE_GRADIENT = {"linalg.eig", "linalg.eigh", "linalg.eigvals", "linalg.qr", "linalg.svd"}
+NO_UNIQUE_GRADIENT |= {"qr", "svd", "resize_", "resize_as_"}
+
+
+def for_any_device(name: str, sample: Sample) -> Sample | None:
+    args, kwargs = sample
+    if not all(map(_can_be_written_down, (*args, *kwargs.values()))):
+        return None
+    if name == "linalg.lstsq" and "gels" not in (kwargs.get("driver"), *map(str, args[2:])):
+        return None  # The other drivers are the CPU's own.
+    if name == "svd" and not kwargs.get("compute_uv", True):
+        return None
+    if name == "tensor_split" and torch.is_tensor(args[1]):  # It must stay on the CPU.
+        return Sample((args[0], args[1].tolist(), *args[2:]), kwargs)
+    return sample
+
+
+def _can_be_written_down(value: Any) -> bool:
+    """In a script that needs only torch."""
+    if isinstance(value, list | tuple):
+        return all(map(_can_be_written_down, value))
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and value.is_cpu and not value.is_quantized
+    plain = int | float | complex | str | slice | torch.dtype | torch.memory_format | torch.layout
+    return value is None or value is ... or isinstance(value, plain | torch.device)

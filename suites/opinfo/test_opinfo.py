@@ -1,0 +1,132 @@
+"""Puts OpInfo's samples through `check`, which adds the layouts, forms and special values."""
+
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pytest
+import torch
+
+from conformance.api import Device, InvalidCall, is_asked_for
+from conformance.suites.common.canonical import CANONICAL
+from conformance.suites.opinfo.database import Entry, Sample, entries
+from conformance.suites.opinfo.exceptions import LEFT_OUT, NO_UNIQUE_GRADIENT, for_any_device
+
+pytestmark = pytest.mark.sweep
+
+MOST_SAMPLES = 24  # Some entries have a thousand, which differ little. Exhaustive runs them all.
+MOST_ELEMENTS = 2**16  # Large inputs are the families' business.
+STANDARD = {
+    "test_samples": {
+        *(torch.bool, torch.uint8, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64),
+    },
+    "test_gradients": {torch.float32, torch.bfloat16},
+}
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    test, cases = metafunc.function.__name__, []
+    for entry in entries().values():
+        if is_asked_for(metafunc.config, entry.name, *entry.aliases):
+            op = pytest.mark.op(entry.name, *entry.aliases)
+            for values, level in _cases_of(test, entry):
+                marks = [op, pytest.mark.level(level)]
+                cases.append(pytest.param(entry.variant, *values, marks=marks))
+    names = [name for name in ("op", "dtype") if name in metafunc.fixturenames]
+    metafunc.parametrize(names, cases)
+
+
+def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...], str]]:
+    if _why_left_out(entry):
+        yield from [((), "smoke")] * (test == "test_left_out")
+    elif test == "test_invalid_calls":
+        yield from [((), "standard")] * entry.has_invalid_calls
+    elif test != "test_left_out":
+        has_gradient = entry.name not in NO_UNIQUE_GRADIENT
+        dtypes = entry.gradient_dtypes * has_gradient if test == "test_gradients" else entry.dtypes
+        for dtype in dtypes:
+            level = "standard" if dtype in STANDARD.get(test, ()) else "exhaustive"
+            yield (
+                (dtype,),
+                "smoke" if level == "standard" and dtype == _main_dtype(entry) else level,
+            )
+
+
+def _why_left_out(entry: Entry) -> str:
+    no_kernel = "the CPU has no kernel for it in a standard dtype" * (not entry.dtypes)
+    return LEFT_OUT.get(entry.variant, no_kernel)
+
+
+def _main_dtype(entry: Entry) -> torch.dtype:
+    usual = (torch.float32, torch.int64, torch.complex64, *entry.dtypes)
+    return next(dtype for dtype in usual if dtype in entry.dtypes)
+
+
+def _usable(entry: Entry, samples: list[Sample], most: int | None = MOST_SAMPLES) -> list[Sample]:
+    usable = list(filter(None, (for_any_device(entry.name, sample) for sample in samples)))
+    if not usable:
+        pytest.skip("OpInfo has no sample of it that a script could hold")
+    if most is None:
+        return usable
+    usable = [sample for sample in usable if _size(sample) <= MOST_ELEMENTS] or usable[:1]
+    if len(usable) <= most:
+        return usable
+    return [usable[at] for at in sorted(random.Random(0).sample(range(len(usable)), most))]
+
+
+def _size(sample: Sample) -> int:
+    return sum(arg.numel() for arg in sample.args if torch.is_tensor(arg))
+
+
+def _check_each(device: Device, entry: Entry, samples: list[Sample]) -> None:
+    for args, kwargs in samples:
+        with suppress(InvalidCall):  # Not every sample is valid in every dtype.
+            device.check(entry.function, *args, canonical=CANONICAL.get(entry.name), **kwargs)
+
+
+def test_samples(device: Device, op: str, dtype: torch.dtype) -> None:
+    entry = entries()[op]
+    _check_each(device, entry, _usable(entry, entry.samples(dtype)))
+
+
+def test_every_sample(device: Device, op: str, dtype: torch.dtype) -> None:
+    entry = entries()[op]
+    _check_each(device, entry, _usable(entry, entry.samples(dtype, further=True), most=None))
+
+
+def test_gradients(device: Device, op: str, dtype: torch.dtype) -> None:
+    entry = entries()[op]
+    for args, kwargs in _usable(entry, entry.samples(dtype, requires_grad=True), MOST_SAMPLES // 2):
+        with suppress(InvalidCall):
+            device.check_gradients(entry.function, *args, **kwargs)
+
+
+def test_invalid_calls(device: Device, op: str) -> None:
+    entry = entries()[op]
+    invalid = [call for call in _usable(entry, entry.invalid_calls()) if _is_invalid(entry, call)]
+    if not invalid:
+        pytest.skip("its invalid calls need overlapping memory, or a dtype that the CPU lacks")
+    _check_each(device, entry, _usable(entry, entry.samples(_main_dtype(entry)), most=1))
+    for args, kwargs in invalid:
+        device.check_raises(entry.function, *args, **kwargs)
+
+
+def _is_invalid(entry: Entry, call: Sample) -> bool:
+    """Even with fresh tensors, which is how a device gets them, and not just on the CPU."""
+
+    def fresh(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(fresh, value))
+        return value.contiguous().clone() if torch.is_tensor(value) else value
+
+    try:
+        entry.function(*fresh(call.args), **{k: fresh(v) for k, v in call.kwargs.items()})
+    except Exception as error:
+        return not isinstance(error, NotImplementedError) and "not implemented" not in str(error)
+    return False
+
+
+def test_left_out(op: str) -> None:
+    pytest.skip(_why_left_out(entries()[op]))
