@@ -1,8 +1,12 @@
 """What a vendor says about a device, as data: what it lacks, and how it knowingly differs."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Literal, get_args
 
 import msgspec
+from msgspec.structs import force_setattr
+
+from conformance.errors import unknown
 
 Reason = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
@@ -17,6 +21,22 @@ DeviationName = Literal[
     "histc-out-takes-any-dtype",
 ]
 Float8Name = Literal["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *get_args(Float8Name),
+)
+_ALIASES = {  # Torch's own.
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "chalf": "complex32",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+}
 
 
 class _Declared(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -26,6 +46,10 @@ class _Declared(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 class _Scoped(_Declared, frozen=True, kw_only=True):
     ops: tuple[str, ...] = ()  # Empty means every op. Casts and copies are "to".
     dtypes: tuple[str, ...] = ()  # Empty means every dtype.
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "ops", tuple(map(_op, self.ops)))
+        force_setattr(self, "dtypes", tuple(map(_dtype, self.dtypes)))
 
     def covers(self, op: str, dtypes: set[str]) -> bool:
         """Whether this speaks of a call of `op` that involves these dtypes."""
@@ -65,3 +89,14 @@ class Declarations(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def __add__(self, other: "Declarations") -> "Declarations":
         fields = self.__struct_fields__
         return Declarations(**{name: getattr(self, name) + getattr(other, name) for name in fields})
+
+
+def _op(spelling: str) -> str:
+    return re.sub(r"^(torch\.)?((ops\.)?aten(::|\.))?", "", spelling.strip())
+
+
+def _dtype(spelling: str) -> str:
+    name = spelling.strip().lower().removeprefix("torch.")
+    if name not in DTYPES and name not in _ALIASES:
+        raise ValueError(f"`dtypes`: {unknown('dtype', spelling, DTYPES)}")
+    return _ALIASES.get(name, name)

@@ -47,6 +47,8 @@ class TomlFile:
             steps = re.findall(r"\.([\w-]+)|\[(\d+)\]", path)
             location = tuple(key or int(index) for key, index in steps)
             key = next((f"`{key}`: " for key, _ in reversed(steps) if key), "")
+            if own := re.match(r"`(\w+)`: ", cause):  # A model's own check names its key.
+                location, key = (*location, own[1]), ""
             cause = cause.replace("Object missing required field", "missing the key")
             cause = cause.replace(r"Expected `str` matching regex '\\S'", "must not be empty")
             raise self.error(location, key + cause) from None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from conformance.gate.judgement import why_incomplete, why_partial
+from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import facts
 from conformance.reports.lineup import Column, Lineup
 from conformance.reports.page import template

@@ -4,10 +4,12 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from conformance.reports.text import first, one_line
+from conformance.reports.facts import Section, known_by_case
+from conformance.reports.text import counted, first, one_line
 from conformance.results import FAILING, Case, Gate, Kind, Known
 
-SHARED_BY = 3  # A condition that breaks this many ops points to code that they share.
+SHARED_BY = 3  # A symptom of this many ops points to code that they share.
+SHARE_OF_OPS = 0.05  # Among hundreds of ops, a few mishandle a layout each in a way of its own.
 
 _SUBJECTS = {"to": "cast"}  # Ops whose own name reads badly in a title.
 _SYMPTOMS: dict[Kind, str] = {
@@ -62,18 +64,21 @@ class Cause(NamedTuple):
 
 def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     """Each failure is in one group. New ones come first, and then the largest."""
-    known = {case_id: entry for entry in gate.known for case_id in entry.cases}
-    failures = [case for case in cases if is_failure(case)]
+    known = known_by_case(gate)
+    failures = [case for case in cases if _is_failure(case)]
     conditions = _likeliest_conditions(failures)
-    ops: dict[Conditions, set[str]] = defaultdict(set)
+    symptoms = {case.id: _shared_symptom(case, conditions[case.id]) for case in failures}
+    ops: dict[object, set[str]] = defaultdict(set)
     for case in failures:
-        ops[conditions[case.id]].add(case.op)
+        ops[symptoms[case.id]].add(case.op)
 
+    many = max(SHARED_BY, SHARE_OF_OPS * len({case.op for case in cases}))
     groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
     for case in failures:
-        when = conditions[case.id]
-        op = None if when and len(ops[when]) >= SHARED_BY else case.op
-        groups[op, case.status, when or _signature(case), _excuse(known.get(case.id))].append(case)
+        symptom = symptoms[case.id]
+        is_shared = symptom and len(ops[symptom]) >= (SHARED_BY if _raises(case) else many)
+        sign = symptom if is_shared else (case.op, conditions[case.id] or _signature(case))
+        groups[sign, case.status, _excuse(known.get(case.id))].append(case)
     found = [
         Cause(_title(group, conditions[group[0].id]), group, group[0].id not in known)
         for group in groups.values()
@@ -81,7 +86,15 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     return sorted(found, key=lambda cause: (not cause.is_new, -len(cause.cases), cause.title))
 
 
-def is_failure(case: Case) -> bool:
+def leads(cases: list[Case], gate: Gate, listed: int) -> list[Section]:
+    """The causes of new failures, for a summary that has room to list only so many cases."""
+    new = [cause for cause in causes(cases, gate) if cause.is_new]
+    if sum(len(cause.cases) for cause in new) <= listed:
+        return []
+    return [Section("Likely causes", [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
+
+
+def _is_failure(case: Case) -> bool:
     return case.status in FAILING or (case.status == "unsupported" and not case.excuse)
 
 
@@ -98,6 +111,17 @@ def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
 def _conditions(variation: str) -> Conditions:
     choices = (choice for choice in variation.split("+") if choice != "plain")
     return tuple(sorted({_CONDITIONS.get(each.partition("=")[2], each) for each in choices}))
+
+
+def _shared_symptom(case: Case, when: Conditions) -> object:
+    """What code that many ops share could cause. Plain wrong values say nothing of the sort."""
+    if case.status == "unsupported":
+        return case.status
+    return (when, _signature(case)) if when or _raises(case) else None
+
+
+def _raises(case: Case) -> bool:
+    return case.failure is not None and case.failure.kind == "unexpected error"
 
 
 def _signature(case: Case) -> object:

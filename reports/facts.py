@@ -5,9 +5,11 @@ import shlex
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from conformance.gate.judgement import judge, why_partial
+from conformance.gate import judge
+from conformance.gate.extent import why_partial
+from conformance.reports import portability
 from conformance.reports.text import counted, first
-from conformance.results import STATUSES, DeviceInfo, Finding, Gate, Results, Run, Status
+from conformance.results import STATUSES, DeviceInfo, Finding, Gate, Known, Results, Run, Status
 
 EMULATED = "EMULATED: this run is no evidence about hardware."
 MOST_SUITES = 20
@@ -20,6 +22,10 @@ class Section(NamedTuple):
 
 def gate_of(results: Results) -> Gate:
     return results.gate or judge(results)
+
+
+def known_by_case(gate: Gate) -> dict[str, Known]:
+    return {case_id: entry for entry in gate.known for case_id in entry.cases}
 
 
 def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
@@ -88,19 +94,14 @@ def findings(gate: Gate) -> list[Section]:
 
 def notes(results: Results, gate: Gate) -> list[Section]:
     """What does not fail the gate, but qualifies a pass."""
-    unchecked: Counter[str] = Counter()
-    for case in results.cases:
-        if case.unchecked:
-            unchecked.update(case.unchecked)
-    skipped = Counter(case.message for case in results.cases if case.status == "skipped")
     fallback = sorted({case.op for case in results.cases if case.execution == "fallback"})
     declared = results.device.declarations
     baseline = [gate.update] if gate.update else []
     if gate.unexplained:
         baseline.append(f"{counted(gate.unexplained, 'entry', 'entries')} without a reason")
     sections = [
-        Section("Not checked", _tally(unchecked, "check")),
-        Section("Skipped", _tally(skipped, "case")),
+        Section("Not checked", [f"{n.text}: {n.subject}" for n in portability.unchecked(results)]),
+        Section("Skipped", [f"{n.text}: {n.subject}" for n in portability.skipped(results)]),
         Section("Fell back to the CPU", [", ".join(first(fallback, 12))] if fallback else []),
         Section("Declared deviations", [f"{d.name}: {d.reason}" for d in declared.deviations]),
         Section(
@@ -111,11 +112,6 @@ def notes(results: Results, gate: Gate) -> list[Section]:
         Section("Baseline", baseline),
     ]
     return [section for section in sections if section.items]
-
-
-def _tally(reasons: Counter[str], noun: str) -> list[str]:
-    ranked = sorted(reasons.items(), key=lambda item: (-item[1], item[0]))
-    return [f"{counted(count, noun)}: {reason or 'no reason given'}" for reason, count in ranked]
 
 
 def rerun_prefix(results: Results) -> str:

@@ -48,19 +48,15 @@ class Journal:
     def __init__(self, folder: Path, device: DeviceInfo, run: Run) -> None:
         """Open the folder, and remove the report of the run before."""
         self.folder = folder
+        run = replace(run, incomplete="the run was killed, or is still going")
         with explaining("write to", folder):
             folder.mkdir(parents=True, exist_ok=True)
             stale = [folder / name for name in (*REPORTS, *LINEUP_REPORTS)]
             stale += _earlier_scripts(folder)
             (folder / JOURNAL).unlink(missing_ok=True)
-            self.describe(device, run)
+            write_atomically(folder / RESULTS, encode(Results(device=device, run=run, cases=[])))
             for path in stale:
                 path.unlink(missing_ok=True)
-
-    def describe(self, device: DeviceInfo, run: Run) -> None:
-        """Say what is running. Call it again when more is known, such as the number of cases."""
-        run = replace(run, incomplete="the run was killed, or is still going")
-        write_atomically(self.folder / RESULTS, encode(Results(device=device, run=run, cases=[])))
 
     def append(self, case: Case, script: str = "") -> Case:
         """Record a finished case. Returns it with `repro` set to where its script went."""

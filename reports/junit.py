@@ -12,7 +12,7 @@ GATE_SUITE = "gate"  # Holds the findings that are about no case of this run.
 
 def render(results: Results) -> str:
     gate = facts.gate_of(results)
-    known = {case_id: group for group in gate.known for case_id in group.cases}
+    known = facts.known_by_case(gate)
     findings: dict[str, list[Finding]] = defaultdict(list)
     for finding in gate.findings:
         findings[finding.case].append(finding)

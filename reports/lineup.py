@@ -7,6 +7,7 @@ from pathlib import Path
 
 from conformance.gate.changes import Change, changes
 from conformance.reports.causes import causes
+from conformance.reports.coverage import coverage
 from conformance.reports.facts import gate_of
 from conformance.results import Results
 
@@ -22,6 +23,7 @@ class Column:
         self.label = label
         self.gate = gate_of(results)
         self.causes = causes(results.cases, self.gate)
+        self.coverage = coverage(results)
 
 
 class Lineup:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from conformance.reports import facts
+from conformance.reports import causes, coverage, facts
 from conformance.reports.text import counted, first, one_line
 from conformance.results import Known, Results
 
@@ -27,11 +27,14 @@ def _lines(results: Results, limit: int) -> Iterator[str]:
     for name, text in facts.identity(results.device, results.run).items():
         yield f"- {name.capitalize()}: {_code(text)}"
     yield f"\n{facts.totals(results, gate)}\n"
+    if covered := coverage.lines(results):
+        yield "\n".join([*covered, ""])
     titles, *rows = facts.table(results)
     yield f"| {' | '.join(titles)} |\n|---{'|--:' * (len(titles) - 1)}|"
     for suite, *counts in rows:
         yield f"| {' | '.join([_code(suite.replace('|', '/'), 40), *counts])} |"
-    for title, items in [*facts.findings(gate), *facts.notes(results, gate)]:
+    leads = causes.leads(results.cases, gate, limit)
+    for title, items in [*leads, *facts.findings(gate), *facts.notes(results, gate)]:
         yield from _section(title, [_code(item) for item in items], limit)
     if gate.known:
         yield from _section("Known failures", [_known(group) for group in gate.known], limit)

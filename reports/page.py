@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from conformance.gate.judgement import why_incomplete, why_partial
+from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import facts, portability
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
@@ -20,7 +20,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 STYLES = ("theme.css", "summary.css", "views.css", "case.css", "print.css")
 SCRIPTS = (  # Joined into one module, in this order.
     *("dom.js", "data.js", "filters.js", "charts.js", "case.js"),
-    *("matrix.js", "failures.js", "listing.js", "main.js"),
+    *("matrix.js", "failures.js", "listing.js", "coverage.js", "main.js"),
 )
 
 STATUS_ORDER: tuple[Status, ...] = (

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from conformance.declarations import DTYPES
 from conformance.errors import SetupError
 from conformance.files import read_text
-from conformance.gate.declared import DTYPES
 from conformance.reports import facts
 from conformance.reports.lineup import Column, Lineup
 from conformance.reports.scripts import find_script
@@ -95,11 +95,12 @@ def _place(case: Case) -> dict[str, Any]:
     dtypes = sorted({value for value in case.params.values() if value in DTYPES})
     source, target = case.params.get("source"), case.params.get("target")
     cast = {"source": source, "target": target} if source in DTYPES and target in DTYPES else {}
-    return {"suite": case.suite, "op": case.op, "dtypes": dtypes or ["none"], **cast}
+    entry = {"opinfo": case.params.get("op")} if case.suite == "opinfo" else {}
+    return {"suite": case.suite, "op": case.op, "dtypes": dtypes or ["none"], **cast, **entry}
 
 
 def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
-    known = {case_id: entry for entry in column.gate.known for case_id in entry.cases}
+    known = facts.known_by_case(column.gate)
     cause_of = {case.id: at for at, cause in enumerate(column.causes, 1) for case in cause.cases}
     findings: dict[str, dict[str, str]] = defaultdict(dict)
     for finding in column.gate.findings:
@@ -108,6 +109,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
     def outcome(case: Case) -> dict[str, Any]:
         entry = known.get(case.id)
         return {name: getattr(case, name) for name in _SHOWN} | {
+            "aten": list(case.aten),
             "fellBack": case.execution == "fallback",
             "known": entry and {"reason": entry.reason, "link": entry.link},
             "findings": findings.get(case.id),
@@ -120,6 +122,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
         "emulated": column.results.device.emulated,
         "rerun": facts.rerun_prefix(column.results),
         "causes": [{"title": cause.title, "isNew": cause.is_new} for cause in column.causes],
+        "coverage": column.coverage,
         "outcomeOf": [numbers.get(case_id, -1) for case_id in ids],
     }
 
@@ -140,7 +143,7 @@ def _scripts(lineup: Lineup) -> Iterator[tuple[int, str, str]]:
     """Most wanted first: those of a usual size, new failures ahead, and then the smallest."""
     found = []
     for run, column in enumerate(lineup.columns):
-        known = {case_id for entry in column.gate.known for case_id in entry.cases}
+        known = facts.known_by_case(column.gate)
         for case in column.results.cases:
             if case.repro and (path := find_script(case, column.folder)):
                 size = max(path.stat().st_size, _USUAL_SIZE)

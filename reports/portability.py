@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from conformance.gate.declared import DTYPES
+from conformance.declarations import DTYPES
 from conformance.reports.text import counted, first
 from conformance.results import Case, Results
 
@@ -28,7 +28,10 @@ def topics(runs: Sequence[Results]) -> list[Topic]:
         for column, results in enumerate(runs):
             for note in notes_of(results):
                 rows[note.subject][column].append(note)
-        found.append(Topic(title, meaning, dict(sorted(rows.items()))))
+        is_ranked = notes_of in (unchecked, skipped)
+        found.append(
+            Topic(title, meaning, dict(rows.items() if is_ranked else sorted(rows.items())))
+        )
     return found
 
 
@@ -66,16 +69,26 @@ def _fallbacks(results: Results) -> Iterator[Note]:
     return _grouped((case.op, "ran on the CPU", case) for case in on_cpu)
 
 
-def _gaps(results: Results) -> Iterator[Note]:
-    unchecked: Counter[str] = Counter()
-    for case in results.cases:
-        if case.unchecked:
-            unchecked.update(case.unchecked)
-    for reason, count in unchecked.items():
-        yield Note(reason, f"{counted(count, 'check')} not made")
-    skipped = Counter(case.message for case in results.cases if case.status == "skipped")
-    for reason, count in skipped.items():
-        yield Note(reason or "no reason given", f"{counted(count, 'case')} skipped")
+def unchecked(results: Results) -> Iterator[Note]:
+    return _ranked(
+        ((*each, case) for case in results.cases for each in case.unchecked.items()), "check"
+    )
+
+
+def skipped(results: Results) -> Iterator[Note]:
+    return _ranked(((c.message, 1, c) for c in results.cases if c.status == "skipped"), "case")
+
+
+def _ranked(sightings: Iterable[tuple[str, int, Case]], noun: str) -> Iterator[Note]:
+    """A note for each reason, the commonest first."""
+    counts: Counter[str] = Counter()
+    ops: dict[str, set[str]] = defaultdict(set)
+    for reason, count, case in sightings:
+        counts[reason] += count
+        ops[reason].add(case.op)
+    for reason, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+        names = ", ".join(first(sorted(ops[reason]), 12))
+        yield Note(reason or "no reason given", counted(count, noun), names)
 
 
 def _held(results: Results) -> Counter[str]:
@@ -118,5 +131,6 @@ _TOPICS: list[tuple[str, str, Callable[[Results], Iterator[Note]]]] = [
     ),
     ("Unsupported", "Calls that the device refuses with a clean error.", _unsupported),
     ("CPU fallback", "Ops that were seen to run on the host, and not on the device.", _fallbacks),
-    ("Not checked", "What this run gives no evidence about.", _gaps),
+    ("Not checked", "Checks that could not be made, in cases that ran.", unchecked),
+    ("Skipped", "Cases that this run gives no evidence about.", skipped),
 ]

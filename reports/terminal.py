@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.reports import facts
+from conformance.reports import causes, coverage, facts
 from conformance.reports.text import first, one_line, visible
 from conformance.results import DeviceInfo, Results, Run
 
@@ -21,7 +21,9 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     """Ends with the verdict. Give no folder where no report was written."""
     gate = facts.gate_of(results)
     lines = [*_table(facts.table(results)), "", facts.totals(results, gate)]
-    for section in [*facts.notes(results, gate), *facts.findings(gate)]:
+    lines += coverage.lines(results)
+    leads = causes.leads(results.cases, gate, MOST_ITEMS)
+    for section in [*facts.notes(results, gate), *facts.findings(gate), *leads]:
         lines += section_lines(section, MOST_ITEMS)
     lines.append("")
     if command := facts.first_rerun(results, gate):

@@ -5,13 +5,11 @@ from conformance.gate.conclusion import conclude
 from conformance.gate.declared import load_declarations
 from conformance.gate.expectations import Expectations
 from conformance.gate.judgement import Policy, judge
-from conformance.results import Gate
 
 __all__ = [
     "Baseline",
     "Entry",
     "Expectations",
-    "Gate",
     "Policy",
     "conclude",
     "judge",

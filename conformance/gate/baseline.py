@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from conformance.errors import SetupError
 from conformance.files import explaining
@@ -40,7 +40,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         if not self.run and not self.reason.strip():
             raise ValueError("an entry with `run = false` needs a `reason`")
         for condition in filter(_is_range, self.when.values()):
-            SpecifierSet(condition)  # Raises a `ValueError` if it is malformed.
+            try:
+                SpecifierSet(condition)
+            except InvalidSpecifier:
+                raise ValueError(f"`when`: {condition!r} is no range like '>=2.9,<2.11'") from None
 
     def applies_to(self, device: DeviceInfo) -> bool:
         facts = facts_of(device)
@@ -83,6 +86,8 @@ def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:
             return None
         raise SetupError(f"there is no baseline {path}. Create it with --update-baseline.")
     file = TomlFile.read(path)
+    if not file.text.strip() and not missing_ok:
+        raise SetupError(f"the baseline {path} is empty. Fill it with --update-baseline.")
     return None if missing_ok and not file.parse() else parse_baseline(file)
 
 

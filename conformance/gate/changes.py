@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, cast
 
 from conformance.gate import inventory
 from conformance.gate.baseline import Entry, Outcome
-from conformance.gate.judgement import run_findings, why_incomplete
+from conformance.gate.extent import run_findings, why_incomplete
 from conformance.gate.verdict import Context, verdict
 from conformance.results import FAILING, Case, Results
 

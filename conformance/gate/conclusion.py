@@ -8,7 +8,8 @@ from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, write_atomically
 from conformance.gate.baseline import Baseline, load_baseline, parse_baseline
 from conformance.gate.editing import rewrite
-from conformance.gate.judgement import LENIENT, Policy, judge, run_findings
+from conformance.gate.extent import run_findings
+from conformance.gate.judgement import LENIENT, Policy, judge
 from conformance.gate.update import revise
 from conformance.results import Gate, Results
 from conformance.toml import SIZE_LIMIT, TomlFile
@@ -19,10 +20,8 @@ def conclude(
 ) -> Gate:
     """The gate, by the baseline at `path`. The exit status is 0 if it passed, and 1 if not."""
     baseline = load_baseline(path, missing_ok=update) if path else None
-    if not update:
+    if not (update and path):
         return judge(results, baseline, policy)
-    if path is None:
-        raise SetupError("--update-baseline needs --baseline=FILE")
     if problem := next(run_findings(results), None):
         return replace(judge(results, baseline), update=f"{path} not written: {problem.reason}")
     new = _write(results, baseline, path)

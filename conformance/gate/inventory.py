@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from conformance.gate.extent import is_shard
 from conformance.gate.patterns import split
 from conformance.results import LEVELS, Level, Run
 
@@ -67,10 +68,6 @@ def covers(run: Run, place: Place, inventory: Inventory) -> bool:
         and (not run.suites or place.suite in run.suites)
         and LEVELS.index(place.level) <= LEVELS.index(run.level)
     )
-
-
-def is_shard(run: Run) -> bool:
-    return run.shard is not None and run.shard[1] > 1
 
 
 def pack(ids: Iterable[str]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.gate.judgement import why_incomplete
+from conformance.gate.extent import why_incomplete
 from conformance.results import Results
 
 Named = tuple[str, Results]  # A shard, and what to call it in an error.

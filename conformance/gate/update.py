@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from conformance.gate import inventory
 from conformance.gate.baseline import Baseline, Entry, Outcome
+from conformance.gate.comparison import Comparison
 from conformance.gate.inventory import Place, SuiteInventory
-from conformance.gate.judgement import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
 from conformance.results import LEVELS, Case, Results
 
@@ -43,7 +43,7 @@ class _Reviser:
         self.leaving: dict[int, set[str]] = defaultdict(set)
         self.staying: dict[int, dict[str, Case]] = defaultdict(dict)
         self.changed: dict[int, list[Case]] = defaultdict(list)
-        self.unlisted: list[Case] = []
+        self.unlisted: dict[str, list[Case]] = defaultdict(list)  # By subject.
         for case in comparison.results.cases:
             if case.status != "skipped":
                 self._sort_out(case)
@@ -66,10 +66,14 @@ class _Reviser:
                 break
             candidates = [each for each in candidates if each is not entry]
         if not fine:
-            (self.changed[id(first)] if first else self.unlisted).append(case)
+            (self.changed[id(first)] if first else self.unlisted[_subject(case)]).append(case)
 
     def revisions(self) -> Iterable[Revision]:
-        fresh = {self._look(entry): entry for entry in self._entries_for(self.unlisted)}
+        fresh = {
+            (self._look(entry), subject): entry
+            for subject, cases in self.unlisted.items()
+            for entry in self._entries_for(cases)
+        }
         applicable = set(map(id, self.comparison.expectations.entries))
         for origin, old in enumerate(self.comparison.baseline.known):
             if id(old) not in applicable or not old.run:
@@ -77,7 +81,8 @@ class _Reviser:
                 continue
             kept = self._remainder(old)
             # A new failure joins an entry like it, unless that would lend it a reason.
-            if kept and (twin := fresh.pop(self._look(kept), None)):
+            subject = min(map(_subject, self.staying[id(old)].values()), default="")
+            if kept and (twin := fresh.pop((self._look(kept), subject), None)):
                 cases = tuple(sorted({*kept.cases, *twin.cases}))
                 examples = kept.counterexamples | twin.counterexamples
                 kept = replace(kept, cases=cases, counterexamples=examples)
@@ -149,6 +154,11 @@ class _Reviser:
 
     def _sees_all_of(self, suite: str) -> bool:
         return "*" not in suite and inventory.covers(self.run, Place(suite, "smoke"), {})
+
+
+def _subject(case: Case) -> str:
+    """In a suite of many ops, each op's bug needs a reason of its own. Refusals can share one."""
+    return "" if case.status == "unsupported" else case.params.get("op", "")
 
 
 def _counterexamples(cases: Iterable[Case]) -> dict[str, str]:

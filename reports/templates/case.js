@@ -50,6 +50,7 @@ function facts(outcome, failure) {
     Excused: outcome.excuse,
     Observed: pairs(outcome.observed, ": ").join("\n"),
     "Not checked": unchecked.map(([why, count]) => `${counted(count, "check")}: ${why}`).join("\n"),
+    "ATen ops": outcome.aten?.join(", "),
     Checks: number(outcome.checks ?? 0) + (outcome.fellBack ? ", with a fallback to the CPU" : ""),
   };
   const present = Object.entries(entries).filter(([, value]) => value);

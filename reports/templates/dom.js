@@ -69,12 +69,13 @@ function disclosure(classes, summary, body, isOpen = false) {
   return details;
 }
 
-/** Fills `container` a page at a time. Returns the button that adds the next page. */
+/** Fills `container` in ever larger pages. Returns the button that adds the next page. */
 function pager(container, items, render, pageSize) {
   let shown = 0;
   const button = html("button.more");
   const extend = () => {
-    const page = items.slice(shown, shown + pageSize).map((item, at) => render(item, shown + at));
+    const next = items.slice(shown, shown + Math.max(pageSize, Math.min(shown, 500)));
+    const page = next.map((item, at) => render(item, shown + at));
     container.append(...page);
     shown += page.length;
     button.textContent = `Show more (${number(items.length - shown)} left)`;

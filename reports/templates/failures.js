@@ -21,11 +21,13 @@ function failures(selected, { run }) {
 
 function causeCard({ title, rows, isNew }, run, isOpen) {
   const { status, known } = rows[0].outcomes[run];
+  const ops = [...new Set(rows.map((row) => row.place.op))].sort();
   const summary = [
     statusLabel(status),
     html(
       "span.name",
       html("b", withCode(title)),
+      ops.length > 3 && html("small", some(ops, 24)), // The title names three.
       html("small", reach(rows)),
       known && html("small", `Baseline: ${known.reason || "no reason given"}`),
     ),

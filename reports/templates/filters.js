@@ -10,10 +10,12 @@ const OUTCOME_TESTS = {
     (wanted === "gate" && outcome.findings) ||
     (wanted === "known" && outcome.known),
   cause: (wanted) => (outcome) => outcome.cause === Number(wanted),
+  aten: (wanted) => (outcome) => outcome.aten?.includes(wanted),
 };
 const ROW_TESTS = {
   suite: (wanted) => (row) => row.place.suite === wanted,
   op: (wanted) => (row) => row.place.op === wanted,
+  opinfo: (wanted) => (row) => row.place.opinfo === wanted,
   dtype: (wanted) => (row) => row.place.dtypes.includes(wanted),
   source: (wanted) => (row) => row.place.source === wanted,
   target: (wanted) => (row) => row.place.target === wanted,
@@ -22,12 +24,16 @@ const ROW_TESTS = {
   differ: () => (row) =>
     row.change || row.outcomes.some((outcome) => outcome?.status !== row.outcomes[0]?.status),
   q: (query) => {
-    const literal = (word) => new RegExp(word.replace(/[^\w]/g, "\\$&"), "i");
-    const words = query.split(/\s+/).map(literal);
+    const words = wordsOf(query);
     return (row) => words.every((word) => mentions(row, word));
   },
 };
 const FILTERS = [...Object.keys(OUTCOME_TESTS), ...Object.keys(ROW_TESTS)];
+
+function wordsOf(query) {
+  const literal = (word) => new RegExp(word.replace(/[^\w]/g, "\\$&"), "i");
+  return query.split(/\s+/).filter(Boolean).map(literal);
+}
 
 function mentions({ id, place, outcomes }, word) {
   const inOutcome = (outcome) => outcome?.text && word.test(outcome.text);

@@ -6,13 +6,14 @@ const RENDERERS = { compare, overview, failures, cases };
 function fillOptions() {
   const add = (field, value, text = value) => field.append(html("option", { value }, text));
   const present = new Set(data.outcomes.map((outcome) => outcome.status));
-  const { run, status, suite, dtype } = form.elements;
+  const { run, status, suite, op, dtype } = form.elements;
   runs.forEach((each, at) => add(run, at, runTitle(each)));
   add(status, "gate", "fails the gate");
   add(status, "known", "known to the baseline");
   add(status, "failing", "any failure");
   for (const name of STATUS_ORDER.filter((name) => present.has(name))) add(status, name);
   for (const name of new Set(data.places.map((place) => place.suite).sort())) add(suite, name);
+  for (const name of new Set(data.places.map((place) => place.op).sort())) add(op, name);
   for (const name of inDtypeOrder(new Set(data.places.flatMap((place) => place.dtypes)))) {
     add(dtype, name);
   }
@@ -35,9 +36,13 @@ function drawFilters(state, selected) {
     if (field.type === "checkbox") field.checked = Boolean(state[field.name]);
     else if (field.value !== String(state[field.name])) field.value = state[field.name];
   }
-  form.hidden = state.view === "notes";
+  // The coverage is of a whole run, so only a search for names narrows it.
+  const isOfNames = state.view === "coverage";
+  form.hidden = state.view === "portability";
+  for (const field of form.querySelectorAll("select, #narrowing")) field.hidden = isOfNames;
+  form.elements.q.placeholder = isOfNames ? "Search ops and reasons" : "Search cases and messages";
   form.elements.run.hidden = runs.length === 1 || state.view === "compare";
-  $("#differ").hidden = runs.length === 1;
+  $("#differ").hidden = runs.length === 1 || isOfNames;
 
   const active = FILTERS.filter((name) => state[name]);
   const chip = (name) => {
@@ -53,6 +58,7 @@ function drawFilters(state, selected) {
 }
 
 function content(view, selected, state) {
+  if (view === "coverage") return coverage(state);
   return selected.length ? RENDERERS[view](selected, state) : empty("No case matches.");
 }
 
@@ -61,8 +67,8 @@ function draw() {
   const selected = select(state);
   drawTabs(state, selected);
   drawFilters(state, selected);
-  $("#notes").hidden = state.view !== "notes";
-  fill($("#view"), state.view in RENDERERS && content(state.view, selected, state));
+  $("#portability").hidden = state.view !== "portability";
+  fill($("#view"), state.view !== "portability" && content(state.view, selected, state));
 }
 
 function navigate() {
@@ -85,11 +91,12 @@ function applyField({ target: field }) {
 /** Paper has no tabs, so it gets the first view, an example of each cause, and the notes. */
 function drawForPrint() {
   const state = readState();
-  const views = new Set(state.view === "cases" ? ["cases"] : [VIEWS[0], "failures"]);
+  const isList = state.view === "cases" || state.view === "coverage";
+  const views = new Set(isList ? [state.view] : [VIEWS[0], "failures"]);
   const parts = [...views].map((view) => content(view, select({ ...state, view }), state));
   fill($("#view"), parts);
   for (const cause of document.querySelectorAll(".cause")) cause.reveal();
-  $("#notes").hidden = false;
+  $("#portability").hidden = false;
 }
 
 function switchTheme() {

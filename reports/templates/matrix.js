@@ -1,5 +1,6 @@
 // The overview: suites, op by dtype, and source by target for casts.
 
+const MATRIX_ROWS = 30;
 const HEADINGS = new Map([["to", "to (cast)"], ["none", "no dtype"]]);
 const heading = (name) => HEADINGS.get(name) ?? name;
 
@@ -11,12 +12,14 @@ function overview(selected, state) {
     for (const dtype of place.dtypes) ops.add(place.op, dtype, outcome);
     if (place.source) casts.add(place.source, place.target, outcome);
   }
+  const isLong = ops.rows.size > MATRIX_ROWS;
   const sources = inDtypeOrder(casts.rows);
   return [
     card(
       "Op by dtype",
-      "A cell shows its worst status and how many cases have it. Open one to see its cases.",
-      matrix(ops, [...ops.rows.keys()].sort(), ["op", "dtype"], state),
+      "A cell shows its worst status and how many cases have it. Open one to see its cases." +
+        (isLong ? ` Of these ${number(ops.rows.size)} ops, those in trouble come first.` : ""),
+      matrix(ops, isLong ? byTrouble(ops) : [...ops.rows.keys()].sort(), ["op", "dtype"], state),
       legend(ops),
     ),
     sources.length > 0 &&
@@ -27,6 +30,18 @@ function overview(selected, state) {
       ),
     card("Suites", "", barTable(suites, "suite", [state.run], { ...state, view: "cases" })),
   ];
+}
+
+/** Rows that fail the gate, then those with a known failure or a deviation, then the rest. */
+function byTrouble(grid) {
+  const tests = [
+    (tally) => tally.failsGate,
+    (tally) => FAILING.has(tally.worst),
+    (tally) => tally.worst === "deviation",
+    () => true,
+  ];
+  const rank = (name) => tests.findIndex((test) => [...grid.rows.get(name).values()].some(test));
+  return ranked([...grid.rows.keys()].sort(), rank);
 }
 
 function matrix(grid, rowNames, [rowFilter, columnFilter], state) {
@@ -43,7 +58,7 @@ function matrix(grid, rowNames, [rowFilter, columnFilter], state) {
   const line = (row) =>
     html("tr", rowHead(heading(row)), columns.map((column) => cell(row, column)));
   const body = html("tbody", { onkeydown: moveFocus });
-  const more = pager(body, rowNames, line, 30);
+  const more = pager(body, rowNames, line, MATRIX_ROWS);
   body.querySelector("a").tabIndex = 0;
   const titles = [rowFilter, ...columns].map((name) => html("span", heading(name)));
   return [html("div.scroll", html("table.matrix", heads(titles), body)), more];

@@ -10,6 +10,7 @@ import tomli
 from conformance.cli import main
 from conformance.gate import load_declarations
 from conformance.reports import Journal, read_results, write_reports
+from conformance.results import Inventory
 
 CASES = {"cast/a": "pass", "cast/b": "fail", "histc/c": "pass", "histc/d": "crash"}
 REPORT = Path("conformance-report")
@@ -49,6 +50,13 @@ def test_merged_shards_equal_one_run(save, shard):
     whole = Path(save("whole"))
     for file in (path for path in whole.rglob("*") if path.is_file()):
         assert (REPORT / file.relative_to(whole)).read_bytes() == file.read_bytes()
+
+
+def test_a_merge_keeps_the_ops_that_coverage_is_counted_against(shard, capsys):
+    aten = Inventory(core=["add"], other=["sym_size"], left_out={"sym_size": "no kernel"})
+    main(["merge", shard(1, aten=aten), shard(2, aten=aten)])
+    assert read_results(REPORT).run.aten == aten
+    assert "Coverage by " in capsys.readouterr().out
 
 
 def test_a_merge_may_write_over_one_of_its_shards(shard):

@@ -1,6 +1,7 @@
 import pytest
 
 from conformance import toml
+from conformance.declarations import Unsupported
 from conformance.errors import SetupError
 from conformance.gate import load_baseline, load_declarations
 
@@ -30,6 +31,7 @@ def test_files_from_windows_read_as_clean_ones(read_edited, name, encoding):
         ("baseline-1.toml", '["value"]', '"VALUE"'),
         ("declarations.toml", '"float64"', '"torch.Double"'),
         ("declarations.toml", '["histc"]', '"aten::histc"'),
+        ("declarations.toml", '"histc"', '"torch.ops.aten.histc"'),
         ("declarations.toml", "reason", "Reason"),
         ("declarations.toml", "ulp = 2", 'ulp = "2"'),
         ("baseline-1.toml", "format = 1", 'format = "1"'),
@@ -48,7 +50,7 @@ def test_other_spellings_mean_the_same(read_edited, name, old, new):
         ("baseline-1.toml", "run =", "runs =", ":25: .*Did you mean 'run'"),
         ("baseline-1.toml", "run = false", 'run = "no"', ":25: `run`: Expected `bool`"),
         ("baseline-1.toml", "Takes the host down.", "", ":22: .*needs a `reason`"),
-        ("baseline-1.toml", "<24.1", "<x y", ":22: .*Invalid specifier"),
+        ("baseline-1.toml", "<24.1", "<x y", ":26: `when`: '<x y' is no range"),
         ("baseline-1.toml", "format = 1", "format = 2", ":2: .*Upgrade"),
         ("baseline-1.toml", "emulated = true", "", ":1: missing the key `emulated`"),
         ("baseline-1.toml", "{int8|uint8}", "{a|b}" * 40, ":30: more than the limit"),
@@ -64,7 +66,16 @@ def test_an_error_gives_its_line_and_cause(read_edited, name, old, new, message)
         read_edited(name, old, new)
 
 
-def test_a_missing_baseline_is_an_error_unless_it_is_to_be_made(baseline):
+def test_a_declaration_in_an_adapter_is_held_to_the_same_names():
+    assert Unsupported(dtypes=("torch.half",), reason="r").dtypes == ("float16",)
+    with pytest.raises(ValueError, match="Did you mean 'bfloat16'"):
+        Unsupported(dtypes=("bflaot16",), reason="r")
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_a_missing_baseline_is_an_error_unless_it_is_to_be_made(baseline, is_empty):
+    if is_empty:
+        baseline.touch()
     assert load_baseline(baseline, missing_ok=True) is None
     with pytest.raises(SetupError, match="--update-baseline"):
         load_baseline(baseline)

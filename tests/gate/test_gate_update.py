@@ -153,3 +153,18 @@ def test_a_file_that_cannot_be_updated_is_never_overwritten(results_of, write_ba
     with pytest.raises(SetupError):
         conclude(results_of({"cast/a": "fail"}), path, update=True)
     assert path.read_text() == before
+
+
+def test_in_a_suite_of_many_ops_each_failing_op_gets_an_entry(results_of, baseline):
+    def update(**statuses):
+        cases = {
+            f"opinfo/{test}[op={op}]": {"status": status, "params": {"op": op}}
+            for op, (status, tests) in statuses.items()
+            for test in tests
+        }
+        assert conclude(results_of(cases), baseline, update=True).passed
+        return [len(entry.cases) for entry in load_baseline(baseline).known]
+
+    refused = {"fft": ("unsupported", "a"), "svd": ("unsupported", "a")}
+    assert update(add=("fail", "a"), mul=("fail", "a"), **refused) == [1, 2, 1]
+    assert update(add=("fail", "a"), mul=("fail", "ab"), **refused) == [1, 2, 2]

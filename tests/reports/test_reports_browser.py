@@ -18,6 +18,7 @@ from conformance.results import (
     DeviceInfo,
     Element,
     Failure,
+    Inventory,
     Known,
     Results,
     Run,
@@ -77,7 +78,9 @@ def troubled():
     device = DeviceInfo(
         name="npu", emulated=True, chip="X1", declarations=Declarations(deviations=(deviation,))
     )
-    results = Results(device=device, run=Run(suites=list(CORE_SUITES)), cases=cases)
+    next(each for each in cases if each.id == BINS).aten = {"histc": "native"}
+    aten = Inventory(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
+    results = Results(device=device, run=Run(suites=list(CORE_SUITES), aten=aten), cases=cases)
     results.gate = judge(results)
     results.gate.findings = [each for each in results.gate.findings if each.case != BINS]
     results.gate.known = [Known(cases=[BINS], reason="Edges.", link="https://bugs.example/7")]
@@ -135,7 +138,7 @@ def test_the_summary_and_notes_read_without_javascript(visit, report):
         *("no evidence about hardware", "X1", "Gate failed", "22 new failures", "70.1%"),
         *("174 checks in 87 cases", "cast: wrong values when a tensor is not contiguous"),
         *("Shapes are static.", "upper bin", "the CPU refuses it too", "ran on the CPU"),
-        *("needs two cards", "need JavaScript"),
+        *("needs two cards", "need JavaScript", "0 of 2 Core ATen ops, 1 of 3 ATen ops"),
     ):
         assert fact in text
 
@@ -210,6 +213,36 @@ def test_filters_live_in_the_link(visit, report):
     expect(again.locator("[data-view=cases] .count")).to_have_text("87")
 
 
+def test_the_coverage_names_its_ops_and_leads_to_their_cases(visit, report):
+    page = visit(report, "#view=coverage")
+    expect(page.locator(".coverage h2")).to_have_text(
+        ["Core ATen ops 0 of 2 judged", "ATen ops 1 of 3 judged"]
+    )
+    page.get_by_role("searchbox").fill("KERNEL")
+    expect(page.locator(".names .body")).to_have_text(["no kernelsym_size"] * 2)
+    page.get_by_role("searchbox").fill("histc")
+    page.locator(".names", has_text="with a failure").get_by_role("link").click()
+    expect(page.locator(".case .name code")).to_have_text(BINS)
+
+
+def test_hundreds_of_ops_show_their_failures_first(visit, tmp_path):
+    cases = [
+        Case(id=f"opinfo/{op}", suite="opinfo", op=op, status="pass", checks=1, params={"op": op})
+        for op in map("op{:03}".format, range(200))
+    ]
+    cases[-1].status = "fail"
+    results = Results(device=troubled().device, run=Run(shard=(1, 2)), cases=cases)
+    page = visit(publish(tmp_path, results))
+    expect(page.locator(".matrix tbody th").first).to_have_text("op199")
+    page.get_by_label("Op", exact=True).select_option("op150")
+    expect(page.locator(".matrix tbody th")).to_have_text(["op150"])
+    open_view(page, "coverage")
+    expect(page.locator("#view .notice")).to_have_text("This coverage is partial: shard 1/2")
+    page.get_by_text("with a failure", exact=True).click()
+    page.get_by_role("link", name="op199", exact=True).click()
+    expect(page.locator(".case .name code")).to_have_text("opinfo/op199")
+
+
 def test_a_nonsense_link_shows_an_empty_view(visit, report):
     page = visit(report, "#view=constructor&run=9&cause=x&q=%&status=__proto__")
     expect(page.locator("#view")).to_have_text("No case matches.")
@@ -245,6 +278,8 @@ def test_every_view_is_accessible_and_fits_the_screen(visit, request, name, opti
     page = visit(request.getfixturevalue(name), **options)
     page.get_by_role("searchbox").fill("float32]")
     for view in each_view(page):
+        if view == "coverage":
+            page.get_by_role("searchbox").fill("s")
         if view == "failures":
             page.locator(".cause").evaluate_all("all => all.forEach(cause => cause.reveal())")
         violations = Axe().run(page).response["violations"]
@@ -262,7 +297,7 @@ def test_paper_is_light_and_holds_every_cause(visit, report):
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     expect(page.locator("body")).to_have_css("color", light)
     expect(page.locator(".cause[open]")).to_have_count(4)
-    expect(page.locator("#notes")).to_be_visible()
+    expect(page.locator("#portability")).to_be_visible()
 
 
 @pytest.mark.parametrize("link", ["javascript:alert(1)", f" data:text/html,{HOSTILE}"])
@@ -272,9 +307,10 @@ def test_markup_stays_text(visit, tmp_path, link):
     bad = Case(id=HOSTILE, suite=HOSTILE, op=HOSTILE, status="fail", failure=failure)
     bad.message, bad.observed = HOSTILE, {HOSTILE: HOSTILE}
     results = Results(device=DeviceInfo(name=HOSTILE, emulated=False, chip=HOSTILE), cases=[bad])
+    results.run.aten = Inventory(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
     results.gate = judge(results)
     results.gate.known = [Known(cases=[HOSTILE], reason=HOSTILE, link=link)]
-    page = visit(publish(tmp_path, results, results))
+    page = visit(publish(tmp_path, results, results), "#q=img")
     for _ in each_view(page):
         text = page.locator("main").inner_text()
         assert "<img src=x" in text and "\u202e" not in text
@@ -293,5 +329,5 @@ def test_a_script_over_a_limit_is_named_instead(visit, tmp_path, monkeypatch, li
 
 def test_a_run_with_no_cases_opens(visit, tmp_path):
     page = visit(publish(tmp_path, Results(device=troubled().device, cases=[])))
-    assert list(each_view(page)) == ["overview", "failures", "cases", "notes"]
+    assert list(each_view(page)) == ["overview", "failures", "cases", "portability"]
     expect(page.locator(".score")).to_contain_text("Nothing judged")

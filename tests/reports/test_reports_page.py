@@ -45,6 +45,20 @@ def test_a_condition_that_breaks_many_ops_is_one_cause():
     assert grouped(*cases) == [("a, b, c: wrong values when a second card is used", "abc")]
 
 
+def test_among_hundreds_of_ops_a_few_bad_layouts_are_bugs_of_their_own():
+    passing = [Case(id=f"{n}", suite="s", op=f"{n}", status="pass") for n in range(200)]
+    strided = [failing(op, op, "input=strided") for op in "abcdefghijkl"]
+    assert len(grouped(*passing, *strided[:3])) == 3
+    assert len(grouped(*passing, *strided)) == 1
+
+
+def test_one_error_or_refusal_in_many_ops_is_one_cause_but_wrong_values_are_not():
+    cases = [failing(op, op, kind="unexpected error", detail=f"no '{op}'") for op in "abc"]
+    cases += [Case(id=op, suite=op, op=op, status="unsupported") for op in "def"]
+    cases += [failing(op, op) for op in "ghi"]
+    assert [ids for _, ids in grouped(*cases)] == ["abc", "def", "g", "h", "i"]
+
+
 def test_errors_group_by_their_wording_but_not_their_numbers():
     details = {"a": "no kernel for int8", "b": "no kernel for float16", "c": "out of memory"}
     cases = [failing(n, "to", kind="unexpected error", detail=d) for n, d in details.items()]

@@ -76,6 +76,15 @@ def test_text_from_a_device_stays_text(sample, tmp_path):
     assert all(line.isprintable() for line in printed(sample).split("\n"))
 
 
+@pytest.mark.parametrize("render", [printed, markdown.render])
+def test_a_summary_gives_the_causes_of_more_failures_than_it_lists(sample, render):
+    cases = [replace(sample.cases[2], id=f"a/{n}") for n in range(30)]
+    assert "Likely causes" not in render(replace(sample, cases=cases[:2], gate=None))
+    assert "30 cases: bincount: wrong values when" in render(
+        replace(sample, cases=cases, gate=None)
+    )
+
+
 def test_summaries_are_bounded(sample):
     long = "\N{GRINNING FACE}" * 500
     sample.cases = [

@@ -98,3 +98,8 @@ def test_script_names_are_safe_unique_and_readable():
     assert len(set(paths)) == len(ids)
     assert all(path.parent == Path("repro") and len(path.name) < 120 for path in paths)
     assert paths[0].name.startswith("a-b-x-1-")
+
+
+def test_the_sample_of_format_1_keeps_its_meaning(sample):
+    assert sample.run.aten.left_out == {"sym_size": "no device has a kernel for it"}
+    assert (sample.cases[1].aten, sample.gate.passed) == ({"bincount": "fallback"}, True)

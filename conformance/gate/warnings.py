@@ -1,0 +1,56 @@
+"""What a vendor should look at, though it does not fail the gate."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from conformance.gate.baseline import facts_of
+from conformance.gate.comparison import Comparison
+from conformance.gate.extent import why_incomplete, why_partial
+from conformance.gate.patterns import matching, suite_of
+from conformance.results import LENIENCY, Case
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    cases = comparison.results.cases
+    return [
+        *_untrue_declarations(cases),
+        *_idle_entries(comparison),
+        *sorted(f"{c.id}: {c.observed[LENIENCY]}" for c in cases if LENIENCY in c.observed),
+    ]
+
+
+def _untrue_declarations(cases: Iterable[Case]) -> Iterator[str]:
+    """A deviation need only show somewhere. What is unsupported must be refused everywhere."""
+    held: set[str] = set()
+    broken: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        for name, holds in case.declared.items():
+            if holds:
+                held.add(name)
+            else:
+                broken[name].append(case.id)
+    for name, ids in sorted(broken.items()):
+        if name not in held or name.startswith("unsupported: "):
+            yield f"the declaration '{name}' proved untrue, as in {min(ids)}"
+
+
+def _idle_entries(comparison: Comparison) -> Iterator[str]:
+    for entry in comparison.expectations.entries:
+        for name in entry.cases:
+            if comparison.is_idle(name, entry) or _misspelt_suite(name, comparison):
+                yield f"the baseline entry {name} matches no case"
+    facts = facts_of(comparison.results.device)
+    asked = {name.lower() for entry in comparison.baseline.known for name in entry.when}
+    for name in sorted(asked - facts.keys()):
+        yield f"a baseline condition asks for '{name}', but the device has only {', '.join(facts)}"
+
+
+def _misspelt_suite(name: str, comparison: Comparison) -> bool:
+    """Whether neither a full run nor the inventory knows a case by this name."""
+    results = comparison.results
+    return (
+        bool(comparison.places)
+        and suite_of(name) not in results.run.suites
+        and not (why_partial(results.run) or why_incomplete(results))
+        and not any(matching(name, comparison.ids))
+    )

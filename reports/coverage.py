@@ -1,0 +1,132 @@
+"""Which ops a run judged. It is counted from the calls that were seen, and not from a list."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from conformance.gate.extent import why_incomplete, why_partial
+from conformance.reports.text import counted
+from conformance.results import Case, Execution, Inventory, Results, least_native
+
+_FAILED = ("fail", "flaky")  # A crash or a hang leaves no result to judge.
+_JUDGED = ("pass", "deviation", *_FAILED)
+_PLACES: dict[Execution, str] = {
+    "native": "ran natively",
+    "fallback": "fell back",
+    "unknown": "could not be told",
+}
+
+Names = dict[str, str]  # Sorted, each with its reason if it needs one.
+
+
+class Scope(NamedTuple):
+    """A set of ops. Each is either judged or in one of `gaps`."""
+
+    title: str
+    link: str  # The page's filter that finds the cases of one name.
+    judged: Names
+    of_those: dict[str, Names]
+    gaps: dict[str, Names]
+
+    @property
+    def total(self) -> int:
+        return len(self.judged) + sum(map(len, self.gaps.values()))
+
+    @property
+    def share(self) -> str:
+        return f"{len(self.judged):,} of {self.total:,} {self.title}"
+
+
+class Coverage(NamedTuple):
+    partial: str  # Why a whole run would have covered more. Empty if this is one.
+    scopes: list[Scope]  # Empty for a run of the core suites.
+
+
+def coverage(results: Results) -> Coverage:
+    scopes = _aten(results.cases, results.run.aten) if results.run.aten else []
+    scopes.append(_opinfo(results.cases))
+    partial = why_incomplete(results) or why_partial(results.run)
+    return Coverage(partial, [scope for scope in scopes if scope.total])
+
+
+def lines(results: Results) -> list[str]:
+    """For a summary: the share of each scope, and then the first of them in detail."""
+    partial, scopes = coverage(results)
+    if not scopes:
+        return []
+    suites = counted(len({case.suite for case in results.cases}), "suite")
+    extent = "Partial coverage" if partial else f"Coverage by {suites}"
+    first = scopes[0]
+    detail = f"{len(first.judged):,} judged"
+    if of_those := _sizes(first.of_those):
+        detail += f" ({', '.join(of_those)})"
+    return [
+        f"{extent}: judged {', '.join(scope.share for scope in scopes)}.",
+        f"{first.title}: {', '.join([detail, *_sizes(first.gaps)])}.",
+    ]
+
+
+def _sizes(groups: dict[str, Names]) -> list[str]:
+    return [f"{len(names):,} {label}" for label, names in groups.items() if names]
+
+
+def _aten(cases: list[Case], inventory: Inventory) -> list[Scope]:
+    ran: dict[str, Execution] = {}
+    failed: set[str] = set()
+    for case in cases:
+        if case.status in _JUDGED:
+            for name, execution in case.aten.items():
+                ran[name] = least_native([execution, ran.get(name, execution)])
+        if case.status in _FAILED:
+            failed.update(case.aten)
+
+    def scope(title: str, ops: set[str]) -> Scope:
+        judged = ops & ran.keys()
+        left_out = (ops - judged) & inventory.left_out.keys()
+        places = {
+            label: _names(name for name in judged if ran[name] == execution)
+            for execution, label in _PLACES.items()
+        }
+        gaps = {
+            "left out": {name: inventory.left_out[name] for name in sorted(left_out)},
+            "not reached": _names(ops - judged - left_out),
+        }
+        of_those = places | {"with a failure": _names(judged & failed)}
+        return Scope(title, "aten", _names(judged), of_those, gaps)
+
+    return [
+        scope("Core ATen ops", {*inventory.core}),
+        scope("ATen ops", {*inventory.core, *inventory.other}),
+    ]
+
+
+def _opinfo(cases: list[Case]) -> Scope:
+    entries: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        if case.suite == "opinfo" and "op" in case.params:
+            entries[case.params["op"]].append(case)
+    judged: Names = {}
+    failed: Names = {}
+    gaps: dict[str, Names] = {"left out": {}, "not judged": {}}
+    for name, own in sorted(entries.items()):
+        if any(case.status in _JUDGED and case.checks for case in own):
+            judged[name] = ""
+            if any(case.status in _FAILED for case in own):
+                failed[name] = ""
+        elif own[0].id.startswith("opinfo/left_out["):
+            gaps["left out"][name] = own[0].message
+        else:
+            gaps["not judged"][name] = "; ".join(sorted(set(map(_why_unjudged, own))))
+    return Scope("OpInfo entries", "opinfo", judged, {"with a failure": failed}, gaps)
+
+
+def _why_unjudged(case: Case) -> str:
+    if case.status == "unsupported":  # The message is the device's own, and differs by dtype.
+        return f"unsupported: {case.excuse or 'not declared'}"
+    if case.status == "skipped":
+        return f"skipped: {case.message or 'no reason given'}"
+    return "no check was made" if case.status in ("pass", "deviation") else case.status
+
+
+def _names(names: Iterable[str]) -> Names:
+    return dict.fromkeys(sorted(names), "")

@@ -1,0 +1,66 @@
+// Which ops a run judged, with the names behind each count. `coverage.py` does the counting.
+
+const COVERAGE_NOTE =
+  "Counted from the calls that were seen. All overloads of an ATen op count as one, and a case " +
+  "speaks for every op that it reached, so an op with a failure may not be the one at fault.";
+const GROUP_TONES = {
+  "ran natively": "pass",
+  "fell back": "deviation",
+  "could not be told": "flaky",
+  "with a failure": "fail",
+  "left out": "unsupported",
+  "not reached": "skipped",
+  "not judged": "skipped",
+};
+
+function coverage({ run, q }) {
+  const [partial, scopes] = runs[run].coverage;
+  if (!scopes.length) return empty("This run did not count its coverage. Use --suite=all.");
+  const words = wordsOf(q);
+  const cards = scopes.map(([title, link, judged, ofThose, gaps]) => {
+    const group = (classes, label, names, href) => nameGroup(classes, label, names, words, href);
+    const linkWith = (extra) => (name) => linkTo({ view: "cases", run, [link]: name, ...extra });
+    const size = (names) => Object.keys(names).length;
+    const parts = [["pass", judged], ...Object.entries(gaps).map(([l, n]) => [GROUP_TONES[l], n])];
+    const total = parts.reduce((sum, [, names]) => sum + size(names), 0);
+    const segment = ([tone, names]) =>
+      size(names) > 0 && html(`span.${tone}`, { style: `flex-grow: ${size(names)}` });
+    return html(
+      "section.card.coverage",
+      html("h2", title, " ", html("small", `${number(size(judged))} of ${number(total)} judged`)),
+      html("div.bar", parts.map(segment)),
+      group("", "judged", judged, linkWith({})),
+      Object.entries(ofThose).map(([label, names]) =>
+        group("part", label, names, linkWith(label === "with a failure" && { status: "failing" })),
+      ),
+      Object.entries(gaps).map(([label, names]) => group("", label, names)),
+    );
+  });
+  return [
+    partial && html("p.notice", html("b", "This coverage is partial: "), partial),
+    html("p.quiet", COVERAGE_NOTE),
+    cards,
+  ];
+}
+
+/** A count that opens to its names, those with the same reason together. A search opens it. */
+function nameGroup(classes, label, names, words, href) {
+  const all = Object.entries(names);
+  const found = all.filter((entry) => words.every((word) => word.test(entry.join(" "))));
+  const count = (words.length && all.length ? `${number(found.length)} of ` : "") + number(all.length);
+  const tone = all.length > 0 && GROUP_TONES[label];
+  const summary = [html("b", count), " ", tone ? statusLabel(tone, label) : label];
+  if (!found.length) return html(`p.names.quiet.${classes}`, html("b", count), " ", label);
+  const body = () => {
+    const reasons = new Map();
+    for (const [name, reason] of found) {
+      if (!reasons.has(reason)) reasons.set(reason, []);
+      reasons.get(reason).push(html("li", href ? html("a", { href: href(name) }, name) : name));
+    }
+    return [...reasons].map(([reason, items]) => [
+      reason && html("p", withCode(reason)),
+      html("ul", items),
+    ]);
+  };
+  return disclosure(`names.${classes}`, summary, body, words.length > 0);
+}
