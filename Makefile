@@ -25,8 +25,10 @@ seed-%: $(READY)
 	$(BIN)/pytest -q --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
 
+# About twenty minutes, on an idle machine.
+BENCHMARKS ?= starting check opinfo scale suites merge report
 bench: $(READY)
-	for benchmark in benchmarks/*.py; do $(BIN)/python $$benchmark || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # mypy and import-linter cannot follow `package-dir`, so they read a copy laid out as installed.
 lint: $(READY)

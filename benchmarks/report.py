@@ -13,8 +13,8 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
+from conformance.declarations import DTYPES
 from conformance.gate import judge
-from conformance.gate.declared import DTYPES
 from conformance.reports.folder import PAGE, write_page
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload

@@ -1,28 +1,17 @@
 """Time and peak memory of the core suites with one worker, against starting torch and pytest."""
 
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import IMPORT, measure
 
 from conformance.reports import read_results
 
 
-def measure(folder: str, *arguments: str) -> tuple[float, float]:
-    """Seconds, and the megabytes of the largest process."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"python {' '.join(arguments)} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        base_seconds, base_memory = measure(folder, "-c", "import torch, pytest")
+        base_seconds, base_memory = measure(folder, *IMPORT)
         print(f"import torch, pytest: {base_seconds:.1f} s, {base_memory:.0f} MB")
         for device in sys.argv[1:] or ("npu", "cuda", "ipu"):
             for level in ("smoke", "standard"):

@@ -1,8 +1,8 @@
 """Families of dtypes, and exact passage between CPU tensors and numpy."""
 
+from functools import cache
 from typing import Any, get_args
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -35,22 +35,27 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-# A bool is read as its byte, so that a kernel that leaves a 2 there is seen.
-_NUMPY: dict[torch.dtype, np.dtype[Any]] = {
-    dtype: np.dtype(getattr(ml_dtypes, name_of(dtype), name_of(dtype)))
-    for dtype in ALL_DTYPES
-    if not dtype.is_complex
-} | {torch.bool: np.dtype(np.uint8)}
+# These cross in one step, which is several times as fast.
+_IN_NUMPY = {dtype: np.dtype(name_of(dtype)) for dtype in REAL_DTYPES if dtype != torch.bfloat16}
 
 
+@cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return _NUMPY[part_of(dtype)]
+    """A bool is read as its byte, so that a kernel that leaves a 2 there is seen."""
+    name = "uint8" if dtype == torch.bool else name_of(part_of(dtype))
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # Late, since it takes a second.
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
 
 
 def raw_bytes(tensor: torch.Tensor) -> Array:
     """The elements' bytes, in row-major order."""
     if tensor.numel() == 0:
         return np.empty(0, np.uint8)
+    if tensor.dtype in _IN_NUMPY:
+        return np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1).view(np.uint8)
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy(force=True)
 
@@ -58,7 +63,10 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
 def from_bytes(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     if data.size == 0:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(data.reshape(-1).view(np.uint8).copy()).view(dtype).reshape(shape)
+    flat = data.reshape(-1).view(np.uint8).copy()
+    if dtype in _IN_NUMPY:
+        return torch.from_numpy(flat.view(_IN_NUMPY[dtype]).reshape(shape))
+    return torch.from_numpy(flat).view(dtype).reshape(shape)
 
 
 def numbers(tensor: torch.Tensor) -> Array:

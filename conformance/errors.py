@@ -15,3 +15,10 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
     guess = f" Did you mean {near[0]!r}?" if near else ""
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 15 else ""
     return SetupError(f"unknown {what} {name!r}.{guess}{choices}")
+
+
+def in_brief(error: BaseException) -> str:
+    """Its type and its first line."""
+    line = str(error).strip().partition("\n")[0]
+    line = line.partition(". This could be because")[0]  # The dispatcher goes on at length.
+    return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")

@@ -16,7 +16,7 @@ def project_settings(
     paths = (folder / "pyproject.toml" for folder in (start, *start.parents))
     try:
         path = next(filter(Path.is_file, paths), None)
-        if path is None or b"tool.conformance" not in path.read_bytes():
+        if path is None or b"conformance" not in path.read_bytes().lower():
             return None, {}
     except OSError:
         return None, {}
@@ -24,7 +24,13 @@ def project_settings(
 
     try:
         file = TomlFile.read(path)
-        return file, dict(file.parse().get("tool", {}).get("conformance", {}))
+        tools = file.parse().get("tool")
+        for name, table in tools.items() if isinstance(tools, dict) else ():
+            if name.lower() == "conformance" and isinstance(table, dict):
+                return file, table
+            if name.lower() == "conformance":
+                raise file.error(("tool", name), "write the settings under [tool.conformance]")
+        return None, {}
     except SetupError:
         if lenient:
             return None, {}

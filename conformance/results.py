@@ -125,7 +125,7 @@ class DeviceInfo(msgspec.Struct, kw_only=True):
     declarations: Declarations = Declarations()
 
 
-class Inventory(msgspec.Struct, kw_only=True):
+class AtenOps(msgspec.Struct, kw_only=True):
     """The ATen ops of the torch that ran, by name."""
 
     core: list[str] = []
@@ -147,7 +147,7 @@ class Run(msgspec.Struct, kw_only=True):
     selected: int = 0  # How many cases were to run.
     incomplete: str = ""  # Why the run did not finish. Empty if it did.
     rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
-    aten: Inventory | None = None  # For a run that goes beyond the core suites.
+    aten_ops: AtenOps | None = None  # For a run that goes beyond the core suites.
 
 
 class Finding(msgspec.Struct, kw_only=True):

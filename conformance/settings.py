@@ -74,10 +74,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
 SETTINGS = pytest.StashKey[Settings]()
 
 
-def is_asked_for(config: pytest.Config, *names: str) -> bool:
-    """Whether a run may include an op of these names. A large suite need collect no other."""
+def is_asked_for(config: pytest.Config, *op_names: str, level: Level = "smoke") -> bool:
+    """Whether a run may include such a case. A large suite need collect no other."""
     settings = config.stash[SETTINGS]
-    return not (settings.op or settings.case) or not settings.op_names.isdisjoint(names)
+    if (settings.op or settings.case) and settings.op_names.isdisjoint(op_names):
+        return False
+    # Every level of a named op is collected, so that a name is never taken as unknown.
+    return bool(settings.op or settings.case) or LEVELS.index(level) <= LEVELS.index(settings.level)
 
 
 def resolve(options: Mapping[str, Any], start: Path) -> Settings:
@@ -86,7 +89,7 @@ def resolve(options: Mapping[str, Any], start: Path) -> Settings:
     settings = Settings()
     if file:
         settings = file.convert(table, Settings)
-        named = (name for name in _PATHS if name.replace("_", "-") in table)
+        named = (name for name in _PATHS if name.replace("_", "-") in map(str.lower, table))
         paths = {
             n: str(file.path.parent / getattr(settings, n)) for n in named if getattr(settings, n)
         }

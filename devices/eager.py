@@ -11,7 +11,7 @@ import torch
 
 from conformance.devices import execution, probe, torch_private
 from conformance.devices.adapter import Adapter, Watch
-from conformance.errors import SetupError
+from conformance.errors import SetupError, in_brief
 
 
 @dataclass(kw_only=True)
@@ -69,7 +69,7 @@ def open_backend(
         sample = torch.tensor([1.0]).to(adapter.card(index))
     except Exception as error:
         raise SetupError(
-            f"cannot put a tensor on {adapter.card(index)} ({probe.first_line(error)}). {remedy}"
+            f"cannot put a tensor on {adapter.card(index)} ({in_brief(error)}). {remedy}"
         ) from error
     adapter.wraps_tensors = type(sample) is not torch.Tensor
     adapter.features = probe.features(device_type, adapter.card(index))

@@ -28,11 +28,6 @@ def attempt(action: Callable[[], Any]) -> Any:
         return None
 
 
-def first_line(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-    return f"{type(error).__name__}: {line[:200]}"
-
-
 def versions(*modules: str) -> dict[str, str]:
     """The versions of torch and of those of these modules that have one."""
     found = {name: _version_of(name) for name in ("torch", *modules)}

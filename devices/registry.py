@@ -14,7 +14,7 @@ import torch
 from conformance.devices import probe, torch_private
 from conformance.devices.adapter import Adapter
 from conformance.devices.eager import EagerAdapter, open_backend
-from conformance.errors import SetupError, unknown
+from conformance.errors import SetupError, in_brief, unknown
 
 _EMULATED = ("npu", "cuda", "ipu")
 _BUILT_IN = (*_EMULATED, "cpu")
@@ -96,7 +96,7 @@ def _load(target: str) -> str:
             attrgetter(function)(loaded)()
     except Exception as error:
         raise SetupError(
-            f"--device-import={target} failed ({probe.first_line(error)}). "
+            f"--device-import={target} failed ({in_brief(error)}). "
             "Give MODULE or MODULE:FUNC, installed in this environment."
         ) from error
     return f"import {module}\n{module}.{function}()" if function else f"import {module}"
@@ -144,7 +144,7 @@ def _open_plugin(plugin: EntryPoint, index: int) -> Adapter:
         raise
     except Exception as error:
         raise SetupError(
-            f"the adapter {plugin.value} failed ({probe.first_line(error)}). "
+            f"the adapter {plugin.value} failed ({in_brief(error)}). "
             "Repair or uninstall the package that registers it."
         ) from error
     probe.require_card(plugin.name, index, adapter.cards)

@@ -16,6 +16,7 @@ Op = Any  # An overload, such as `torch.ops.aten.histc.default`.
 _C: Any = torch._C
 _CPU = torch.device("cpu")
 _CPU_KEY = _C.DispatchKey.CPU
+_PYTHON = _C.DispatchKey.Python
 _DLPACK_EXTENSION_DEVICE = 12
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -220,15 +221,24 @@ def only_intercepting(handler: Callable[..., Any]) -> Iterator[None]:
     with (
         suspended or nullcontext(),
         _C.DisableTorchFunction(),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        _C._SetExcludeDispatchKeyGuard(_PYTHON, False),
         Intercept(handler),
     ):
         yield
 
 
-@contextmanager
-def python_overrides(*, enabled: bool) -> Iterator[None]:
+class python_overrides:
     """Switch `__torch_function__` and `__torch_dispatch__` on or off, in modes and subclasses."""
-    switch = _C._EnableTorchFunction if enabled else _C.DisableTorchFunction
-    with switch(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, not enabled):
-        yield
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._functions = _C._EnableTorchFunction if enabled else _C.DisableTorchFunction
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        self._guards = self._functions(), _C._SetExcludeDispatchKeyGuard(_PYTHON, not self._enabled)
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports.text import counted
-from conformance.results import Case, Execution, Inventory, Results, least_native
+from conformance.results import AtenOps, Case, Execution, Results, least_native
 
 _FAILED = ("fail", "flaky")  # A crash or a hang leaves no result to judge.
 _JUDGED = ("pass", "deviation", *_FAILED)
@@ -43,7 +43,7 @@ class Coverage(NamedTuple):
 
 
 def coverage(results: Results) -> Coverage:
-    scopes = _aten(results.cases, results.run.aten) if results.run.aten else []
+    scopes = _aten(results.cases, results.run.aten_ops) if results.run.aten_ops else []
     scopes.append(_opinfo(results.cases))
     partial = why_incomplete(results) or why_partial(results.run)
     return Coverage(partial, [scope for scope in scopes if scope.total])
@@ -70,7 +70,7 @@ def _sizes(groups: dict[str, Names]) -> list[str]:
     return [f"{len(names):,} {label}" for label, names in groups.items() if names]
 
 
-def _aten(cases: list[Case], inventory: Inventory) -> list[Scope]:
+def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
     ran: dict[str, Execution] = {}
     failed: set[str] = set()
     for case in cases:

@@ -83,7 +83,11 @@ def special_pairs(op: str, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tens
     elif dtype.is_floating_point or op not in (*DIVISIONS, "pow"):
         others = values
     else:  # The least integer over -1 traps, as zero does.
-        others = values[(values > 0) | (values < -1)] if op != "pow" else torch.arange(9).to(dtype)
+        others = (
+            values[(values != 0) & (values.long() != -1)]
+            if op != "pow"
+            else torch.arange(9).to(dtype)
+        )
     return values.repeat_interleave(len(others)), others.repeat(len(values))
 
 

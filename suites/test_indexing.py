@@ -1,5 +1,6 @@
 """Indexing and scatter: long axes, repeated and negative indices, and exact values."""
 
+import copy
 from typing import Any
 
 import pytest
@@ -138,6 +139,7 @@ def test_values_are_broadcast(device: Device, op: str, dtype: torch.dtype) -> No
 def test_rejects_an_index_past_the_end(device: Device, op: str) -> None:
     x, *rest = arguments_of(op, tame((4, 3), torch.float32), 0)
     check(device, op, x, *rest)
+    rest = copy.deepcopy(rest)
     index = rest[0][0] if op == "index_put" else rest[op != "take"]
     index.view(-1)[-1] = x.numel() if op == "take" else len(x)
     device.check_raises(function_named(op), x, *rest)

@@ -90,7 +90,7 @@ def assert_follows(values: Tensor, cdf: Callable[[Tensor], Tensor]) -> None:
     eps = torch.finfo(values.dtype).eps if values.is_floating_point() else 1e-12
     x = values.double().sort().values
     assert not x.isnan().any(), "some values are NaN"
-    x = x.clamp(-1e30, 1e30)
+    x = x.clamp(-1e12, 1e12)  # A Cauchy value may overflow float16.
     slack = eps * (x.abs() + 2)
     above, below = cdf(x + slack), cdf(x - slack)
     assert (above > 0).all() and (below < 1).all(), f"values run from {x[0]} to {x[-1]}"

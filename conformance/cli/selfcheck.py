@@ -59,7 +59,6 @@ def run(options: argparse.Namespace) -> int:
             print(f"{fault.name:{width}}  {fault.suite:9}  {fault.summary}  {fault.url}".rstrip())
         return 0
     print("EMULATED: this tests the suites, and is no evidence about hardware.")
-    multiprocessing.set_forkserver_preload(["hypothesis.stateful", __name__])
     outcomes = []
     with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
         for outcome in pool.map(lambda fault: _try(fault, options), faults):
@@ -84,24 +83,28 @@ def _totals(outcomes: Sequence[_Outcome], level: str) -> str:
 
 
 def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
-        command += [f"--suite={fault.suite}", f"--level={options.level}", f"--seed={options.seed}"]
-        command += [f"--op={op}" for op in fault.ops]
-        command += ["--report-dir=."] + ["-x"] * (not options.every_case)
-        status = _forked(_run_pytest, name, [*command, "-n0"])
-        if status not in (0, 1):  # The fault kills its process, so it takes a worker.
-            status = _forked(_run_pytest, name, command)
-        if status not in (0, 1):
-            raise SetupError(f"`pytest {' '.join(command)}` ended with status {status}")
-        results = read_results(folder)
-        assert results.gate
-        at_fault = {finding.case for finding in results.gate.findings}
-        blamed = [case for case in results.cases if case.id in at_fault]
+    arguments = [f"--level={options.level}", f"--seed={options.seed}"]
+    with tempfile.TemporaryDirectory() as folder:
+        blamed = blamed_cases(fault, folder, arguments + ["-x"] * (not options.every_case))
         failed = [case for case in blamed if case.status != "unsupported"]
-        problems = (_problem_with_repro(case, folder, fault) for case in failed)
+        problems = (_problem_with_repro(case, Path(folder), fault) for case in failed)
         return _Outcome(fault, blamed, len(failed), list(filter(None, problems)))
+
+
+def blamed_cases(fault: Fault, folder: str, arguments: list[str]) -> list[Case]:
+    """Those that fail the gate when the fault's own suite, or ops, are run with it."""
+    command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
+    command += [f"--suite={fault.suite}", *(f"--op={op}" for op in fault.ops)]
+    command += ["--report-dir=.", *arguments]
+    status = _forked(_run_pytest, folder, [*command, "-n0"])
+    if status not in (0, 1):  # The fault kills its process, so it takes a worker.
+        status = _forked(_run_pytest, folder, command)
+    if status not in (0, 1):
+        raise SetupError(f"`pytest {' '.join(command)}` ended with status {status}")
+    results = read_results(Path(folder))
+    assert results.gate
+    at_fault = {finding.case for finding in results.gate.findings}
+    return [case for case in results.cases if case.id in at_fault]
 
 
 def _problem_with_repro(case: Case, folder: Path, fault: Fault) -> str:
@@ -117,6 +120,7 @@ def _problem_with_repro(case: Case, folder: Path, fault: Fault) -> str:
 def _forked(job: Callable[..., None], *arguments: object) -> int | None:
     """The exit status. The fork has torch already imported, which is most of a short job's time."""
     context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
     process = context.Process(target=_quietly, args=(job, *arguments))
     process.start()
     process.join()

@@ -1,6 +1,6 @@
 """One call of an op, with its arguments by name and on the CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -9,6 +9,7 @@ import torch
 
 from conformance.dtypes import name_of
 from conformance.engine.functions import Request, op_of
+from conformance.engine.layouts import Layout, lay_out
 from conformance.engine.ops import OPS, Arguments, Op
 
 Place = Literal["host", "other card"]
@@ -27,6 +28,7 @@ class Call:
     op: Op
     arguments: Arguments
     places: Mapping[str, Place] = field(default_factory=dict)
+    _layouts: dict[Hashable, Layout] = field(default_factory=dict, init=False)
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -40,6 +42,11 @@ class Call:
     def dtypes(self) -> set[str]:
         named = (getattr(value, "dtype", value) for value in self.arguments.values())
         return {name_of(dtype) for dtype in named if isinstance(dtype, torch.dtype)}
+
+    def laid_out(self, name: str, traits: frozenset[str]) -> Layout:
+        if (name, traits) not in self._layouts:
+            self._layouts[name, traits] = lay_out(self.tensors[name], traits)
+        return self._layouts[name, traits]
 
     def changing(self, /, **arguments: Any) -> "Call":
         return replace(self, arguments={**self.arguments, **arguments})

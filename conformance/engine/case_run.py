@@ -17,6 +17,7 @@ from conformance.devices import Adapter
 from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties, repro
 from conformance.engine.assertions import is_the_tests_own
+from conformance.engine.bench import Bench
 from conformance.engine.checker import Checker, Poisoned
 from conformance.engine.device import Device, NoResult
 from conformance.engine.explanation import running
@@ -24,7 +25,8 @@ from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
 from conformance.engine.portable import Mismatch
 from conformance.engine.refusals import declared_excuse, dtypes_refused_with, says_an_op_is_missing
-from conformance.engine.trial import Bench, Trial, one_line
+from conformance.engine.trial import Trial
+from conformance.errors import in_brief
 from conformance.results import FAILING, Case, Failure, Kind, Level
 
 Test = Callable[..., Any]
@@ -116,7 +118,7 @@ class CaseRun:
     def errored(self, error: BaseException) -> None:
         """For an error outside the test function, in a fixture."""
         self.ledger.failing.add(("plain", "unexpected error"))
-        failure = Failure(kind="unexpected error", detail=one_line(error))
+        failure = Failure(kind="unexpected error", detail=in_brief(error))
         self.ledger.explain("fail", failure, self.script_by_rerun(failure))
 
     def _attempt(
@@ -200,7 +202,7 @@ class CaseRun:
             failure = Failure(kind=cast(Kind, error.kind), detail=str(error))
         else:
             kind: Kind = "assertion" if asserted else "unexpected error"
-            failure = Failure(kind=kind, detail=one_line(error))
+            failure = Failure(kind=kind, detail=in_brief(error))
         # Hypothesis has already run its last example twice, and says so if they disagreed.
         is_flaky = properties.is_flaky(error) or (
             not (self._case.generated or self.ledger.poisoned) and self._passes(retry)
@@ -217,7 +219,7 @@ class CaseRun:
         dtypes = dtypes_refused_with(error, self._adapter)
         if not dtypes and not says_an_op_is_missing(error):
             return False
-        self.ledger.note("unsupported", one_line(error))
+        self.ledger.note("unsupported", in_brief(error))
         op, declared = "to" if dtypes else self._case.op, self._adapter.declarations
         dtypes = dtypes or set(self._case.params.values())
         self.ledger.excuses.append(declared_excuse(declared, op, dtypes, self.ledger))

@@ -9,13 +9,17 @@ import torch
 
 from conformance.dtypes import LIMITED_DTYPES, name_of
 from conformance.engine import expectations, repro
+from conformance.engine.alibis import broken_copy, is_invalid_variation, is_pytorchs_own_bug
+from conformance.engine.bench import Bench
 from conformance.engine.call import Call
+from conformance.engine.comparison import Difference
 from conformance.engine.explanation import failure_of, in_words
 from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
 from conformance.engine.refusals import declared_excuse
+from conformance.engine.residents import Residents
 from conformance.engine.shrinking import shrink
-from conformance.engine.trial import Bench, Trial, is_invalid_variation, one_line
+from conformance.engine.trial import Trial
 from conformance.engine.variations import (
     PLAIN,
     Variation,
@@ -23,14 +27,20 @@ from conformance.engine.variations import (
     label,
     simpler_than,
 )
+from conformance.errors import in_brief
 from conformance.oracles.expected import InvalidCall, Unjudgeable
 from conformance.results import Status
 
 _RETRIES = 2
+_MOST_BYTES_KEPT = 2**22  # Every layout of a call's inputs may be on the device at once.
 
 
 class Poisoned(BaseException):
     """The device has stopped working, so the case ends. Not for a test's `except Exception`."""
+
+
+class _InputChanged(Exception):
+    """One of the variations so far has written to an input that they share."""
 
 
 @dataclass
@@ -48,20 +58,28 @@ class Checker:
     def check(self, call: Call) -> Trial | None:
         """Returns the plain trial, unless the call cannot be judged."""
         __tracebackhide__ = True
+        is_small = sum(tensor.nbytes for tensor in call.tensors.values()) <= _MOST_BYTES_KEPT
+        residents = Residents() if is_small else None
         try:
-            outcome = expectations.by_pytorch(call)
+            plain = self.bench.attempt(call, PLAIN, residents=residents)
         except InvalidCall as error:
             raise self.rejects(str(error)) from None
         except Unjudgeable as reason:
             self._not_checked(str(reason), is_plain=True)
             return None
-        plain = self.bench.attempt(call, PLAIN)
         if self._is_refused(plain):
             return plain
         if plain.results is not None:
             self._note_working(plain)
-        choices = choices_for(call, outcome, self.bench.adapter)
-        self._vary(plain, self.planner.plan(call, choices), is_valid=True)
+        choices = choices_for(call, expectations.by_pytorch(call), self.bench.adapter)
+        variations = self.planner.plan(call, choices)
+        try:
+            self._vary(plain, variations.copy(), residents)
+        except _InputChanged:  # Find out by which variation, with fresh inputs for each.
+            plain = self.bench.attempt(call, PLAIN)
+            if self._vary(plain, variations):
+                plain.difference = Difference("input changed", "a variation changed an input")
+                self._blame(plain)
         return plain
 
     def rejects(self, problem: str) -> InvalidCall:
@@ -103,17 +121,31 @@ class Checker:
         # Expanding could drop the value that makes the call invalid.
         singles = [c for c in choices if c.value != "expanded" and c.subject != "out"]
         plain = self.bench.attempt(call, PLAIN, is_valid=False)
-        self._vary(plain, [frozenset([choice]) for choice in singles], is_valid=False)
+        self._vary(plain, [frozenset([choice]) for choice in singles])
 
-    def _vary(self, plain: Trial, variations: list[Variation], *, is_valid: bool) -> None:
+    def _vary(
+        self, plain: Trial, variations: list[Variation], residents: Residents | None = None
+    ) -> bool:
+        """Returns whether all of them passed."""
         __tracebackhide__ = True
-        call, trials = plain.call, {PLAIN: plain}
+        trials, all_passed = {PLAIN: plain}, not plain.difference
+
+        def verify_inputs() -> None:
+            with self.bench.on_device():
+                if residents and not residents.are_intact():
+                    raise _InputChanged
 
         def attempt(variation: Variation) -> Trial:
             if variation not in trials:
-                trials[variation] = self.bench.attempt(call, variation, is_valid=is_valid)
+                trials[variation] = trial = self.bench.attempt(
+                    plain.call, variation, is_valid=plain.is_valid, residents=residents
+                )
+                if trial.difference and not trial.poisoned:
+                    verify_inputs()
             return trials[variation]
 
+        if plain.difference and not plain.poisoned:
+            verify_inputs()
         try:
             self._record(plain)
             while variations:
@@ -126,11 +158,14 @@ class Checker:
                         simpler = map(attempt, simpler_than(variation))
                         alike = (t for t in simpler if t.poisoned or _fail_alike(t, trial))
                         trial = next(alike, trial)
+                    all_passed &= not trial.difference
                     self._record(trial)
         except Poisoned:
             if variations:
                 self.ledger.unchecked["an earlier check poisoned the device"] += len(variations)
             raise
+        verify_inputs()
+        return all_passed
 
     def _record(self, trial: Trial) -> None:
         __tracebackhide__ = True
@@ -140,12 +175,14 @@ class Checker:
         elif trial.error and not (trial.was_set_up or is_transfer or trial.poisoned):
             # With no sizes in it, one cause reads the same in every case, and is shown once.
             what = "a variation" if trial.variation else "the arguments"
-            cause = re.sub(r"\b\d+\b", "N", one_line(trial.error))[:120]
+            cause = re.sub(r"\b\d+\b", "N", in_brief(trial.error))[:120]
             self._not_checked(f"cannot set up {what}: {cause}", is_plain=not trial.variation)
         elif (label(trial.variation), trial.difference.kind) in self.ledger.failing:
             self.ledger.failed(trial, trial.difference.kind)
-        elif not trial.poisoned and (cause := self.bench.broken_copy(trial)):
+        elif not trial.poisoned and (cause := broken_copy(trial, self.bench)):
             self._not_checked(cause, is_plain=not trial.variation)
+        elif self.bench.adapter.name != "cpu" and is_pytorchs_own_bug(trial):
+            self._not_checked("PyTorch's CPU gets this variation just as wrong", is_plain=False)
         else:
             self._blame(trial)
         if trial.poisoned or self.ledger.poisoned:
@@ -221,7 +258,7 @@ class Checker:
             self._doubtful.setdefault(_kernel_of(call), []).append(plain)
         reason = f"{call.op.name} is refused for {', '.join(sorted(call.dtypes))}"
         self.ledger.refused[_some_are_refused(call)] += 1
-        self.ledger.note("unsupported", f"{reason} ({one_line(trial.error)})")
+        self.ledger.note("unsupported", f"{reason} ({in_brief(trial.error)})")
         self.ledger.excuses.append(self._excuse(trial.call))
         return True
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.devices import Adapter, torch_private
-from conformance.results import Execution, Inventory, least_native
+from conformance.results import AtenOps, Execution, least_native
 
 # Core ATen ops that no suite can judge.
 _NO_KERNEL = "it reads a tensor's sizes, and no device has a kernel for it"
@@ -36,13 +36,13 @@ def observe(call: Callable[[], object], function: object, adapter: Adapter) -> d
     return seen
 
 
-def inventory() -> Inventory:
+def aten_ops() -> AtenOps:
     """Every op of the installed torch. All overloads of one name, in place too, are one op."""
     is_core: dict[str, bool] = {}
     for op in torch_private.aten_overloads():
         name = torch_private.name_of(op)
         is_core[name] = is_core.get(name, False) or torch.Tag.core in op.tags
-    return Inventory(
+    return AtenOps(
         core=sorted(name for name in is_core if is_core[name]),
         other=sorted(name for name in is_core if not is_core[name]),
         left_out={name: reason for name, reason in _LEFT_OUT.items() if name in is_core},

@@ -11,6 +11,7 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.engine import portable
+from conformance.engine.interpreter import evaluate, new_scope
 from conformance.engine.literals import literal
 from conformance.engine.ops import Arguments, Op
 from conformance.oracles.expected import Outcome
@@ -97,19 +98,14 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
     if request.canonical:
         scope[alias := _alias(request.canonical)] = request.canonical
         canonical = f"{alias}(actual, {', '.join(_Spelling(suffix='.cpu()').arguments(request))})"
-    host = {
-        **portable.NAMES,
-        **scope,
-        "card": "cpu",
-        "reference": request.reference or request.function,
-    }
+    host = {**scope, "card": "cpu", "reference": request.reference or request.function}
 
     def oracle(**given: Any) -> Outcome:
         def to_canonical(actual: list[torch.Tensor], tensors: Arguments) -> Any:
-            return eval(canonical, {**host, **tensors, "actual": actual})
+            return evaluate(canonical, new_scope(host, tensors, {"actual": actual}))
 
         return by_reference(
-            lambda tensors: portable.results_in(eval(on_cpu, {**host, **tensors})),
+            lambda tensors: portable.results_in(evaluate(on_cpu, new_scope(host, tensors))),
             {name: value for name, value in given.items() if torch.is_tensor(value)},
             canonical=to_canonical if canonical else None,
             operand_bits=operand_bits,

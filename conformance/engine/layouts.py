@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -84,7 +84,7 @@ TRAITS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     data: torch.Tensor  # What is uploaded.
     view: tuple[Shape, Shape, int] | None = None  # The arguments of `as_strided`.
@@ -110,9 +110,15 @@ def _decoy_elements(count: int, dtype: torch.dtype) -> Array:
     return np.frombuffer(pattern, f"V{dtype.itemsize}", count)
 
 
-def junk(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """What a destination holds before the call."""
-    return from_bytes(_decoy_elements(math.prod(shape), dtype), dtype, shape)
+def destination(shape: Shape, dtype: torch.dtype, traits: frozenset[str]) -> Layout:
+    """For `out`, which holds decoys before the call."""
+    make = _destination if math.prod(shape) <= 2**12 else _destination.__wrapped__
+    return make(shape, dtype, traits)
+
+
+@lru_cache(maxsize=512)
+def _destination(shape: Shape, dtype: torch.dtype, traits: frozenset[str]) -> Layout:
+    return lay_out(from_bytes(_decoy_elements(math.prod(shape), dtype), dtype, shape), traits)
 
 
 def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> Layout:

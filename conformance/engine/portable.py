@@ -173,6 +173,3 @@ def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Ten
 
     data = bytearray(zlib.decompress(base64.b64decode(packed)))
     return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype).reshape(shape)
-
-
-NAMES = {**globals(), "__name__": "trial"}  # What a trial's lines may use.

@@ -3,15 +3,26 @@
 The engine runs these lines and a repro script prints them, so the two cannot drift apart.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from conformance.devices import Adapter
 from conformance.engine.call import Call
-from conformance.engine.layouts import Layout, junk, lay_out
+from conformance.engine.layouts import Layout, destination
 from conformance.engine.variations import WIDER, Variation
 from conformance.oracles.expected import Outcome
+
+
+class Input(NamedTuple):
+    """The part of a program that makes and guards a tensor which the call only reads."""
+
+    key: Hashable  # The same in each variation that has this very tensor.
+    names: tuple[str, ...]
+    setup: list[str]
+    claims: list[str]
 
 
 @dataclass
@@ -25,6 +36,7 @@ class Program:
     read: str = "actual = [tensor.cpu() for tensor in results]"
     result_claims: list[str] = field(default_factory=list)  # Each raises `Mismatch` if untrue.
     bystander_claims: list[str] = field(default_factory=list)  # These hold before the call, too.
+    inputs: list[Input] = field(default_factory=list)  # Those that another trial could share.
 
 
 def write_program(
@@ -46,9 +58,9 @@ def write_program(
     written = list(outcome.written if outcome else ())
     changes = [*written, *list(call.tensors)[: form == "in_place"], "out"]
     homes, buffers = {}, {}
-    for name, tensor in call.tensors.items():
+    for name in call.tensors:
         homes[name] = {"host": "cpu", "other card": away, None: source}[call.places.get(name)]
-        layout = lay_out(tensor, _traits(variation, name))
+        layout = call.laid_out(name, _traits(variation, name))
         buffers[name] = _place(program, name, layout, homes[name], is_written=name in changes)
     if form.endswith("out") and outcome:
         _place_outs(program, outcome, _traits(variation, "out"), is_empty=form == "empty_out")
@@ -80,6 +92,8 @@ def write_program(
         program.contexts.append(f"{module}.device({adapter.other_index})")
     elif state == "side_stream":
         program.contexts.append(f"{module}.stream({module}.Stream())")
+    if program.contexts or state == "among_others":
+        program.inputs.clear()
     if route.endswith("non_blocking"):
         wait = f"{module}.synchronize({source if target == 'cpu' else target!r})"
         program.call = [line for step in program.call for line in (step, wait)]
@@ -91,8 +105,8 @@ def write_program(
     return program
 
 
-def _traits(variation: Variation, name: str) -> list[str]:
-    return [choice.value for choice in variation if choice.subject == name]
+def _traits(variation: Variation, name: str) -> frozenset[str]:
+    return frozenset([choice.value for choice in variation if choice.subject == name])
 
 
 def _claim(kind: str, what: str, expression: str, due: object) -> str:
@@ -112,24 +126,31 @@ def _place(program: Program, name: str, layout: Layout, card: str, *, is_written
     """Adds the lines that make one argument and those that guard it. Returns its buffer's name."""
     data, buffer = f"{name}_data", f"{name}_buffer" if layout.view else name
     program.data[data] = layout.data
-    program.setup.append(f"{buffer} = {data}.to({card!r}, copy=True)")
+    setup, view = [f"{buffer} = {data}.to({card!r}, copy=True)"], ""
     if layout.view:
-        program.setup.append(f"{name} = {buffer}.as_strided{layout.view}{layout.lazy}")
-    claims, view = program.bystander_claims, f", {layout.view}" if layout.view else ""
+        view = f", {layout.view}"
+        setup.append(f"{name} = {buffer}.as_strided{layout.view}{layout.lazy}")
     if is_written:
-        claims += [f"assert_untouched({name!r}, {buffer}, {data}{view}, written=True)"] * bool(view)
-        return buffer
-    shape = layout.view[0] if layout.view else tuple(layout.data.shape)
-    claims.append(_claim("input changed", f"the shape of `{name}`", f"tuple({name}.shape)", shape))
-    claims.append(f"assert_untouched({name!r}, {buffer}, {data}{view})")
+        claims = [f"assert_untouched({name!r}, {buffer}, {data}{view}, written=True)"] * bool(view)
+    else:
+        shape = layout.view[0] if layout.view else tuple(layout.data.shape)
+        claims = [
+            _claim("input changed", f"the shape of `{name}`", f"tuple({name}.shape)", shape),
+            f"assert_untouched({name!r}, {buffer}, {data}{view})",
+        ]
+        program.inputs.append(Input((layout, card), (name, buffer, data), setup, claims))
+    program.setup += setup
+    program.bystander_claims += claims
     return buffer
 
 
-def _place_outs(program: Program, outcome: Outcome, traits: list[str], *, is_empty: bool) -> None:
+def _place_outs(
+    program: Program, outcome: Outcome, traits: frozenset[str], *, is_empty: bool
+) -> None:
     parts = outcome.parts[: outcome.returned]
     names = [f"out_{at}" for at in range(len(parts))] if len(parts) != 1 else ["out"]
     for name, part in zip(names, parts, strict=True):
-        layout = lay_out(junk((0,) if is_empty else part.shape, part.dtype), traits)
+        layout = destination((0,) if is_empty else part.shape, part.dtype, traits)
         _place(program, name, layout, program.card, is_written=True)
     if len(parts) != 1:
         program.setup.append(f"out = ({', '.join(names)})")

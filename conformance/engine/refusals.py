@@ -8,7 +8,7 @@ from conformance.declarations import Declarations
 from conformance.devices import Adapter
 from conformance.dtypes import STANDARD_DTYPES, name_of
 from conformance.engine.ledger import Ledger
-from conformance.engine.trial import one_line
+from conformance.errors import in_brief
 
 _OP = r"['\"`]?(\w+::|aten\.)[\w.]*\w['\"`]?"
 _KERNEL = r"(lowering|kernel|implementation)"
@@ -24,7 +24,7 @@ _NO_SUCH_OP = re.compile(
 
 def says_an_op_is_missing(error: BaseException) -> bool:
     """As the dispatcher does, or in words: a backend with its own table has its own errors."""
-    return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(one_line(error)))
+    return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(in_brief(error)))
 
 
 def declared_excuse(declared: Declarations, op: str, dtypes: set[str], ledger: Ledger) -> str:
@@ -43,6 +43,6 @@ def dtypes_refused_with(error: BaseException, adapter: Adapter) -> set[str]:
         try:
             torch.ones(2, dtype=dtype).to(adapter.card(adapter.index))
         except Exception as refusal:
-            if one_line(refusal) == one_line(error):
+            if in_brief(refusal) == in_brief(error):
                 refused.add(name_of(dtype))
     return refused

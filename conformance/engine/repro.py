@@ -15,7 +15,7 @@ from conformance.engine.extraction import Extract
 from conformance.engine.literals import literal
 from conformance.engine.trial import Trial
 from conformance.engine.variations import Choice
-from conformance.oracles.expected import Bounds, Outcome
+from conformance.oracles.expected import Bounds, Outcome, Unjudgeable
 from conformance.results import Failure
 
 _FLAKY_RUNS = 200
@@ -62,7 +62,7 @@ def of_trial(
         steps += [f"torch.{adapter.type}.synchronize()"] * ("synchronize" in adapter.features)
         steps = _block("with rejected('the invalid call'):", steps)
     else:
-        steps += ['print("actual:", *actual)', *_expectations(trial, trial.outcome.loosest())]
+        steps += ['print("actual:", *actual)', *_expectations(trial, _loosest(trial.outcome))]
         steps += [*program.bystander_claims, *program.result_claims]
     steps = [*program.setup, *steps]
     if program.contexts:
@@ -127,6 +127,13 @@ def _stand_in(adapter: Adapter) -> str:
 
 def _block(opening: str, lines: list[str]) -> list[str]:
     return [opening, *(textwrap.indent(line, "    ") for line in lines)]
+
+
+def _loosest(outcome: Outcome) -> Outcome:
+    try:
+        return outcome.loosest()
+    except Unjudgeable:  # Its values cannot be, but something else is wrong with it.
+        return outcome
 
 
 def _expectations(trial: Trial, outcome: Outcome) -> list[str]:

@@ -25,6 +25,7 @@ class Choice(NamedTuple):
 Variation = frozenset[Choice]
 PLAIN: Variation = frozenset()
 _OUT = Choice("form", "out")
+WIDENED = Choice("read", "widened")
 IN_PLACE = Choice("form", "in_place")
 _REPEATS = {Choice("state", state) for state in ("again", "among_others", "deterministic")}
 _MOST_TENSORS = 6  # Of a long list, the first few and the last are varied.
@@ -116,7 +117,7 @@ def choices_for(call: Call, outcome: Outcome | None, adapter: Adapter) -> tuple[
         Choice("state", "other_card"): two_cards,
         Choice("state", "other_card_current"): two_cards and "current_card" in has,
         Choice("state", "side_stream"): "streams" in has,
-        Choice("read", "widened"): len(outcome.parts) == 1 and outcome.parts[0].dtype in WIDER,
+        WIDENED: len(outcome.parts) == 1 and outcome.parts[0].dtype in WIDER,
     }
     return (*choices, *(choice for choice, is_possible in possible.items() if is_possible))
 
@@ -140,7 +141,9 @@ def _layouts_for(call: Call, outcome: Outcome | None, *, has_out: bool) -> list[
     held = {name: [(tuple(call.tensors[name].shape), call.tensors[name].dtype)] for name in names}
     if outcome and has_out:
         held["out"] = [(part.shape, part.dtype) for part in outcome.parts[: outcome.returned]]
-    written = ("out", *(outcome.written if outcome else ()))
+    never_expanded = ["out", *(outcome.written if outcome else ())]
+    if outcome and call.op.result_names and "as_strided" in outcome.aten:
+        never_expanded += names  # Its gradient is shared out among elements that overlap.
     # The CPU's `copy_` negates after it casts, so only a copy in one dtype has a settled result.
     is_cast = (call.op.is_transfer or call.op.function is not None) and len(call.dtypes) > 1
     return [
@@ -148,7 +151,7 @@ def _layouts_for(call: Call, outcome: Outcome | None, *, has_out: bool) -> list[
         for name, tensors in held.items()
         for trait_name, trait in TRAITS.items()
         if all(trait.fits(*tensor) for tensor in tensors)
-        and not (trait_name == "expanded" and name in written)
+        and not (trait_name == "expanded" and name in never_expanded)
         and not (trait_name == "neg" and is_cast)
     ]
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from conformance.declarations import DTYPES as DTYPES
 from conformance.declarations import Declarations
 from conformance.toml import TomlFile
 

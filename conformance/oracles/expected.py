@@ -29,7 +29,7 @@ class Bounds:
     def misses(self, actual: Array) -> Array:
         """A mask of the numbers that are out of bounds."""
         held = (self.low <= actual) & (actual <= self.high)
-        if actual.dtype.kind == "f":
+        if actual.dtype.kind == "f" and not (held.all() and actual.all()):
             # Comparisons cannot tell -0.0 from 0.0.
             sign = np.signbit(actual)
             held &= (sign == np.signbit(self.low)) | (sign == np.signbit(self.high))

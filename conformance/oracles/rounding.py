@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, name_of, numpy_dtype, part_of
+from conformance.dtypes import Array, name_of, part_of
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,24 @@ class Format:
         return rounded if self.has_negative_zero else rounded + 0.0
 
 
+# Precision, the exponent of the smallest normal number, and the largest number.
+_FORMATS = {
+    "float64": (53, -1022, (2 - 2.0**-52) * 2.0**1023),
+    "float32": (24, -126, (2 - 2.0**-23) * 2.0**127),
+    "bfloat16": (8, -126, (2 - 2.0**-7) * 2.0**127),
+    "float16": (11, -14, 65504.0),
+    "float8_e4m3fn": (4, -6, 448.0),
+    "float8_e4m3fnuz": (4, -7, 240.0),
+    "float8_e5m2": (3, -14, 57344.0),
+    "float8_e5m2fnuz": (3, -15, 57344.0),
+}
+
+
 @cache
 def format_of(dtype: torch.dtype) -> Format:
-    info = ml_dtypes.finfo(numpy_dtype(dtype))
     name = name_of(part_of(dtype))
-    return Format(
-        precision=int(info.nmant) + 1,
-        smallest_normal=float(info.smallest_normal),
-        largest=float(info.max),
-        has_infinity="fn" not in name,
-        has_negative_zero=not name.endswith("uz"),
-    )
+    precision, exponent, largest = _FORMATS[name]
+    return Format(precision, 2.0**exponent, largest, "fn" not in name, not name.endswith("uz"))
 
 
 def roundings(values: Array, dtype: torch.dtype) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def usage_errors() -> Iterator[None]:
         raise pytest.UsageError(one_line(str(error), 1000)) from None
 
 
+@cache
 def suite_of(path: Path) -> str | None:
     """The installed suite that a file or folder belongs to."""
     if path == SUITES or not path.is_relative_to(SUITES):

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from conformance.plugin.assignment import Assignment
-from conformance.results import Case, DeviceInfo, Failure, Inventory
+from conformance.results import AtenOps, Case, DeviceInfo, Failure
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -23,7 +23,7 @@ class Probing(_Message):
 class Ready(_Message):
     device: DeviceInfo
     selected: int
-    aten: Inventory | None
+    aten: AtenOps | None
 
 
 class Started(_Message):

@@ -110,10 +110,10 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._has_chosen:  # pytest calls this after a usage error, too.
             return
-        from conformance.engine.coverage import inventory
+        from conformance.engine.coverage import aten_ops
 
         is_wide = not set(self._assignment.run.suites) <= set(CORE_SUITES)
-        self._send(Ready(self.info, len(session.items), inventory() if is_wide else None))
+        self._send(Ready(self.info, len(session.items), aten_ops() if is_wide else None))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:

@@ -24,8 +24,9 @@ def identify(items: list[pytest.Item]) -> None:
         suite = suite_of(item.path) or item.path.stem
         owner = f"{cls.__name__}." if (cls := getattr(item, "cls", None)) else ""
         name = getattr(item, "originalname", item.name).removeprefix("test_")
-        params = {key: text for key, value in _params(item).items() if (text := _name(value))}
-        if len(params) == len(_params(item)):
+        values = _params(item)
+        params = {key: text for key, value in values.items() if (text := _name(value))}
+        if len(params) == len(values):
             suffix = ",".join(f"{key}={text}" for key, text in params.items())
         else:  # A vendor's own test, with a value that has no name.
             suffix = item.callspec.id  # type: ignore[attr-defined]
@@ -70,7 +71,8 @@ def choose(
             and (shard is None or _shard_of(case.id, shard[1]) == shard[0])
         )
 
-    return list(filter(is_chosen, items))
+    # The lower levels go first, since they find most bugs soonest.
+    return sorted(filter(is_chosen, items), key=lambda item: LEVELS.index(item.stash[CASE].level))
 
 
 def _is_placeholder(item: pytest.Item) -> bool:

@@ -50,7 +50,7 @@ def open_emulated(chip: Chip, index: int, faults: Sequence[str]) -> Adapter:
         cards=cards.COUNT,
         emulated=True,
         chip=chip.model,
-        versions=probe.versions("numpy", "ml_dtypes"),
+        versions=probe.versions("numpy"),
         features=FEATURES,
         declarations=chip.declarations,
         faults=tuple(faults),

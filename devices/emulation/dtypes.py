@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -16,12 +15,20 @@ _NATIVE = (
 )
 _EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
-NUMPY: dict[torch.dtype, np.dtype[Any]] = {
-    **{getattr(torch, name): np.dtype(name) for name in _NATIVE},
-    **{getattr(torch, name): np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED},
-    torch.complex32: COMPLEX32,
-}
-TORCH = {held: dtype for dtype, held in NUMPY.items()}
-NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in NUMPY}
+NAMES = {getattr(torch, name): name for name in (*_NATIVE, *_EXTENDED, "complex32")}
+TORCH: dict[np.dtype[Any], torch.dtype] = {COMPLEX32: torch.complex32}
+TORCH |= {np.dtype(name): getattr(torch, name) for name in _NATIVE}
+
+
+class _NumpyTypes(dict[torch.dtype, np.dtype[Any]]):
+    def __missing__(self, dtype: torch.dtype) -> np.dtype[Any]:
+        import ml_dtypes  # Late, since it takes a second.
+
+        self[dtype] = held = np.dtype(getattr(ml_dtypes, NAMES[dtype]))
+        TORCH[held] = dtype
+        return held
+
+
+NUMPY = _NumpyTypes({dtype: held for held, dtype in TORCH.items()})
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -12,8 +12,9 @@ from conformance.devices.torch_private import Op, map_leaves, name_of, tensors_i
 _TAKE_CPU_SCALARS = {"fill", "masked_fill", "index_fill", "where", "lerp", "floor_divide"}
 _TAKE_CPU_INDICES = {"index", "index_put", "_index_put_impl"}
 
-# The CPU's kernels of these go wrong on some layouts (docs/findings.md), and the emulator must not.
+# The CPU's kernels of these go wrong (docs/findings.md), and the emulator must not.
 _NEED_CONTIGUOUS = {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
+_NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d"}
 
 calls = 0  # So that an adapter can tell whether an op came here.
 
@@ -70,6 +71,8 @@ class _Call:
         self.op, self.card, self.args, self.kwargs = op, card, args, kwargs
         self.written = written(op, args, kwargs)
         self.stand_ins: dict[int, torch.Tensor] = {}
+        tensors = tensors_in([*args, *self.written]) if name_of(op) in _NEED_FLOAT32 else []
+        self.widened = [t for t in tensors if t.dtype in (torch.float16, torch.bfloat16)]
         # Shared as on the card, so that the CPU's overlap checks see the same aliasing.
         self.storages: dict[int, torch.UntypedStorage] = {}
 
@@ -99,6 +102,7 @@ class _Call:
             id(tensor): memory.on_host(tensor).clone(memory_format=torch.contiguous_format)
             for tensor in detached
         }
+        self.stand_ins |= {id(tensor): memory.on_host(tensor).float() for tensor in self.widened}
         kwargs = {name: map_leaves(self.to_host, value) for name, value in self.kwargs.items()}
         if "device" in kwargs:
             kwargs["device"] = memory.CPU
@@ -127,6 +131,7 @@ class _Call:
         for tensor in self.written:
             if self.stand_ins[id(tensor)] is result:
                 return tensor
+        result = result.to(self.widened[0].dtype) if self.widened else result
         tensor = memory.adopt(torch.empty_like(result, device=memory.CPU), self.card)
         memory.write(tensor, memory.read(result))
         return tensor

@@ -90,7 +90,7 @@ def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
         type="cpu",
         emulated=True,
         chip=CHIP.model,
-        versions=probe.versions("numpy", "ml_dtypes"),
+        versions=probe.versions("numpy"),
         features=frozenset(),
         declarations=DECLARATIONS,
         faults=tuple(faults),

@@ -12,7 +12,7 @@ from conformance.devices import execution, probe
 from conformance.devices.adapter import Adapter, Watch
 from conformance.devices.eager import EagerAdapter, open_backend
 from conformance.devices.npu.declarations import DECLARATIONS, NO_BFLOAT16, SATURATION_MODE
-from conformance.errors import SetupError
+from conformance.errors import SetupError, in_brief
 
 _FALLBACK_NOTICE = re.compile(
     r"The operator '(?:aten::)?([\w.]+)' is not currently supported on the NPU backend"
@@ -57,7 +57,7 @@ def open_real(index: int) -> Adapter:
         torch_npu = importlib.import_module("torch_npu")
     except Exception as error:
         raise SetupError(
-            f"torch_npu is installed but does not import ({probe.first_line(error)}). "
+            f"torch_npu is installed but does not import ({in_brief(error)}). "
             "Source CANN's set_env.sh, and check that torch_npu matches this torch."
         ) from error
     adapter = open_backend(NpuAdapter, "npu", index, "Check the driver with npu-smi info.")

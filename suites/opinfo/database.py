@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,12 @@ class Entry:
     variant: str  # "div.floor_rounding", or the name again.
     _info: Any
 
-    @property
+    @cached_property
     def aliases(self) -> set[str]:
         aten = (self._info.aten_name or "").partition(".")[0]
         return {self.variant, aten, *(alias.name for alias in self._info.aliases)} - {""}
 
-    @property
+    @cached_property
     def function(self) -> Callable[..., Any]:
         """The public one where it takes the samples, so that a failure shows a plain call."""
         wrapper: Callable[..., Any] = self._info.op
@@ -46,9 +46,10 @@ class Entry:
         is_seeded = _SEEDING_WRAPPER in names
         return function_named(self.name) if is_seeded or self.name in _SWAPS_ARGUMENTS else wrapper
 
-    @property
+    @cached_property
     def dtypes(self) -> list[torch.dtype]:
-        return [dtype for dtype in STANDARD_DTYPES if dtype in self._info.supported_dtypes("cpu")]
+        known = self._info.supported_dtypes("cpu")
+        return [dtype for dtype in STANDARD_DTYPES if dtype in known]
 
     @property
     def gradient_dtypes(self) -> list[torch.dtype]:
@@ -58,10 +59,6 @@ class Entry:
     @property
     def has_invalid_calls(self) -> bool:
         return self._info.error_inputs_func is not None
-
-    @property
-    def has_further_samples(self) -> bool:
-        return self._info.reference_inputs_func is not None
 
     def samples(
         self, dtype: torch.dtype, *, requires_grad: bool = False, further: bool = False

@@ -15,6 +15,9 @@ _REASONS = {
     "its samples are singular, so rounding decides their rank": "linalg.pinv.singular",
     "it takes or gives sparse tensors": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
     "its samples read storage that lies outside them": "as_strided.partial_views",
+    "it compiles CUDA source": """
+        jiterator_2inputs_2outputs jiterator_4inputs_with_extra_args jiterator_binary
+        jiterator_binary_return_by_ref jiterator_unary""",
     "the cast suite judges it, on every route": "to",
     "the histc suite judges it, on more inputs": "histc",
 }
@@ -43,6 +46,7 @@ def _can_be_written_down(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_can_be_written_down, value))
     if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and value.is_cpu and not value.is_quantized
+        is_dense = value.layout == torch.strided and not value.is_quantized
+        return is_dense and value.is_cpu and value.ndim <= 64
     plain = int | float | complex | str | slice | torch.dtype | torch.memory_format | torch.layout
     return value is None or value is ... or isinstance(value, plain | torch.device)

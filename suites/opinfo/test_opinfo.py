@@ -29,16 +29,17 @@ STANDARD = {
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test, cases = metafunc.function.__name__, []
     for entry in entries().values():
-        if is_asked_for(metafunc.config, entry.name, *entry.aliases):
-            op = pytest.mark.op(entry.name, *entry.aliases)
-            for values, level in _cases_of(test, entry):
+        aliases = entry.name, *entry.aliases
+        op = pytest.mark.op(*aliases)
+        for values, level in _cases_of(test, entry):
+            if is_asked_for(metafunc.config, *aliases, level=level):
                 marks = [op, pytest.mark.level(level)]
                 cases.append(pytest.param(entry.variant, *values, marks=marks))
     names = [name for name in ("op", "dtype") if name in metafunc.fixturenames]
     metafunc.parametrize(names, cases)
 
 
-def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...], str]]:
+def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...], Any]]:
     if _why_left_out(entry):
         yield from [((), "smoke")] * (test == "test_left_out")
     elif test == "test_invalid_calls":

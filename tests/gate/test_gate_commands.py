@@ -10,7 +10,7 @@ import tomli
 from conformance.cli import main
 from conformance.gate import load_declarations
 from conformance.reports import Journal, read_results, write_reports
-from conformance.results import Inventory
+from conformance.results import AtenOps
 
 CASES = {"cast/a": "pass", "cast/b": "fail", "histc/c": "pass", "histc/d": "crash"}
 REPORT = Path("conformance-report")
@@ -53,9 +53,9 @@ def test_merged_shards_equal_one_run(save, shard):
 
 
 def test_a_merge_keeps_the_ops_that_coverage_is_counted_against(shard, capsys):
-    aten = Inventory(core=["add"], other=["sym_size"], left_out={"sym_size": "no kernel"})
-    main(["merge", shard(1, aten=aten), shard(2, aten=aten)])
-    assert read_results(REPORT).run.aten == aten
+    aten = AtenOps(core=["add"], other=["sym_size"], left_out={"sym_size": "no kernel"})
+    main(["merge", shard(1, aten_ops=aten), shard(2, aten_ops=aten)])
+    assert read_results(REPORT).run.aten_ops == aten
     assert "Coverage by " in capsys.readouterr().out
 
 

@@ -14,11 +14,11 @@ from conformance.reports import payload, write_reports
 from conformance.reports.scripts import save_script
 from conformance.results import (
     CORE_SUITES,
+    AtenOps,
     Case,
     DeviceInfo,
     Element,
     Failure,
-    Inventory,
     Known,
     Results,
     Run,
@@ -79,8 +79,8 @@ def troubled():
         name="npu", emulated=True, chip="X1", declarations=Declarations(deviations=(deviation,))
     )
     next(each for each in cases if each.id == BINS).aten = {"histc": "native"}
-    aten = Inventory(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
-    results = Results(device=device, run=Run(suites=list(CORE_SUITES), aten=aten), cases=cases)
+    aten = AtenOps(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
+    results = Results(device=device, run=Run(suites=list(CORE_SUITES), aten_ops=aten), cases=cases)
     results.gate = judge(results)
     results.gate.findings = [each for each in results.gate.findings if each.case != BINS]
     results.gate.known = [Known(cases=[BINS], reason="Edges.", link="https://bugs.example/7")]
@@ -307,7 +307,7 @@ def test_markup_stays_text(visit, tmp_path, link):
     bad = Case(id=HOSTILE, suite=HOSTILE, op=HOSTILE, status="fail", failure=failure)
     bad.message, bad.observed = HOSTILE, {HOSTILE: HOSTILE}
     results = Results(device=DeviceInfo(name=HOSTILE, emulated=False, chip=HOSTILE), cases=[bad])
-    results.run.aten = Inventory(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
+    results.run.aten_ops = AtenOps(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
     results.gate = judge(results)
     results.gate.known = [Known(cases=[HOSTILE], reason=HOSTILE, link=link)]
     page = visit(publish(tmp_path, results, results), "#q=img")

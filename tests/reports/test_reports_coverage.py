@@ -3,13 +3,13 @@ from msgspec.structs import replace
 
 from conformance.reports import markdown, terminal
 from conformance.reports.coverage import coverage, lines
-from conformance.results import STATUSES, Case, DeviceInfo, Inventory, Results, Run
+from conformance.results import STATUSES, AtenOps, Case, DeviceInfo, Results, Run
 
-OPS = Inventory(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_size": "no kernel"})
+OPS = AtenOps(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_size": "no kernel"})
 
 
 def case(status="pass", **aten):
-    return Case(id="a/b", suite="a", op="a", status=status, aten=aten)
+    return Case(id="a/b", suite="a", op="a", status=status, aten_ops=aten)
 
 
 def entry(name, status, checks=0, test="samples", **fields):
@@ -19,7 +19,7 @@ def entry(name, status, checks=0, test="samples", **fields):
 
 def run_of(*cases, **run):
     device = DeviceInfo(name="npu", emulated=False)
-    return Results(device=device, run=Run(aten=OPS, **run), cases=list(cases))
+    return Results(device=device, run=Run(aten_ops=OPS, **run), cases=list(cases))
 
 
 def groups(scope):

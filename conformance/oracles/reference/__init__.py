@@ -85,6 +85,8 @@ def by_reference(
                 spread.add(values)
         parts = (*unsettled, *(spread.expected(tape) for spread in spreads))
         is_last = index + 1 == len(_REPLAYS_BY_STAGE)
+        if is_last and any(spread.is_lost(tape) for spread in spreads):
+            raise Unjudgeable("the call is so ill-conditioned that no digit of it is certain")
         return replace(outcome, parts=parts, looser=None if is_last else lambda: stage(index + 1))
 
     return stage(0)

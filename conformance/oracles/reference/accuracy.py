@@ -57,7 +57,7 @@ _NAMED = {
         upsample_nearest1d upsample_nearest2d upsample_nearest3d where zero zeros zeros_like""",
     SELECTS: """
         _unique _unique2 adaptive_max_pool2d adaptive_max_pool3d amax amin aminmax clamp clamp_max
-        clamp_min cummax cummin fmax fmin fmod frac fractional_max_pool2d fractional_max_pool3d
+        clamp_min cummax cummin fmax fmin frac fractional_max_pool2d fractional_max_pool3d
         frexp hardshrink hardshrink_backward hardtanh hardtanh_backward heaviside kthvalue
         lu_unpack max max_pool2d_with_indices max_pool3d_with_indices maximum median min minimum
         nan_to_num nanmedian nextafter relu sgn sign softshrink_backward sort threshold
@@ -67,18 +67,19 @@ _NAMED = {
     ROUNDED: "_to_copy add copy mul rsub sub",
     DIVIDES: "div reciprocal sqrt",
     ELEMENTARY: """
-        acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot log log10
+        acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 fmod hypot log log10
         log1p log2 pow remainder rsqrt sigmoid sin sinh tan tanh""",
     FORMULA: """
         _prelu_kernel _prelu_kernel_backward elu_backward floor_divide glu glu_backward
         hardsigmoid_backward hardswish hardswish_backward leaky_relu_backward log_sigmoid_backward
         log_sigmoid_forward mish_backward polar softplus_backward""",
     SUM: """
-        _adaptive_avg_pool2d _adaptive_avg_pool3d _log_softmax _safe_softmax _softmax addbmm addmm
+        _adaptive_avg_pool2d _adaptive_avg_pool3d _log_softmax _safe_softmax _softmax addmm
         addmv addr avg_pool2d avg_pool3d baddbmm bmm cumprod cumsum dot linalg_vector_norm
         logcumsumexp logsumexp mean mm mv nansum prod std std_mean sum trace var var_mean vdot""",
     ATOMIC: """
-        _unsafe_masked_index_put_accumulate index_add index_reduce scatter_add scatter_reduce""",
+        _unsafe_masked_index_put_accumulate addbmm index_add index_reduce scatter_add
+        scatter_reduce""",
     ATOMIC_ALGORITHM: """
         _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _embedding_bag_backward
         _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d_backward
@@ -100,6 +101,10 @@ CANCELS = _names("""
     gelu_backward lgamma log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2
     logcumsumexp logit logsumexp mish mish_backward mvlgamma silu silu_backward sinc
     soft_margin_loss softplus""")
+# These return their result, the mean, and the reciprocal of the standard deviation.
+NORMALISES = _names(
+    "_native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm"
+)
 # The ops that a TF32 switch speaks of.
 SWITCHES = {
     **dict.fromkeys(_names("_trilinear addbmm addmm addmv baddbmm bmm dot mm mv"), "matmul"),

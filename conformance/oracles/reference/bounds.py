@@ -54,11 +54,19 @@ class Spread:
             bounds = Bounds(np.minimum(self._least, native), np.maximum(self._most, native))
         return Expected(dtype, tuple(self._native.shape), bounds)
 
+    def is_lost(self, tape: Tape) -> bool:
+        """Whether the replays stray by more than the result, and the CPU further still."""
+        if not (is_inexact(self._native.dtype) and tape.is_normwise):
+            return False
+        strayed, sizes = self._by_element(self._most - self._least), self._by_element(self._center)
+        has_strayed = strayed.max(initial=0) > max(np.abs(sizes).max(initial=0), 1)
+        return bool(has_strayed and self.expected(tape).values.misses(numbers(self._native)).any())
+
     def _float_bounds(self, native: Array, dtype: torch.dtype, tape: Tape) -> Bounds:
         center, steps = self._center, tape.rounding_steps
         is_finite = np.isfinite(center)
         strayed = self._by_element(np.maximum(center - self._least, self._most - center))
-        if is_normwise := any(step.accuracy.is_normwise for step in steps):
+        if tape.is_normwise:
             strayed = np.maximum(strayed, _root_mean_square(strayed))
         margin = max(relative_error(step.accuracy, dtype, step.terms) for step in steps)
         margin *= 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
@@ -74,7 +82,7 @@ class Spread:
         # Nothing is settled where the CPU overflows on the way, or differs from float64 on NaN.
         is_special = ~(is_finite & np.isfinite(native))
         is_free = is_special & Bounds(low, high).misses(native)
-        if is_normwise or self._native.is_complex():
+        if tape.is_normwise or self._native.is_complex():
             is_free = self._by_element(is_special.astype(np.float64)) > 0
         return Bounds(np.where(is_free, -np.inf, low), np.where(is_free, np.inf, high), is_free)
 

@@ -53,8 +53,9 @@ def left_open(tape: "Tape", *, has_canonical: bool) -> str:
             reasons |= dict.fromkeys(step.results, inherited)
         elif step.choice:
             reasons[step.results[1]] = step.choice
+        is_alias = step.name == "detach" and step.operands[0] in untouched
         untouched.difference_update(step.operands)
-        if step.name in _MAKES_EMPTY and tape.tensors[step.results[0]].numel():
+        if (is_alias or step.name in _MAKES_EMPTY) and tape.tensors[step.results[0]].numel():
             untouched.add(step.results[0])
     reasons |= dict.fromkeys(untouched, "the result is uninitialised")
     return next(filter(None, map(reasons.get, tape.results)), "")

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from conformance.devices import torch_private
-from conformance.devices.torch_private import map_leaves, tensors_in
+from conformance.devices.torch_private import call_by_name, map_leaves, tensors_in, written_names
 from conformance.dtypes import is_inexact
-from conformance.oracles.reference.accuracy import CANCELS, SWITCHES, Accuracy
+from conformance.oracles.reference.accuracy import CANCELS, NORMALISES, SWITCHES, Accuracy
 from conformance.oracles.reference.tape import Slot, Step, Tape, Tensors, dense_copy
 from conformance.oracles.rounding import format_of
 
@@ -44,7 +44,7 @@ class Disturbance:
         self._generator = torch.Generator().manual_seed(seed)
 
     def operand(self, step: Step, name: str, value: Any) -> Any:
-        is_written = name in torch_private.written_names(step.op)
+        is_written = name in written_names(step.op)
         if not is_written:
             value = self._narrowed(step, value)
         if not (step.accuracy.is_conditioned and _is_inexact(value)) or value.numel() == 0:
@@ -54,31 +54,33 @@ class Disturbance:
             bits := self._operand_bits.get(SWITCHES.get(step.name, ""))
         ):
             size += 2.0 ** (1 - bits)
+        if name == "grid":  # It is shifted by 1 on its way to pixels.
+            return value + 2 * size * (1 + value.abs()) * self._noise(value)
         factor = 1 + size * self._noise(value)
         if self._seed == 1 and step.accuracy.adds_up and not value.is_complex():
             # All upwards: the partial sums of sorted terms are far larger than random ones.
             factor = 1 + value.sign() * relative_error(step.accuracy, working_dtype(step.dtype), 1)
         return value.mul_(factor) if is_written else value * factor
 
-    def result(self, step: Step, result: torch.Tensor, first_operand: Any) -> None:
-        if not _is_inexact(result) or result.numel() == 0:
-            return
-        size: Any = 0.0
-        if not self._spares_results:
-            stored = format_of(step.dtype)
-            underflow = stored.smallest_normal * stored.roundoff
-            size = self._size(step) * result.abs() + underflow * (result != 0)
-        if step.name in CANCELS:
-            one = first_operand.abs() if step.name.endswith("_backward") else 1
-            size = size + one * relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
-        result += torch.where(result.isfinite(), size * self._noise(result), -0.0)
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        stored = format_of(step.dtype)
+        underflow = stored.smallest_normal * stored.roundoff
+        for result in results:
+            if _is_inexact(result) and result.numel():
+                size = _cancelled(step, results, given) if result is results[0] else None
+                if not self._spares_results:
+                    rounding = self._size(step) * result.abs() + underflow * (result != 0)
+                    size = rounding if size is None else size + rounding
+                if size is not None:
+                    result += torch.where(result.isfinite(), size * self._noise(result), -0.0)
 
     def _narrowed(self, step: Step, value: Any) -> Any:
         """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
         dtype = (step.dtype, working_dtype(step.dtype), torch.float64)[self._seed % 3]
         if type(value) in (float, complex):
             return _rounded(value, dtype)
-        if torch.Tag.pointwise not in step.op.tags and step.name not in ("_to_copy", "copy"):
+        casts = step.name == "copy" or step.arguments.get("dtype") is not None
+        if not (casts or torch.Tag.pointwise in step.op.tags):
             return value
         if type(value) is int and abs(value) > 256:
             return torch.tensor(value).to(dtype).item()
@@ -95,6 +97,19 @@ class Disturbance:
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         noise = torch.empty(like.shape, dtype=like.dtype)
         return noise.uniform_(-1, 1, generator=self._generator)
+
+
+def _cancelled(step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> Any:
+    """The error that the usual formula leaves where large terms cancel, as in exp(x) - 1."""
+    first = next(iter(given.values()))
+    error = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
+    if step.name in CANCELS and step.accuracy.adds_up:  # The CPU stores the sum before its log.
+        return relative_error(step.accuracy, step.dtype, step.terms)
+    if step.name in CANCELS:
+        return error * (first.abs() if step.name.endswith("_backward") else 1)
+    if step.name in NORMALISES and results[2].numel() == first.numel():
+        return error * first.abs() * results[2].max()  # Each element is its own mean.
+    return None
 
 
 def replay(tape: Tape, inputs: Tensors, disturbance: Disturbance | None) -> dict[int, torch.Tensor]:
@@ -115,14 +130,21 @@ def replay(tape: Tape, inputs: Tensors, disturbance: Disturbance | None) -> dict
                 given = {name: _rounded(value, step.dtype) for name, value in given.items()}
             elif disturbance:
                 given = {name: disturbance.operand(step, name, v) for name, v in given.items()}
-            results = tensors_in(torch_private.call_by_name(step.op, given))
+            results = tensors_in(_run(step, given))
             if len(results) != len(step.results):
                 raise RuntimeError(f"{step.name} has other results in float64")
-            for slot, result in zip(step.results, results, strict=True):
-                if disturbance and step.accuracy.rounds:
-                    disturbance.result(step, result, next(iter(given.values())))
-                held[slot] = result
+            if disturbance and step.accuracy.rounds:
+                disturbance.results(step, results, given)
+            held.update(zip(step.results, results, strict=True))
     return held
+
+
+def _run(step: Step, given: dict[str, Any]) -> Any:
+    if step.name in ("fmod", "remainder") and step.accuracy.rounds and not written_names(step.op):
+        with np.errstate(all="ignore"):  # The CPU gives NaN where the quotient would overflow.
+            values = getattr(np, step.name)(np.asarray(given["self"]), np.asarray(given["other"]))
+        return torch.as_tensor(values, dtype=torch.float64)
+    return call_by_name(step.op, given)
 
 
 class _Held(dict[int, torch.Tensor]):

@@ -48,12 +48,18 @@ class Tape:
     def rounding_steps(self) -> list[Step]:
         return [step for step in self.steps if step.accuracy.rounds]
 
+    @cached_property
+    def is_normwise(self) -> bool:
+        return any(step.accuracy.is_normwise for step in self.rounding_steps)
+
     def slot(self, tensor: torch.Tensor, *, is_result: bool = False) -> Slot:
         """Autograd hands back what it saved as another object, which is known by its memory."""
+        if id(tensor) in self._slots:
+            return self._slots[id(tensor)]
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise Unjudgeable("only dense tensors are judged")
         memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
-        slot = self._slots.get(id(tensor), None if is_result else self._slots.get(memory))
+        slot = None if is_result else self._slots.get(memory)
         if slot is None:
             slot = self._slots[id(tensor)] = self._slots[memory] = Slot(len(self.tensors))
             self.tensors.append(tensor)
@@ -65,7 +71,7 @@ class Tape:
         if name == "lift_fresh":  # A constant, which a later step may write to.
             given = {"self": args[0].clone()}
         arguments = {key: map_leaves(self.slot, value) for key, value in given.items()}
-        slots = [self.slot(tensor) for tensor in operands]
+        slots = list(map(self.slot, operands))
         may_draw = torch.Tag.nondeterministic_seeded in op.tags
         state = torch.get_rng_state() if may_draw else None
         result = op(*args, **kwargs)

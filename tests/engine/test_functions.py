@@ -1,0 +1,172 @@
+"""`check` on PyTorch's own functions, on a CPU whose kernels are made to go wrong."""
+
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from conformance.api import InvalidCall
+from conformance.devices import Adapter
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.functions import path_of
+from conformance.results import Case
+from conformance.suites.common.canonical import CANONICAL
+
+X = torch.arange(2.0, 50.0).reshape(6, 8)
+
+
+class Breaking(TorchFunctionMode):
+    """A backend's mode reaches the device's calls, and not the oracle's."""
+
+    def __init__(self, function=None, kernel=None):
+        super().__init__()
+        self.function, self.kernel = function, kernel
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (self.kernel if func is self.function else func)(*args, **kwargs or {})
+
+
+def run(test, *broken, name="device"):
+    case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+    adapter = Adapter(name=name, type="cpu", features=frozenset({"eager"}))
+    running = CaseRun(case, adapter, Conditions(level="standard", seed=0, shields_inputs=True))
+    with Breaking(*broken):
+        running.run(lambda: test(running.device), test, {"device": running.device})
+    return running
+
+
+def exit_status(running, tmp_path):
+    (script := tmp_path / "repro.py").write_text(running.ledger.repro)
+    return subprocess.run([sys.executable, script], capture_output=True).returncode
+
+
+@pytest.mark.parametrize(
+    "path", ["torch.mm", "torch.nn.functional.gelu", "torch.special.i0e", "torch.Tensor.view"]
+)
+def test_a_function_is_spelled_by_its_own_name(path):
+    assert path_of(eval(path)) == path
+
+
+def test_a_variation_that_is_no_valid_call_is_not_blamed():
+    for call in ((torch.Tensor.view, X, -1), (torch.where, X > 9, X, -X), (torch.t, X[:, :6])):
+        case = run(lambda device, call=call: device.check(*call)).case
+        assert (case.status, case.unchecked) == ("pass", {})
+        assert case.checks > 5
+
+
+def test_the_in_place_form_meets_each_layout():
+    def ignores_strides(x, y):
+        x.as_strided(x.shape, x.contiguous().stride()).copy_(x + y)
+        return x
+
+    case = run(
+        lambda device: device.check(torch.add, X, X), torch.Tensor.add_, ignores_strides
+    ).case
+    assert "form=in_place+input=transposed" in case.variations
+    assert all("in_place" in variation for variation in case.variations)
+
+
+def test_every_op_meets_nan():
+    def drops_nan(x, **out):
+        return torch.abs(x.nan_to_num(posinf=torch.inf, neginf=-torch.inf), **out)
+
+    case = run(lambda device: device.check(torch.abs, X), torch.abs, drops_nan).case
+    assert case.variations == ["special=nan"]
+
+
+def test_each_tensor_of_a_list_is_varied():
+    def ignores_the_last_offset(tensors, **out):
+        *rest, last = tensors
+        return torch.cat([*rest, last.as_strided(last.shape, last.stride(), 0)], **out)
+
+    case = run(
+        lambda device: device.check(torch.cat, [X, X]), torch.cat, ignores_the_last_offset
+    ).case
+    assert "input_1=offset" in case.variations
+    assert not any("input_0" in variation for variation in case.variations)
+
+
+def test_a_wrong_index_is_found_through_its_canonical_form(tmp_path):
+    def repeats_an_index(x, **out):
+        values, indices = torch.sort(x, **out)
+        return values, indices.zero_()
+
+    def test(device):
+        device.check(torch.sort, torch.ones(3), canonical=CANONICAL["sort"])
+
+    assert run(test).case.status == "pass"
+    running = run(test, torch.sort, repeats_an_index)
+    assert "of sorted_with_any_ties" in running.case.message
+    assert exit_status(running, tmp_path) == 0  # The script runs on the sound CPU.
+
+
+def test_a_wrong_gradient_is_named(tmp_path):
+    def test(device):
+        device.check_gradients(torch.mul, X, X.clone().requires_grad_())
+
+    assert run(test).case.status == "pass"
+    running = run(test, torch.mul, lambda x, y: x * y.detach() + (y - y.detach()))
+    assert "the gradient of `arg1`" in running.case.message
+    assert exit_status(running, tmp_path) == 0
+
+
+def test_refusing_only_the_first_of_a_cases_calls_is_a_failure():
+    def picky(x, shape):
+        if len(shape) > 1:
+            raise NotImplementedError("only flat")
+        return x.flatten()
+
+    def first(device):
+        device.check(torch.reshape, X, (8, 6))
+
+    def both(device):
+        first(device)
+        device.check(torch.reshape, X, (48,))
+
+    assert run(first, torch.reshape, picky).case.status == "unsupported"
+    case = run(both, torch.reshape, picky).case
+    assert (case.status, case.kinds, case.unchecked) == ("fail", ["unexpected error"], {})
+
+
+def test_an_input_that_changes_only_once_is_flaky():
+    calls = []
+
+    def scribbles_once(x, **out):
+        calls.append(result := torch.neg(x, **out))
+        if len(calls) == 1:
+            x.mul_(2)
+        return result
+
+    assert (
+        run(lambda device: device.check(torch.neg, X), torch.neg, scribbles_once).case.status
+        == "flaky"
+    )
+
+
+def test_a_bug_that_the_cpu_shares_is_the_cpus_alone():
+    def narrows(device):  # The CPU's narrow_copy ignores the strides of `out`.
+        device.check(torch.narrow_copy, X, 0, 1, 2)
+
+    if run(narrows, name="cpu").case.status == "pass":
+        pytest.skip("this torch has fixed the bug")
+    case = run(narrows).case
+    assert case.status == "pass"
+    assert list(case.unchecked) == ["PyTorch's CPU gets this variation just as wrong"]
+
+
+def test_a_case_that_judges_nothing_does_not_pass():
+    def only_invalid(device):
+        with suppress(InvalidCall):
+            device.check(torch.mm, X, X)
+
+    assert run(only_invalid).case.status == "skipped"
+    random = run(lambda device: device.check(torch.rand_like, X)).case
+    assert (random.status, random.message, random.aten) == ("skipped", "the result is random", {})
+
+
+def test_the_ops_that_a_call_reaches_are_recorded():
+    case = run(lambda device: device.check(torch.nn.functional.linear, X, X, X[:, 0])).case
+    assert case.aten.keys() == {"linear", "t", "addmm"}
