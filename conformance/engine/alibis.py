@@ -1,6 +1,7 @@
 """Reasons why a failed trial cannot be laid on the op."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 
@@ -49,6 +50,8 @@ def _places(trial: Trial) -> object:
 
 def broken_copy(trial: Trial, bench: Bench) -> str:
     """What goes wrong when the same copies are made with no call between them, or ""."""
+    if cause := _broken_view(trial, bench):
+        return cause
     is_widened, is_transfer = WIDENED in trial.variation, trial.call.op.is_transfer
     if is_transfer and not is_widened:
         return ""
@@ -71,6 +74,41 @@ def broken_copy(trial: Trial, bench: Bench) -> str:
     except Exception as error:
         return f"its copies fail without the call ({type(error).__name__})"
     return ""
+
+
+def _broken_view(trial: Trial, bench: Bench) -> str:
+    """No op is to blame for the `as_strided` that lays out its arguments, not even a cast."""
+    if not any(choice.is_layout for choice in trial.variation):
+        return ""
+    with suppress(Exception), bench.scope(trial) as scope:
+        execute(trial.program.setup, scope)
+        if any(scope[name].shape != tensor.shape for name, tensor in trial.call.tensors.items()):
+            return "as_strided gives a view of the wrong shape"
+    # Written in two ways, since a bug in one of those is that op's own.
+    has_view = any(choice.subject == "out" for choice in trial.variation)
+    if has_view and all(_strays(trial, bench, write) for write in (_fill, _copy_into)):
+        return "any write to an as_strided view lands outside it"
+    return ""
+
+
+def _fill(out: torch.Tensor) -> None:
+    out.fill_(0)
+
+
+def _copy_into(out: torch.Tensor) -> None:
+    out.copy_(torch.zeros(out.shape, dtype=out.dtype).to(out.device))
+
+
+def _strays(trial: Trial, bench: Bench, write: Callable[[torch.Tensor], None]) -> bool:
+    try:
+        with bench.scope(trial) as scope:
+            execute(trial.program.setup, scope)
+            for out in scope["out"] if isinstance(scope["out"], tuple) else [scope["out"]]:
+                write(out)
+            execute(trial.program.bystander_claims, scope)
+    except Exception as error:
+        return isinstance(error, portable.Mismatch) and error.kind == "write out of bounds"
+    return False
 
 
 def _arrived(placed: torch.Tensor, tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """`check` on the CPU, against functions that each have one kind of bug."""
 
 import itertools
+import math
 import subprocess
 import sys
 
@@ -174,6 +175,33 @@ def test_a_layout_that_cannot_be_made_is_not_the_ops_fault(monkeypatch):
     case = checking(double).case
     assert case.status == "pass"
     assert list(case.unchecked) == ["cannot set up a variation: NotImplementedError: no as_strided"]
+
+
+@pytest.mark.parametrize("op", ["bucketize", "to"])
+def test_an_as_strided_that_drops_its_gaps_is_not_the_ops_fault(monkeypatch, op):
+    _place_with(monkeypatch, "out", lambda x, size, stride, at: x[: math.prod(size)].view(size))
+    call = (torch.bucketize, X, X[0]) if op == "bucketize" else (torch.Tensor.to, X, torch.int32)
+    case = run(lambda device: device.check(*call)).case
+    assert case.status == "pass", case.message
+    assert "any write to an as_strided view lands outside it" in case.unchecked
+
+
+def test_an_as_strided_of_the_wrong_shape_is_not_a_casts_fault(monkeypatch):
+    _place_with(monkeypatch, "input", lambda x, *view: x[:0])
+    case = run(lambda device: device.check(torch.Tensor.to, X, torch.int32)).case
+    assert case.status == "pass", case.message
+    assert "as_strided gives a view of the wrong shape" in case.unchecked
+
+
+def _place_with(monkeypatch, name, as_strided):
+    """Breaks only the views that a trial makes, since here the device is also the host."""
+    real = torch.Tensor.as_strided
+
+    def patched(x, *view):
+        is_buffer = sys._getframe(1).f_globals.get(f"{name}_buffer") is x
+        return (as_strided if is_buffer else real)(x, *view)
+
+    monkeypatch.setattr(torch.Tensor, "as_strided", patched)
 
 
 def test_a_broken_download_is_neither_blamed_on_the_op_nor_passed(monkeypatch):
