@@ -1,6 +1,7 @@
 """Elementwise ops: every 16-bit input, pairs of special values, type promotion and scalars."""
 
 import itertools
+from typing import Any
 
 import pytest
 import torch
@@ -44,6 +45,16 @@ COMPARISONS = "eq ne lt le gt ge logical_and logical_or logical_xor"
 BITWISE = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
 FLOAT_PAIRS = "atan2 copysign fmax fmin hypot logaddexp nextafter xlogy"
 REFLECTED = "__radd__ __rsub__ __rmul__ __rdiv__ __rmod__ __rpow__"
+# Each selects another formula.
+OPTIONS: dict[str, list[dict[str, Any]]] = {
+    "elu": [{"alpha": 0.3}],
+    "gelu": [{"approximate": "tanh"}],
+    "hardshrink": [{"lambd": 2}],
+    "hardtanh": [{"min_val": -3, "max_val": 0.5}],
+    "leaky_relu": [{"negative_slope": -2}],
+    "logit": [{"eps": 2**-7}],
+    "softplus": [{"beta": 3}, {"beta": 0.5, "threshold": 2}],
+}
 DIVISIONS = ("floor_divide", "fmod", "remainder", "__rmod__")
 SCALARS = (True, 0, 1, 2, -1, -3, 3, 0.5, -0.5, 2.5, 0.1, 1e-8, 100, 70_000, 2**24 + 1, 2**40 + 1)
 
@@ -52,7 +63,8 @@ SCALARS = (True, 0, 1, 2, -1, -3, 3, 0.5, -0.5, 2.5, 0.1, 1e-8, 100, 70_000, 2**
 @each_dtype(torch.float16, torch.bfloat16)
 @standard
 def test_every_16_bit_input(device: Device, op: str, dtype: torch.dtype) -> None:
-    check(device, op, every_value(dtype))
+    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+        check(device, op, every_value(dtype), **options)
 
 
 @each_op(EXACT, MATH, ACTIVATIONS)
@@ -64,7 +76,8 @@ def test_every_magnitude(device: Device, op: str, dtype: torch.dtype) -> None:
     ranges = [random_tensor(1000, dtype, -reach, reach) for reach in (1, 10, 100)]
     magnitudes = (signs * 10 ** random_tensor(4000, torch.float64, -38, 38)).to(dtype)
     halves = torch.arange(-20, 20, 0.5, dtype=dtype)
-    check(device, op, torch.cat([edge_values(dtype), halves, magnitudes, *ranges]))
+    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+        check(device, op, torch.cat([edge_values(dtype), halves, magnitudes, *ranges]), **options)
 
 
 @each_op("abs neg sign square logical_not bitwise_not F.relu round sqrt exp sigmoid reciprocal")
@@ -190,4 +203,6 @@ def test_lengths(device: Device, op: str, dtype: torch.dtype) -> None:
 @standard
 def test_gradients_at_kinks_and_in_tails(device: Device, op: str, dtype: torch.dtype) -> None:
     tails = torch.tensor([-1000, -100, -30, 30, 100, 1000]) / (100 if op == "exp" else 1)
-    check_gradients(device, op, torch.cat([torch.arange(-8, 8, 0.25), tails]).to(dtype).view(7, 10))
+    x = torch.cat([torch.arange(-8, 8, 0.25), tails]).to(dtype).view(7, 10)
+    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+        check_gradients(device, op, x, **options)

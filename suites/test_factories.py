@@ -12,6 +12,7 @@ from conformance.suites.common.families import (
     each_dtype,
     each_op,
     float32_for_smoke,
+    standard,
     tame,
 )
 
@@ -69,6 +70,21 @@ def test_even_steps(device: Device, op: str, dtype: torch.dtype) -> None:
     for steps in (0, *FEW_LENGTHS):
         for start, end in ((0, 1), (2.5, -1)):
             check(device, op, start, end, steps, dtype=dtype, device=device.card)
+
+
+@each_op("linspace")
+@each_dtype(torch.int8, torch.int32, torch.int64)
+@standard
+def test_whole_steps(device: Device, op: str, dtype: torch.dtype) -> None:
+    """The ends become integers first."""
+    for start, end, steps in (
+        (0, 100, 5),
+        (9, -9, 4),
+        (0.9, 8.9, 5),
+        (-4.7, 4.2, 3),
+        (4.3, -4.9, 9),
+    ):
+        check(device, op, start, end, steps, dtype=dtype, device=device.card)
 
 
 @each_op("eye tril_indices triu_indices")

@@ -55,6 +55,15 @@ def test_each_size(device: Device, op: str, dtype: torch.dtype) -> None:
                 check(device, op, *operands(op, dtype, **{axis: length}))
 
 
+@each_op("mm bmm addmm baddbmm")
+@pytest.mark.parametrize("axis", ["m", "k", "n"])
+@standard
+def test_each_size_beside_whole_tiles(device: Device, op: str, axis: str) -> None:
+    """Thin matrices often go to a simpler kernel."""
+    for length in (255, 4097, 32769):
+        check(device, op, *operands(op, torch.float32, **{"m": 17, "k": 17, "n": 17, axis: length}))
+
+
 @each_op("mm bmm F.linear")
 @each_dtype(*FLOATS, torch.float64, torch.complex64, torch.int32, torch.int64)
 @float32_for_smoke

@@ -166,6 +166,11 @@ def test_without_replacement(device: Device, op: str, length: int) -> None:
     # The inequality holds without replacement too.
     share = (order[: length // 2] < length // 2).double().mean()
     assert abs(share - 0.5) <= margin(length // 2) + 1 / length, "the order is not shuffled"
+    for lag in (1, 2, 64):
+        first, second = order[: length // (2 * lag) * 2 * lag].view(-1, 2, lag).unbind(1)
+        if count := first.numel():
+            rises = (first < second).double().mean()
+            assert abs(rises - 0.5) <= margin(count), f"{rises:.0%} of values {lag} apart rise"
 
 
 @each_op("F.dropout native_dropout")

@@ -22,8 +22,10 @@ from conformance.engine.shrinking import shrink
 from conformance.engine.trial import Trial
 from conformance.engine.variations import (
     PLAIN,
+    Choice,
     Variation,
     choices_for,
+    combined,
     label,
     simpler_than,
 )
@@ -53,6 +55,7 @@ class Checker:
     stops_at_failure: bool = False
     _working: set[Hashable] = field(default_factory=set)  # Functions and dtypes that have run.
     _doubtful: dict[Hashable, list[Trial]] = field(default_factory=dict)  # Taken as refused.
+    _has_shown_plain: bool = False
     _watched: set[Hashable] = field(default_factory=set)
 
     def check(self, call: Call) -> Trial | None:
@@ -72,6 +75,8 @@ class Checker:
         if plain.results is not None:
             self._note_working(plain)
         choices = choices_for(call, expectations.by_pytorch(call), self.bench.adapter)
+        if call.op.function and any(plain.declared.values()):  # No dtype is known for its `out`.
+            choices = tuple(c for c in choices if c.subject not in ("form", "out"))
         variations = self.planner.plan(call, choices)
         try:
             self._vary(plain, variations.copy(), residents)
@@ -117,11 +122,20 @@ class Checker:
             self._record(trial)
             self._not_checked("the valid call beside an invalid one raises too", is_plain=True)
             return
+        if "out" in call.arguments and "out" in control.forms and self._refuses_any_out(control):
+            self._not_checked("the valid call beside an invalid one raises too", is_plain=True)
+            return
         choices = choices_for(call, None, self.bench.adapter)
         # Expanding could drop the value that makes the call invalid.
         singles = [c for c in choices if c.value != "expanded" and c.subject != "out"]
         plain = self.bench.attempt(call, PLAIN, is_valid=False)
         self._vary(plain, [frozenset([choice]) for choice in singles])
+
+    def _refuses_any_out(self, control: Call) -> bool:
+        trial = self.bench.attempt(control, combined(Choice("form", "out")))
+        if trial.poisoned:
+            self._record(trial)
+        return trial.error is not None
 
     def _vary(
         self, plain: Trial, variations: list[Variation], residents: Residents | None = None
@@ -201,8 +215,12 @@ class Checker:
         is_flaky = any(again and not again.difference for again in retries)
         status: Status = "flaky" if is_flaky else "fail"
         self.ledger.failed(trial, "not repeatable" if is_flaky else trial.kind)
-        if status in self.ledger.messages:
+        # The plain call's failure is the one to show, even if a variation failed before it.
+        is_first_plain = not trial.variation and not self._has_shown_plain
+        if status in self.ledger.messages and not is_first_plain:
             return
+        self._has_shown_plain |= is_first_plain
+        self.ledger.messages.pop(status, None)
         if self.shrinks and not is_flaky and trial.kind != "missing error":
             trial = self._shrunk(trial)
         failure = failure_of(trial, is_flaky=is_flaky)
@@ -259,14 +277,17 @@ class Checker:
         reason = f"{call.op.name} is refused for {', '.join(sorted(call.dtypes))}"
         self.ledger.refused[_some_are_refused(call)] += 1
         self.ledger.note("unsupported", f"{reason} ({in_brief(trial.error)})")
-        self.ledger.excuses.append(self._excuse(trial.call))
+        self.ledger.excuses.append(self._excuse(trial))
         return True
 
-    def _excuse(self, call: Call) -> str:
-        declared = self.bench.adapter.declarations
-        if excuse := declared_excuse(declared, call.op.name, call.dtypes, self.ledger):
+    def _excuse(self, trial: Trial) -> str:
+        call, declared = trial.call, self.bench.adapter.declarations
+        dtypes = call.dtypes
+        if call.op.function and trial.outcome:
+            dtypes = dtypes | {name_of(part.dtype) for part in trial.outcome.on_device}
+        if excuse := declared_excuse(declared, call.op.name, dtypes, self.ledger):
             return excuse
-        if not call.dtypes.isdisjoint(map(name_of, LIMITED_DTYPES)):
+        if not dtypes.isdisjoint(map(name_of, LIMITED_DTYPES)):
             return "PyTorch's own support for this dtype is partial"
         if call.op.function:  # Its reference has run.
             return ""

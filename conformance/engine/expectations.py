@@ -77,7 +77,7 @@ def _by_declaration(call: Call, is_copy: bool, declared: Declarations) -> Declar
     for index, expected in enumerate(outcome.parts):
         oracle = _oracle_of_part(call, index)
         for name in meant:
-            oracle = deviations.overridden(oracle, name)
+            oracle = deviations.overridden(oracle, name, is_function=call.op.function is not None)
             try:
                 before, expected = expected, oracle(**call.arguments)
             except InvalidCall:
@@ -111,9 +111,11 @@ def letting_through(call: Call, declared: Declarations) -> tuple[str, ...]:
 
 def _deviations_of(call: Call, declared: Declarations) -> list[DeviationName]:
     names = {deviation.name for deviation in declared.deviations}
-    op = None if call.op.function else call.op.name  # Any other function has other arguments.
+
+    def speaks_of_it(meaning: deviations.Meaning) -> bool:
+        is_named = meaning.within_functions if call.op.function else call.op.name in meaning.ops
+        return bool(is_named or not meaning.ops)
+
     return [
-        name
-        for name, meaning in deviations.MEANINGS.items()
-        if name in names and (not meaning.ops or op in meaning.ops)
+        name for name, each in deviations.MEANINGS.items() if name in names and speaks_of_it(each)
     ]

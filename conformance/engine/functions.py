@@ -30,7 +30,19 @@ _NAMESPACES = (
     "Tensor",
 )
 # Names that a trial's own lines, or the labels of its variations, have a use for.
-_TAKEN = {"actual", "card", "earlier", "form", "read", "result", "route", "run", "special", "state"}
+_TAKEN = {
+    "actual",
+    "card",
+    "earlier",
+    "form",
+    "read",
+    "recast",
+    "result",
+    "route",
+    "run",
+    "special",
+    "state",
+}
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
         canonical = f"{alias}(actual, {', '.join(_Spelling(suffix='.cpu()').arguments(request))})"
     host = {**scope, "card": "cpu", "reference": request.reference or request.function}
 
-    def oracle(**given: Any) -> Outcome:
+    def oracle(recast: Mapping[torch.dtype, torch.dtype] = {}, **given: Any) -> Outcome:
         def to_canonical(actual: list[torch.Tensor], tensors: Arguments) -> Any:
             return evaluate(canonical, new_scope(host, tensors, {"actual": actual}))
 
@@ -109,6 +121,7 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
             {name: value for name, value in given.items() if torch.is_tensor(value)},
             canonical=to_canonical if canonical else None,
             operand_bits=operand_bits,
+            recast=recast,
         )
 
     op = Op(

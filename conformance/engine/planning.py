@@ -64,7 +64,7 @@ def _key_combinations(choices: tuple[Choice, ...]) -> list[Variation]:
     found = [
         *(combined(*(choice for choice in layouts if choice.value == trait)) for trait in traits),
         *(combined(choice, Choice(choice.subject, "offset")) for choice in first),
-        *(combined(choice, IN_PLACE) for choice in first if IN_PLACE in choices),
+        *(combined(choice, IN_PLACE) for choice in layouts if IN_PLACE in choices),
     ]
     return [variation for variation in found if len(variation) > 1 and is_coherent(variation)]
 

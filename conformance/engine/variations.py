@@ -30,7 +30,12 @@ IN_PLACE = Choice("form", "in_place")
 _REPEATS = {Choice("state", state) for state in ("again", "among_others", "deterministic")}
 _MOST_TENSORS = 6  # Of a long list, the first few and the last are varied.
 
-SPECIAL_VALUES = {"nan": (math.nan,), "infinite": (math.inf, -math.inf), "zero": (-0.0, 0.0)}
+SPECIAL_VALUES = {
+    "nan": (math.nan,),
+    "infinite": (math.inf, -math.inf),
+    "zero": (-0.0, 0.0),
+    "large": (100.0, -100.0),  # Its exponential overflows float32.
+}
 
 WIDER = {
     torch.bool: torch.int32,
@@ -46,6 +51,7 @@ _PHRASES = {
     "nan": "some values are NaN",
     "infinite": "some values are infinite",
     "zero": "some values are zero",
+    "large": "some values are as large as 100",
     "empty_out": "`out` must be resized",
     "to_device": "the copy goes from the host to the device",
     "to_host": "the copy goes from the device to the host",

@@ -23,6 +23,8 @@ class Meaning:
     # The declared result, given the oracle that it overrides. InvalidCall declares an error.
     result: Callable[[Oracle, Arguments], Expected] = lambda oracle, arguments: oracle(**arguments)
     accepts: Callable[[Arguments], bool] = lambda arguments: False  # Invalid calls let through.
+    # The same for a function that has no oracle of its own, and may call the op among others.
+    within_functions: Callable[[Oracle, Arguments], Expected] | None = None
     spares_copies: bool = False  # `copy_` and transfers behave as in PyTorch.
 
 
@@ -123,15 +125,26 @@ MEANINGS: dict[DeviationName, Meaning] = {
         ("histc",),
         accepts=lambda given: "out" in given and given["out"].dtype != given["input"].dtype,
     ),
-    "float64-cast-gives-float32": Meaning(("to",), _float32_for_float64, spares_copies=True),
+    "float64-cast-gives-float32": Meaning(
+        ("to",),
+        _float32_for_float64,
+        within_functions=lambda oracle, given: oracle(
+            **given, recast={torch.float64: torch.float32}
+        ),
+        spares_copies=True,
+    ),
     "saturates-float-overflow": Meaning(result=_saturated),
     "flushes-subnormals": Meaning(result=_flushed),
     "narrows-64-bit-types": Meaning(result=_narrowed),
 }
 
 
-def overridden(oracle: Oracle, name: DeviationName) -> Oracle:
-    return lambda **arguments: MEANINGS[name].result(oracle, arguments)
+def overridden(oracle: Oracle, name: DeviationName, *, is_function: bool = False) -> Oracle:
+    meaning = MEANINGS[name]
+    result = (
+        meaning.within_functions if is_function and meaning.within_functions else meaning.result
+    )
+    return lambda **arguments: result(oracle, arguments)
 
 
 def widened(expected: Expected, ulp: int) -> Expected:

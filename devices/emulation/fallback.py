@@ -22,6 +22,8 @@ calls = 0  # So that an adapter can tell whether an op came here.
 def run(op: Op, *args: Any, **kwargs: Any) -> Any:
     global calls
     calls += 1
+    if op is torch.ops.aten._efficientzerotensor.default:  # The CPU's has no memory to adopt.
+        op = torch.ops.aten.zeros.default
     card = find_card(op, args, kwargs)
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         raise RuntimeError(f"Expected a '{chips.installed.type}' generator but found 'cpu'")
@@ -92,8 +94,9 @@ class _Call:
         outs = [t for t in self.written if all(t is not arg for arg in self.args)]
         for out in outs:
             memory.refuse_self_overlap(out)
-        inputs = tensors_in(self.args) if name_of(self.op) in _NEED_CONTIGUOUS else []
-        strided = [tensor for tensor in (*outs, *inputs) if not tensor.is_contiguous()]
+        strided = [out for out in outs if not out.is_contiguous()]
+        if strided or name_of(self.op) in _NEED_CONTIGUOUS:  # Some expect one format throughout.
+            strided += [tensor for tensor in tensors_in(self.args) if not tensor.is_cpu]
         return [*strided, *(tensor for tensor in self.written if tensor.numel() == 0)]
 
     def on_cpu(self, detached: list[torch.Tensor]) -> Any:

@@ -38,7 +38,7 @@ KERNELS: dict[str, tuple[ModuleType, str]] = {
     },
 }
 # For a backend without these, torch raises before it would try the fallback.
-_FORCED_FALLBACKS = ("convolution", "convolution_backward")
+_FORCED_FALLBACKS = ("convolution", "convolution_backward", "mode.values")
 
 _libraries: list[torch.library.Library] = []  # Their kernels last only as long as they do.
 

@@ -25,6 +25,11 @@ STANDARD = {
     "test_gradients": {torch.float32, torch.bfloat16},
 }
 
+TAKES_INDICES = {
+    *("__getitem__", "index_fill", "index_reduce", "put", "scatter_reduce", "take_along_dim"),
+    *("cross_entropy", "embedding", "embedding_bag", "multi_margin_loss", "nll_loss"),
+}
+
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test, cases = metafunc.function.__name__, []
@@ -44,6 +49,8 @@ def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...]
         yield from [((), "smoke")] * (test == "test_left_out")
     elif test == "test_invalid_calls":
         yield from [((), "standard")] * entry.has_invalid_calls
+    elif test == "test_index_out_of_range":
+        yield from [((), "standard")] * (entry.name.removeprefix("nn.functional.") in TAKES_INDICES)
     elif test != "test_left_out":
         has_gradient = entry.name not in NO_UNIQUE_GRADIENT
         dtypes = entry.gradient_dtypes * has_gradient if test == "test_gradients" else entry.dtypes
@@ -112,6 +119,22 @@ def test_invalid_calls(device: Device, op: str) -> None:
     _check_each(device, entry, _usable(entry, entry.samples(_main_dtype(entry)), most=1))
     for args, kwargs in invalid:
         device.check_raises(entry.function, *args, **kwargs)
+
+
+def test_index_out_of_range(device: Device, op: str) -> None:
+    def spoiled(index: int, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(spoiled(index, item) for item in value)
+        if torch.is_tensor(value) and value.dtype == torch.int64 and value.numel():
+            return value.put(torch.tensor(-1), torch.tensor(index))
+        return value
+
+    entry = entries()[op]
+    for sample in _usable(entry, entry.samples(torch.float32), most=12):
+        _check_each(device, entry, [sample])
+        for index in (1000, -1000):
+            if _is_invalid(entry, call := Sample(spoiled(index, sample.args), sample.kwargs)):
+                device.check_raises(entry.function, *call.args, **call.kwargs)
 
 
 def _is_invalid(entry: Entry, call: Sample) -> bool:

@@ -30,13 +30,14 @@ def by_reference(
     *,
     canonical: Canonical | None = None,
     operand_bits: Mapping[str, int],
+    recast: Mapping[torch.dtype, torch.dtype],
 ) -> Outcome:
     """`canonical` turns a result that is not unique into tensors that are.
 
     `operand_bits` holds, for "matmul" and "convolution", the precision that the device's switches
-    let it cut float32 operands to.
+    let it cut float32 operands to. `recast` is for a device whose casts give another dtype.
     """
-    tape = record(function, tensors)
+    tape = record(function, tensors, recast)
     if reason := choices.left_open(tape, has_canonical=canonical is not None):
         raise Unjudgeable(reason)
     written = tuple(

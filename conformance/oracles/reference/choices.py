@@ -32,6 +32,8 @@ def choice_in(name: str, given: Arguments, results: list[torch.Tensor]) -> str:
     if name in _PICKS_AMONG_TIES and len(results) == 2 and not given.get("stable"):
         return _TIES if _has_repeats(given["self"].double().nan_to_num()) else ""
     if name in _ROUNDS_TO_INTEGERS and not is_inexact(results[0].dtype):
+        if name == "linspace" and len(set(results[0].diff().tolist())) <= 1:  # Whole steps.
+            return ""
         return "how a computed value becomes an integer is free"
     if name in ("_to_copy", "copy") and _overflows(given.get("src", given["self"]), results[0]):
         return "a float that does not fit an integer type is undefined"

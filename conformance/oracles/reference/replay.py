@@ -56,6 +56,8 @@ class Disturbance:
             size += 2.0 ** (1 - bits)
         if name == "grid":  # It is shifted by 1 on its way to pixels.
             return value + 2 * size * (1 + value.abs()) * self._noise(value)
+        if step.name == "_log_softmax":  # It must take the maximum off first, which is exact.
+            value = value - value.amax(step.arguments["dim"], keepdim=True)
         factor = 1 + size * self._noise(value)
         if self._seed == 1 and step.accuracy.adds_up and not value.is_complex():
             # All upwards: the partial sums of sorted terms are far larger than random ones.

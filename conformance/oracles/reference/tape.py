@@ -38,6 +38,7 @@ class Step:
 @dataclass
 class Tape:
     inputs: Tensors  # As the call left them.
+    recast: Mapping[torch.dtype, torch.dtype]
     input_slots: dict[str, Slot] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     results: list[Slot] = field(default_factory=list)
@@ -66,7 +67,10 @@ class Tape:
         return slot
 
     def add_step(self, op: Op, *args: Any, **kwargs: Any) -> Any:
-        name, given = torch_private.name_of(op), torch_private.by_name(op, args, kwargs)
+        name = torch_private.name_of(op)
+        if name == "_to_copy" and kwargs.get("dtype") in self.recast.keys() - {args[0].dtype}:
+            kwargs["dtype"] = self.recast[kwargs["dtype"]]
+        given = torch_private.by_name(op, args, kwargs)
         operands = tensors_in(list(given.values()))
         if name == "lift_fresh":  # A constant, which a later step may write to.
             given = {"self": args[0].clone()}
@@ -105,9 +109,13 @@ def _terms(operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
     return max((max((t.numel() // fewest, *t.shape)) for t in operands), default=1)
 
 
-def record(function: Callable[[Tensors], list[torch.Tensor]], tensors: Tensors) -> Tape:
+def record(
+    function: Callable[[Tensors], list[torch.Tensor]],
+    tensors: Tensors,
+    recast: Mapping[torch.dtype, torch.dtype],
+) -> Tape:
     copies = {name: dense_copy(tensor, tensor.dtype) for name, tensor in tensors.items()}
-    tape = Tape(copies)
+    tape = Tape(copies, recast)
     tape.input_slots = {name: tape.slot(copy, is_result=True) for name, copy in copies.items()}
     try:
         with torch_private.only_intercepting(tape.add_step):

@@ -1,8 +1,8 @@
 """Faults in the ATen ops that the emulators run with the CPU's kernels."""
 
 from conformance.devices.faults.ops import (  # noqa: F401  (Importing registers their faults.)
-    blind_a,
-    blind_b,
+    blind_in_layers,
+    blind_in_tensor_ops,
     in_elementwise,
     in_indexing,
     in_layers,
