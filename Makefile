@@ -12,17 +12,19 @@ test: lint
 	.ci/install-browser
 	$(BIN)/pytest -n 2 --dist=worksteal tests
 
-# Every fault, each on its own suite. About ten minutes.
+# Every fault, each on its own suite or ops. About fifteen minutes.
 selfcheck: $(READY)
 	$(BIN)/conformance selfcheck
 
 # No clean emulator and no legal variant may fail, whatever the seed. Takes `make -j2`.
+# For every op: make -j2 seeds DEVICES=legal OPTIONS='--suite=all --level=smoke'
 SEEDS := 0 1 2 3 4 5 6 7 8 9
-SWEEP := $(foreach seed,$(SEEDS),$(foreach device,npu cuda ipu legal,seed-$(device)-$(seed)))
+DEVICES := npu cuda ipu legal
+SWEEP := $(foreach seed,$(SEEDS),$(foreach device,$(DEVICES),seed-$(device)-$(seed)))
 LEGAL = $(shell $(BIN)/conformance selfcheck --list | grep -o '^legal-[^ ]*')
 seeds: $(SWEEP)
 seed-%: $(READY)
-	$(BIN)/pytest -q --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
+	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
 
 # About twenty minutes, on an idle machine.

@@ -46,7 +46,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # Late, since it takes a second.
 
-        return np.dtype(getattr(ml_dtypes, name))
+        name = getattr(ml_dtypes, name)
     return np.dtype(name)
 
 

@@ -59,11 +59,15 @@ DIVISIONS = ("floor_divide", "fmod", "remainder", "__rmod__")
 SCALARS = (True, 0, 1, 2, -1, -3, 3, 0.5, -0.5, 2.5, 0.1, 1e-8, 100, 70_000, 2**24 + 1, 2**40 + 1)
 
 
+def options_of(op: str) -> list[dict[str, Any]]:
+    return [{}, *OPTIONS.get(op.removeprefix("nn.functional."), ())]
+
+
 @each_op(EXACT, MATH, ACTIVATIONS)
 @each_dtype(torch.float16, torch.bfloat16)
 @standard
 def test_every_16_bit_input(device: Device, op: str, dtype: torch.dtype) -> None:
-    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+    for options in options_of(op):
         check(device, op, every_value(dtype), **options)
 
 
@@ -76,7 +80,7 @@ def test_every_magnitude(device: Device, op: str, dtype: torch.dtype) -> None:
     ranges = [random_tensor(1000, dtype, -reach, reach) for reach in (1, 10, 100)]
     magnitudes = (signs * 10 ** random_tensor(4000, torch.float64, -38, 38)).to(dtype)
     halves = torch.arange(-20, 20, 0.5, dtype=dtype)
-    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+    for options in options_of(op):
         check(device, op, torch.cat([edge_values(dtype), halves, magnitudes, *ranges]), **options)
 
 
@@ -204,5 +208,5 @@ def test_lengths(device: Device, op: str, dtype: torch.dtype) -> None:
 def test_gradients_at_kinks_and_in_tails(device: Device, op: str, dtype: torch.dtype) -> None:
     tails = torch.tensor([-1000, -100, -30, 30, 100, 1000]) / (100 if op == "exp" else 1)
     x = torch.cat([torch.arange(-8, 8, 0.25), tails]).to(dtype).view(7, 10)
-    for options in ({}, *OPTIONS.get(op.removeprefix("nn.functional."), ())):
+    for options in options_of(op):
         check_gradients(device, op, x, **options)

@@ -18,7 +18,8 @@ from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties, repro
 from conformance.engine.assertions import is_the_tests_own
 from conformance.engine.bench import Bench
-from conformance.engine.checker import Checker, Poisoned
+from conformance.engine.blame import Blame, Poisoned
+from conformance.engine.checker import Checker
 from conformance.engine.device import Device, NoResult
 from conformance.engine.explanation import running
 from conformance.engine.ledger import Ledger
@@ -60,15 +61,12 @@ class CaseRun:
         self.raised: BaseException | None = None  # By the test, and already in the ledger.
         # Writes the repro script of a test whose source cannot stand alone.
         self.script_by_rerun: Callable[[Failure], str] = lambda failure: ""
+        bench = Bench(adapter, self._journal_trial if conditions.journal else None)
         checker = Checker(
-            case.id,
-            Bench(adapter, self._journal_trial if conditions.journal else None),
+            Blame(case.id, bench, self.ledger, conditions.shrinks, conditions.stops_at_failure),
             Planner(
                 case.id, conditions.level, by_input=case.generated, is_light=conditions.is_light
             ),
-            self.ledger,
-            conditions.shrinks,
-            conditions.stops_at_failure,
         )
         self._on_the_cpu = ExitStack()
         self.device = Device(checker, case.op, on_direct_use=self._on_the_cpu.close)

@@ -4,7 +4,7 @@ import inspect
 import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 import torch
@@ -173,7 +173,9 @@ def function_named(name: str) -> Function:
 
 
 def _in_torch(path: str) -> Function | None:
-    found: Any = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
     return found if callable(found) else None
 
 

@@ -30,6 +30,11 @@ class Ledger:
     def note(self, status: Status, message: str = "") -> None:
         self.messages.setdefault(status, message)
 
+    def not_checked(self, reason: str, *, is_plain: bool) -> None:
+        self.unchecked[reason] += 1
+        if is_plain:
+            self.note("skipped", reason)
+
     def reached(self, ops: Mapping[str, Execution]) -> None:
         for name, execution in ops.items():
             self.aten[name] = least_native([execution, self.aten.get(name, "native")])

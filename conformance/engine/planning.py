@@ -3,9 +3,9 @@
 import itertools
 import random
 import zlib
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from conformance.dtypes import STANDARD_DTYPES, name_of, raw_bytes
@@ -13,6 +13,7 @@ from conformance.engine.call import Call
 from conformance.engine.variations import IN_PLACE, Choice, Variation, combined, is_coherent
 from conformance.results import Level
 
+_Deck = Iterator[Variation]
 _TOO_LARGE_TO_VARY = 2**22
 _STANDARD = set(map(name_of, STANDARD_DTYPES))  # The rest share their copying code, by width.
 _KEY_ROUTES = (Choice("route", "to_device"), Choice("route", "to_host"))
@@ -20,7 +21,7 @@ _KEY_ROUTES = (Choice("route", "to_device"), Choice("route", "to_host"))
 
 class _Effort(NamedTuple):
     key_pairs: bool  # This and the next are for the first call of its kind in a case.
-    first_pairs: int
+    first_pairs: int  # At the exhaustive level, it meets every pair.
     later_singles: int
     later_pairs: int
 
@@ -28,45 +29,49 @@ class _Effort(NamedTuple):
 _EFFORT: dict[Level, _Effort] = {
     "smoke": _Effort(key_pairs=False, first_pairs=4, later_singles=1, later_pairs=0),
     "standard": _Effort(key_pairs=True, first_pairs=6, later_singles=1, later_pairs=1),
-    "exhaustive": _Effort(key_pairs=True, first_pairs=10**6, later_singles=8, later_pairs=8),
+    "exhaustive": _Effort(key_pairs=True, first_pairs=0, later_singles=8, later_pairs=8),
 }
 
 
-@dataclass(frozen=True)
 class _Menu:
-    singles: list[Variation]
-    key_pairs: list[Variation]
-    other_pairs: list[Variation]
+    """The variations that a call's choices make. Many calls never need the pairs."""
 
-    @property
-    def spellings(self) -> list[Variation]:
-        return [each for each in self.singles if {c.subject for c in each} <= {"form", "route"}]
+    def __init__(self, choices: tuple[Choice, ...]) -> None:
+        self._choices = choices
+        self.singles = [combined(choice) for choice in choices]
+        self.spellings = [
+            each for each in self.singles if {c.subject for c in each} <= {"form", "route"}
+        ]
+
+    @cached_property
+    def pairs(self) -> tuple[list[Variation], list[Variation]]:
+        """The key ones, and the others."""
+        key: list[Variation] = []
+        others: list[Variation] = []
+        singles, routes = set(self.singles), [c for c in self._choices if c in _KEY_ROUTES]
+        for first, second in itertools.combinations(self._choices, 2):
+            pair = combined(first, second)
+            if is_coherent(pair) and pair not in singles:
+                (key if _is_key(first, second) else others).append(pair)
+                if _is_key(first, second) and second.is_layout:  # A copy may take a short cut.
+                    key.extend(pair | {route} for route in routes)
+        return key, others
+
+    @cached_property
+    def key_combinations(self) -> list[Variation]:
+        """In place of the key pairs, for a function that may have many arguments."""
+        layouts = [choice for choice in self._choices if choice.is_layout]
+        first = [choice for choice in layouts if choice.subject == layouts[0].subject]
+        traits = dict.fromkeys(choice.value for choice in layouts)
+        found = [
+            *(combined(*(each for each in layouts if each.value == trait)) for trait in traits),
+            *(combined(choice, Choice(choice.subject, "offset")) for choice in first),
+            *(combined(choice, IN_PLACE) for choice in layouts if IN_PLACE in self._choices),
+        ]
+        return [variation for variation in found if len(variation) > 1 and is_coherent(variation)]
 
 
-@cache
-def _menu(choices: tuple[Choice, ...]) -> _Menu:
-    menu = _Menu([combined(choice) for choice in choices], [], [])
-    for first, second in itertools.combinations(choices, 2):
-        pair = combined(first, second)
-        if is_coherent(pair) and pair not in menu.singles:
-            (menu.key_pairs if _is_key(first, second) else menu.other_pairs).append(pair)
-            if _is_key(first, second) and second.is_layout:  # Alike, a copy may take a short cut.
-                menu.key_pairs.extend(pair | {route} for route in choices if route in _KEY_ROUTES)
-    return menu
-
-
-@cache
-def _key_combinations(choices: tuple[Choice, ...]) -> list[Variation]:
-    """In place of the key pairs, for a function that may have many arguments."""
-    layouts = [choice for choice in choices if choice.is_layout]
-    first = [choice for choice in layouts if choice.subject == layouts[0].subject]
-    traits = dict.fromkeys(choice.value for choice in layouts)
-    found = [
-        *(combined(*(choice for choice in layouts if choice.value == trait)) for trait in traits),
-        *(combined(choice, Choice(choice.subject, "offset")) for choice in first),
-        *(combined(choice, IN_PLACE) for choice in layouts if IN_PLACE in choices),
-    ]
-    return [variation for variation in found if len(variation) > 1 and is_coherent(variation)]
+_menu = lru_cache(maxsize=128)(_Menu)
 
 
 def _is_key(first: Choice, second: Choice) -> bool:
@@ -92,12 +97,11 @@ class Planner:
         self._effort = _EFFORT["smoke" if self._is_light else level]
         self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
         self._kinds: set[Hashable] = set()
-        self._decks: dict[tuple[Choice, ...], tuple[Iterator[Variation], Iterator[Variation]]] = {}
+        self._decks: dict[tuple[Choice, ...], tuple[_Deck, _Deck]] = {}
 
     def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
         tensors, menu, effort = call.tensors.values(), _menu(choices), self._effort
-        sizes = [tensor.numel() for tensor in tensors] or [0]
-        if max(sizes) > _TOO_LARGE_TO_VARY:
+        if any(tensor.numel() > _TOO_LARGE_TO_VARY for tensor in tensors):
             return []
         if self._by_input:
             data = b"".join(raw_bytes(tensor).tobytes() for tensor in tensors)
@@ -106,47 +110,52 @@ class Planner:
             if choices not in self._decks:
                 self._decks[choices] = _decks(menu, f"{self._case_id} {len(self._decks)}")
             singles, pairs = self._decks[choices]
-            # Calls of one kind are likely to take the same path through a kernel.
-            is_core = call.op.function is None
-            size = min(sizes) if is_core else max(sizes)  # Other ops often take a 0-dim tensor.
-            is_trivial = size <= 1
-            shape = size if is_trivial else choices
-            # Channels-last has kernels of its own for four and for five dimensions.
-            rank = 0 if is_core else min(max((t.ndim for t in tensors), default=0), 5)
-            kind = (
-                call.op.function or call.op.name,
-                tuple(call.tensors),
-                frozenset(call.dtypes),
-                shape,
-                rank,
-            )
-            if kind not in self._kinds:
+            if (kind := _kind_of(call, choices)) not in self._kinds:
                 self._kinds.add(kind)
-                if effort.first_pairs >= len(menu.other_pairs):
-                    return (
-                        menu.singles
-                        + menu.key_pairs
-                        + menu.other_pairs
-                        + ([] if is_core else _key_combinations(choices))
-                    )
-                is_light = self._is_light or (call.op.runs_on_cpu and self._level == "smoke")
-                if is_light or min(sizes) == 0 or not call.dtypes <= _STANDARD:
-                    return [*menu.spellings, *itertools.islice(singles, effort.first_pairs)]
-                key_pairs = menu.key_pairs if is_core else _key_combinations(choices)
-                key_pairs = key_pairs if effort.key_pairs and not is_trivial else []
-                return [*menu.singles, *key_pairs, *itertools.islice(pairs, effort.first_pairs)]
-        return [
-            *itertools.islice(singles, effort.later_singles),
-            *itertools.islice(pairs, effort.later_pairs),
-        ]
+                return self._for_a_first_call(call, menu, singles, pairs)
+        return [*islice(singles, effort.later_singles), *islice(pairs, effort.later_pairs)]
+
+    def _for_a_first_call(
+        self, call: Call, menu: _Menu, singles: _Deck, pairs: _Deck
+    ) -> list[Variation]:
+        effort, is_core = self._effort, call.op.function is None
+        is_light = self._is_light or (call.op.runs_on_cpu and self._level == "smoke")
+        is_empty = min((tensor.numel() for tensor in call.tensors.values()), default=0) == 0
+        if self._level == "exhaustive":
+            return [
+                *menu.singles,
+                *itertools.chain(*menu.pairs),
+                *menu.key_combinations * (not is_core),
+            ]
+        if is_light or is_empty or not call.dtypes <= _STANDARD:
+            return [*menu.spellings, *islice(singles, effort.first_pairs)]
+        key = []
+        if effort.key_pairs and _size_of(call) > 1:
+            key = menu.pairs[0] if is_core else menu.key_combinations
+        return [*menu.singles, *key, *islice(pairs, effort.first_pairs)]
 
 
-def _decks(menu: _Menu, seed: int | str) -> tuple[Iterator[Variation], Iterator[Variation]]:
+def _size_of(call: Call) -> int:
+    """A core op is trivial if any tensor is. Other functions often take a 0-dim one."""
+    sizes = [tensor.numel() for tensor in call.tensors.values()] or [0]
+    return max(sizes) if call.op.function else min(sizes)
+
+
+def _kind_of(call: Call, choices: tuple[Choice, ...]) -> Hashable:
+    """Calls of one kind are likely to take the same path through a kernel."""
+    size = _size_of(call)
+    # Channels-last has kernels of its own for four and for five dimensions.
+    ranks = [min(tensor.ndim, 5) for tensor in call.tensors.values() if call.op.function]
+    shape = size if size <= 1 else choices, max(ranks, default=0)
+    return call.op.function or call.op.name, tuple(call.tensors), frozenset(call.dtypes), shape
+
+
+def _decks(menu: _Menu, seed: int | str) -> tuple[_Deck, _Deck]:
     """Of singles and of pairs. Each is dealt whole, and then shuffled again."""
     generator = random.Random(seed)
 
-    def deal(deck: list[Variation]) -> Iterator[Variation]:
-        while deck:
+    def deal(cards: Callable[[], list[Variation]]) -> _Deck:
+        while deck := cards():
             yield from generator.sample(deck, len(deck))
 
-    return deal(menu.singles), deal(menu.key_pairs + menu.other_pairs)
+    return deal(lambda: menu.singles), deal(lambda: [*itertools.chain(*menu.pairs)])

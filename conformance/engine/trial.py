@@ -45,3 +45,11 @@ class Trial:
             *(f"`{name}`" for name in outcome.written),
             *(f"result {at} of {canonical}" for at in range(len(outcome.parts))),
         ]
+
+
+def fail_alike(first: Trial, second: Trial) -> bool:
+    return (first.kind, first.was_set_up, type(first.error)) == (
+        second.kind,
+        second.was_set_up,
+        type(second.error),
+    )

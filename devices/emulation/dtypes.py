@@ -24,9 +24,9 @@ class _NumpyTypes(dict[torch.dtype, np.dtype[Any]]):
     def __missing__(self, dtype: torch.dtype) -> np.dtype[Any]:
         import ml_dtypes  # Late, since it takes a second.
 
-        self[dtype] = held = np.dtype(getattr(ml_dtypes, NAMES[dtype]))
-        TORCH[held] = dtype
-        return held
+        self[dtype] = np.dtype(getattr(ml_dtypes, NAMES[dtype]))
+        TORCH[self[dtype]] = dtype
+        return self[dtype]
 
 
 NUMPY = _NumpyTypes({dtype: held for held, dtype in TORCH.items()})

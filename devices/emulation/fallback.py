@@ -127,8 +127,9 @@ class _Call:
             memory.resize(tensor, stand_in.shape)
             if memory.is_dense(stand_in):
                 tensor.as_strided_(stand_in.shape, stand_in.stride())
-        if stand_in.data_ptr() != tensor.data_ptr():
-            memory.write(tensor, memory.read(stand_in))
+        # A kernel may also give its `out` other strides, in the same memory.
+        if (stand_in.data_ptr(), stand_in.stride()) != (tensor.data_ptr(), tensor.stride()):
+            memory.write(tensor, memory.read(stand_in).copy())
 
     def to_card(self, result: torch.Tensor) -> torch.Tensor:
         for tensor in self.written:

@@ -89,7 +89,7 @@ def pooled_3d(results: list[Tensor], input: Tensor, *args: Any, **options: Any) 
 
 
 def _wide(results: list[Tensor]) -> list[Tensor]:
-    return [tensor.cdouble() if tensor.is_complex() else tensor.double() for tensor in results]
+    return [tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in results]
 
 
 def svd_product(results: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:

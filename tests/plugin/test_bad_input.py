@@ -14,6 +14,7 @@ import pytest
         ("--device=cpu --level=smok", "Did you mean 'smoke'?"),
         ("--device=cpu --suite=histc --op=hist", "Did you mean 'histc'?"),
         ("--device=cpu -n0 --case=histc/given_rang[dtype=int8]", "histc/given_range[dtype=int8]"),
+        ("--device=cpu --suite=histc --op=gelu", "Other ops need --suite=all"),
         ("--device=cpu --seed=x", "whole number"),
         ("--device=cpu --shard=0/2", "I from 1 to N"),
         ("--device=cpu --case-timeout=0", "positive number"),
@@ -33,3 +34,20 @@ def test_refused(project, options, message):
     assert message in error
     assert "Traceback" not in ran.output
     assert earlier.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    "text", ['[tool.Conformance]\nLevel = "smok"', '[tool]\nconformance = { level = "smok" }']
+)
+def test_settings_are_read_however_their_table_is_written(project, text):
+    project.write("pyproject.toml", text)
+    ran = project.pytest("--device=cpu")
+    assert ran.status == 4
+    assert "smok" in ran.output
+
+
+def test_settings_must_be_one_table(project):
+    project.write("pyproject.toml", "[[tool.conformance]]\nseed = 1")
+    ran = project.pytest("--device=cpu")
+    assert ran.status == 4
+    assert "write the settings under [tool.conformance]" in ran.output

@@ -1,0 +1,81 @@
+"""`--suite=all`, as a user runs it."""
+
+import re
+import sys
+from pathlib import Path
+
+from conformance import api
+
+WATCHES_IMPORTS = """
+import sys, torch, hypothesis
+
+def pytest_sessionfinish():
+    torch.backends.cudnn.benchmark = False  # OpInfo's import would make this raise.
+    print("OpInfo:", "torch.testing._internal.common_methods_invocations" in sys.modules)
+    print("profile:", hypothesis.settings.get_current_profile_name())
+"""
+
+
+def test_one_op_by_its_aten_name_is_judged_in_breadth_and_depth(project):
+    project.write("watch.py", WATCHES_IMPORTS)
+    ran = project.pytest(
+        *("--device=npu", "--suite=all", "--op=aten::gelu", "--level=smoke", "-n0", "-p", "watch")
+    )
+    assert ran.status == 0, ran.output
+    assert ran.statuses == {
+        "elementwise/every_magnitude[op=nn.functional.gelu,dtype=float32]": "pass",
+        "opinfo/gradients[op=nn.functional.gelu,dtype=float32]": "pass",
+        "opinfo/samples[op=nn.functional.gelu,dtype=float32]": "pass",
+    }
+    gradients = ran.cases["opinfo/gradients[op=nn.functional.gelu,dtype=float32]"]
+    assert gradients["aten"]["gelu_backward"] == "fallback"
+    assert gradients["aten"]["detach"] == "native"
+    assert "gelu" in ran.results["run"]["aten_ops"]["core"]
+    assert "OpInfo: True\nprofile: conformance" in ran.output
+
+
+def test_opinfo_collects_only_the_op_that_is_asked_for(project):
+    script = """
+        import pytest
+
+        class Names:
+            def pytest_itemcollected(self, item):
+                print("collected", item.name)
+
+        pytest.main(["--device=cpu", "--suite=opinfo", "--op=topk", "-n0", "--co"], [Names()])
+    """
+    output = project.run(sys.executable, project.write("collect.py", script)).output
+    ops = set(re.findall(r"collected test_\w+\[(\w+)", output))
+    assert ops - {"NOTSET"} == {"topk"}
+
+
+def test_other_suites_do_not_import_opinfo(project):
+    project.write("watch.py", WATCHES_IMPORTS)
+    ran = project.pytest(
+        "--device=cpu", "--suite=sorting", "--op=mode", "--level=smoke", "-n0", "-p", "watch"
+    )
+    assert ran.status == 0, ran.output
+    assert "OpInfo: False" in ran.output
+
+
+def test_a_wrong_gradient_has_a_script_that_tells_the_fault(project):
+    case = "normalization/gradients[op=nn.functional.batch_norm,dtype=float32]"
+    fault = "--fault=mps-batchnorm-backward-channels-last"
+    ran = project.pytest("--device=npu", fault, f"--case={case}", "--report-dir=out", folder="out")
+    assert ran.statuses == {case: "fail"}
+    assert "the gradient of" in ran.cases[case]["message"]
+    assert project.repro(ran, case).status == 1
+    project.env["CONFORMANCE_FAULTS"] = ""
+    assert project.repro(ran, case).status == 0
+
+
+def test_a_declared_cast_explains_the_ops_that_are_made_of_it(project):
+    case = "opinfo/samples[op=float_power,dtype=float32]"
+    ran = project.pytest("--device=npu", f"--case={case}", "--report-dir=out", "-n0", folder="out")
+    assert ran.statuses == {case: "deviation"}
+
+
+def test_the_whole_public_api_is_listed():
+    listed = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    methods = [name for name in vars(api.Device) if not name.startswith("_")]
+    assert [name for name in (*api.__all__, *methods) if f"`{name}" not in listed] == []
