@@ -15,6 +15,7 @@ from conformance.suites.common.families import (
     check_gradients,
     each_dtype,
     each_op,
+    first_result,
     float32_for_smoke,
     standard,
     tame,
@@ -141,16 +142,7 @@ def test_exported_batch_norm(device: Device, op: str, dtype: torch.dtype) -> Non
     """The Core ATen op that an exported model holds."""
     weight, bias, mean = (tame(3, dtype) for _ in range(3))
     x, variance = tame((4, 3, 8, 8), dtype), random_tensor(3, dtype, 0.5, 2)
-    device.check(first_of_batch_norm, x, weight, bias, mean, variance)
-
-
-def first_of_batch_norm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, mean: torch.Tensor, var: torch.Tensor
-) -> Any:
-    """Its other results are for the backward pass, and differ from device to device."""
-    return torch.ops.aten._native_batch_norm_legit_no_training(
-        x, weight, bias, mean, var, 0.1, 1e-5
-    )[0]
+    device.check(first_result, op, x, weight, bias, mean, variance, 0.1, 1e-5)
 
 
 @each_norm

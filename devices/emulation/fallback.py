@@ -13,7 +13,8 @@ _TAKE_CPU_SCALARS = {"fill", "masked_fill", "index_fill", "where", "lerp", "floo
 _TAKE_CPU_INDICES = {"index", "index_put", "_index_put_impl"}
 
 # The CPU's kernels of these go wrong (docs/findings.md), and the emulator must not.
-_NEED_CONTIGUOUS = {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
+_NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy", "tril", "triu"}
+_NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
 _NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d"}
 
 calls = 0  # So that an adapter can tell whether an op came here.
@@ -90,14 +91,13 @@ class _Call:
         return map_leaves(self.to_card, result)
 
     def to_detach(self) -> list[torch.Tensor]:
-        """The CPU cannot grow a card's memory, and some of its kernels ignore `out`'s strides."""
-        outs = [t for t in self.written if all(t is not arg for arg in self.args)]
-        for out in outs:
-            memory.refuse_self_overlap(out)
-        strided = [out for out in outs if not out.is_contiguous()]
-        if strided or name_of(self.op) in _NEED_CONTIGUOUS:  # Some expect one format throughout.
-            strided += [tensor for tensor in tensors_in(self.args) if not tensor.is_cpu]
-        return [*strided, *(tensor for tensor in self.written if tensor.numel() == 0)]
+        """The CPU cannot grow a card's memory, so outputs that may grow are among these."""
+        detached = [tensor for tensor in self.written if tensor.numel() == 0]
+        if name_of(self.op) in _NEED_CONTIGUOUS:
+            for tensor in self.written:
+                memory.refuse_self_overlap(tensor)
+            detached += [t for t in tensors_in([*self.args, *self.written]) if not t.is_cpu]
+        return detached
 
     def on_cpu(self, detached: list[torch.Tensor]) -> Any:
         """The kernel gets contiguous copies of the `detached` tensors."""
@@ -127,8 +127,9 @@ class _Call:
             memory.resize(tensor, stand_in.shape)
             if memory.is_dense(stand_in):
                 tensor.as_strided_(stand_in.shape, stand_in.stride())
-        # A kernel may also give its `out` other strides, in the same memory.
-        if (stand_in.data_ptr(), stand_in.stride()) != (tensor.data_ptr(), tensor.stride()):
+        # A kernel may also give its `out` other strides or a conjugate bit, in the same memory.
+        ours, theirs = ((t.data_ptr(), t.stride(), t.is_conj()) for t in (tensor, stand_in))
+        if ours != theirs:
             memory.write(tensor, memory.read(stand_in).copy())
 
     def to_card(self, result: torch.Tensor) -> torch.Tensor:

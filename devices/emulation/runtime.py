@@ -37,8 +37,10 @@ KERNELS: dict[str, tuple[ModuleType, str]] = {
         for overload in ("Tensor", "Tensor_out", "Scalar", "Scalar_out")
     },
 }
-# For a backend without these, torch raises before it would try the fallback.
-_FORCED_FALLBACKS = ("convolution", "convolution_backward", "mode.values")
+# For a backend without these, torch raises, on all inputs or some, and tries no fallback.
+_FORCED_FALLBACKS = (
+    *("conj_physical_", "convolution", "convolution_backward", "mode.values", "native_group_norm"),
+)
 
 _libraries: list[torch.library.Library] = []  # Their kernels last only as long as they do.
 

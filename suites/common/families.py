@@ -51,6 +51,11 @@ def check_gradients(device: Device, op: str, /, *args: Any, **kwargs: Any) -> No
     device.check_gradients(function_named(op), *leaves, **kwargs)
 
 
+def first_result(op: str, *args: Any, **kwargs: Any) -> Any:
+    """Of an ATen op whose others are for the backward pass, and differ from device to device."""
+    return getattr(torch.ops.aten, op)(*args, **kwargs)[0]
+
+
 def tame(shape: int | tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Values whose sums and products overflow in no dtype."""
     return random_tensor(shape, dtype, *((-2, 2) if dtype.is_floating_point else (-4, 4)))

@@ -13,10 +13,13 @@ import torch
 from hypothesis import settings
 
 from conformance.api import STANDARD_DTYPES, function_named
+from conformance.suites.common.families import first_result
 
 # The database wraps these so that the tensor under test comes first.
 _SWAPS_ARGUMENTS = {"einsum", "polygamma", "special.polygamma", "where"}
 _SWAPS_ARGUMENTS |= {"nn.functional.embedding", "nn.functional.embedding_bag"}
+_HAS_SIDE_RESULTS = {"native_batch_norm", "native_group_norm", "native_layer_norm"}
+_HAS_SIDE_RESULTS |= {"_batch_norm_with_update", "_native_batch_norm_legit"}
 _SEEDING_WRAPPER = "wrapper_set_seed"
 
 
@@ -39,6 +42,8 @@ class Entry:
     @cached_property
     def function(self) -> Callable[..., Any]:
         """The public one where it takes the samples, so that a failure shows a plain call."""
+        if self.name in _HAS_SIDE_RESULTS:
+            return first_result
         wrapper: Callable[..., Any] = self._info.op
         names = set(getattr(getattr(wrapper, "__code__", None), "co_names", ()))
         if names == {self.name} and callable(method := getattr(torch.Tensor, self.name, None)):
@@ -79,6 +84,8 @@ class Entry:
             args, kwargs = [sample.input, *sample.args], dict(sample.kwargs)
             if self.name in _SWAPS_ARGUMENTS:
                 args[:2] = args[1::-1]
+            if self.name in _HAS_SIDE_RESULTS:
+                args.insert(0, self.name)
             if self._info.is_factory_function:
                 kwargs["device"] = "cpu"
             found.append(Sample(tuple(args), kwargs))

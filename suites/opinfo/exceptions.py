@@ -36,6 +36,8 @@ def for_any_device(name: str, sample: Sample) -> Sample | None:
         return None  # The other drivers are the CPU's own.
     if name == "svd" and not kwargs.get("compute_uv", True):
         return None
+    if kwargs.get("unsafe"):  # A variation's values may be ones that it would have to refuse.
+        return Sample(args, {**kwargs, "unsafe": False})
     if name == "tensor_split" and torch.is_tensor(args[1]):  # It must stay on the CPU.
         return Sample((args[0], args[1].tolist(), *args[2:]), kwargs)
     return sample

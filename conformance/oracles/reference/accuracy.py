@@ -101,6 +101,8 @@ CANCELS = _names("""
     gelu_backward lgamma log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2
     logcumsumexp logit logsumexp mish mish_backward mvlgamma silu silu_backward sinc
     soft_margin_loss softplus""")
+# In deterministic mode, PyTorch finds their pixels in float32 on any device but the CPU.
+NEVER_IN_FLOAT64 = _names("upsample_bilinear2d upsample_trilinear3d")
 # These return their result, the mean, and the reciprocal of the standard deviation.
 NORMALISES = _names(
     "_native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm"
@@ -135,4 +137,8 @@ def accuracy_of(
     has_steps = given.get("alpha", 1) != 1 or given.get("rounding_mode") or given.get("decimals")
     is_complex = any(dtype.is_complex for dtype in (*operands, result))
     multiplies = name in ("abs", "sgn", "mul") or accuracy in (DIVIDES, ELEMENTARY)
-    return FORMULA if (is_pointwise and has_steps) or (is_complex and multiplies) else accuracy
+    return (
+        FORMULA
+        if (has_steps and (is_pointwise or accuracy is ROUNDED)) or (is_complex and multiplies)
+        else accuracy
+    )

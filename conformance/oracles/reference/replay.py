@@ -109,8 +109,10 @@ def _cancelled(step: Step, results: list[torch.Tensor], given: dict[str, Any]) -
         return relative_error(step.accuracy, step.dtype, step.terms)
     if step.name in CANCELS:
         return error * (first.abs() if step.name.endswith("_backward") else 1)
-    if step.name in NORMALISES and results[2].numel() == first.numel():
-        return error * first.abs() * results[2].max()  # Each element is its own mean.
+    if step.name in NORMALISES and first.numel() <= 4 * results[2].numel():
+        # So few elements normalise to the same whatever they are, but not if their mean is rounded.
+        scale = results[2].max() * (1 if given["weight"] is None else given["weight"].abs().max())
+        return relative_error(step.accuracy, step.dtype, step.terms) * first.abs() * scale
     return None
 
 

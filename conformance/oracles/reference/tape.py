@@ -11,7 +11,7 @@ from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.dtypes import is_inexact, part_of
 from conformance.oracles.expected import InvalidCall, Unjudgeable
-from conformance.oracles.reference.accuracy import SELECTS, Accuracy, accuracy_of
+from conformance.oracles.reference.accuracy import NEVER_IN_FLOAT64, SELECTS, Accuracy, accuracy_of
 from conformance.oracles.reference.choices import RANDOM, choice_in
 from conformance.oracles.rounding import format_of
 
@@ -84,6 +84,8 @@ class Tape:
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
         dtypes = {tensor.dtype for tensor in operands}
         dtype = min(floats or filter(is_inexact, dtypes), key=_precision, default=torch.float64)
+        if name in NEVER_IN_FLOAT64 and dtype == torch.float64:
+            dtype = torch.float32
         self.steps.append(
             Step(
                 op,

@@ -97,7 +97,6 @@ def _adds_maximum_first(call: Call, input: Tensor, dim: int, _: bool) -> None:
         ops=("nn.functional.group_norm",),
     ),
     "native_group_norm",
-    whole=True,
 )
 def _sums_next_group_too(
     call: Call, input: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any
