@@ -85,8 +85,8 @@ def _broken_view(trial: Trial, bench: Bench) -> str:
         if any(scope[name].shape != tensor.shape for name, tensor in trial.call.tensors.items()):
             return "as_strided gives a view of the wrong shape"
     # Written in two ways, since a bug in one of those is that op's own.
-    has_view = any(choice.subject == "out" for choice in trial.variation)
-    if has_view and all(_strays(trial, bench, write) for write in (_fill, _copy_into)):
+    views = {choice.subject for choice in trial.variation} & set(trial.program.written)
+    if views and all(_strays(trial, bench, views, write) for write in (_fill, _copy_into)):
         return "any write to an as_strided view lands outside it"
     return ""
 
@@ -99,11 +99,13 @@ def _copy_into(out: torch.Tensor) -> None:
     out.copy_(torch.zeros(out.shape, dtype=out.dtype).to(out.device))
 
 
-def _strays(trial: Trial, bench: Bench, write: Callable[[torch.Tensor], None]) -> bool:
+def _strays(
+    trial: Trial, bench: Bench, views: set[str], write: Callable[[torch.Tensor], None]
+) -> bool:
     try:
         with bench.scope(trial) as scope:
             execute(trial.program.setup, scope)
-            for out in scope["out"] if isinstance(scope["out"], tuple) else [scope["out"]]:
+            for out in portable.results_in([scope[name] for name in views]):
                 write(out)
             execute(trial.program.bystander_claims, scope)
     except Exception as error:

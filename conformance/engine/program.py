@@ -36,6 +36,7 @@ class Program:
     read: str = "actual = [tensor.cpu() for tensor in results]"
     result_claims: list[str] = field(default_factory=list)  # Each raises `Mismatch` if untrue.
     bystander_claims: list[str] = field(default_factory=list)  # These hold before the call, too.
+    written: list[str] = field(default_factory=list)  # The arguments that the call may change.
     inputs: list[Input] = field(default_factory=list)  # Those that another trial could share.
 
 
@@ -56,7 +57,7 @@ def write_program(
     if "=card" in program.expression:
         program.setup.append(f"card = {home!r}")
     written = list(outcome.written if outcome else ())
-    changes = [*written, *list(call.tensors)[: form == "in_place"], "out"]
+    program.written = changes = [*written, *list(call.tensors)[: form == "in_place"], "out"]
     homes, buffers = {}, {}
     for name in call.tensors:
         homes[name] = {"host": "cpu", "other card": away, None: source}[call.places.get(name)]

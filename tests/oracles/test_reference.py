@@ -117,6 +117,14 @@ def test_each_stage_lies_within_the_next():
     assert (outer.high - outer.low).max() < 1e-3
 
 
+def test_what_only_the_cpus_formula_makes_of_an_extreme_is_free():
+    lowest, negative = torch.tensor([-torch.inf]), torch.tensor([-90.0])
+    assert accepts(torch.tensor([-0.0]), F.gelu, lowest, approximate="tanh")
+    assert not accepts(torch.tensor([0.0]), F.gelu, torch.tensor([torch.nan]))
+    assert accepts(-lowest, torch.pow, negative, 2**24 + 1)  # In float32 that power is even.
+    assert not accepts(-lowest, torch.pow, negative, 101)
+
+
 def test_a_huge_quotient_has_its_true_remainder():
     x, y = torch.full((32,), 1e308, dtype=torch.float64), torch.full((32,), 3e-9).double()
     assert accepts(torch.from_numpy(np.fmod(x.numpy(), y.numpy())), torch.fmod, x, y)

@@ -39,9 +39,13 @@ class Spread:
     def __init__(self, native: torch.Tensor, center: Array) -> None:
         self._native, self._center = native, center
         self._least = self._most = center
+        self._is_unsettled = np.zeros(center.shape, bool)
 
     def add(self, values: Array) -> None:
-        if values.dtype.kind == "f":  # A replay that overflowed says nothing of the size of errors.
+        if values.dtype.kind == "f":
+            # The sign of an overflow may turn on a rounding, as that of a huge odd power does.
+            self._is_unsettled |= np.isinf(values) & (values == -self._center)
+            # A replay that overflowed says nothing of the size of errors.
             values = np.where(np.isfinite(values), values, self._center)
         self._least, self._most = np.minimum(self._least, values), np.maximum(self._most, values)
 
@@ -81,7 +85,9 @@ class Spread:
         low, high = _with_zeros(low, high, tape)
         # Nothing is settled where the CPU overflows on the way, or differs from float64 on NaN.
         is_special = ~(is_finite & np.isfinite(native))
-        is_free = is_special & Bounds(low, high).misses(native)
+        is_free = self._is_unsettled | (is_special & Bounds(low, high).misses(native))
+        if tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
+            is_free |= np.isnan(center)
         if tape.is_normwise or self._native.is_complex():
             is_free = self._by_element(is_special.astype(np.float64)) > 0
         return Bounds(np.where(is_free, -np.inf, low), np.where(is_free, np.inf, high), is_free)

@@ -11,7 +11,13 @@ from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.dtypes import is_inexact, part_of
 from conformance.oracles.expected import InvalidCall, Unjudgeable
-from conformance.oracles.reference.accuracy import NEVER_IN_FLOAT64, SELECTS, Accuracy, accuracy_of
+from conformance.oracles.reference.accuracy import (
+    FORMULA,
+    NEVER_IN_FLOAT64,
+    SELECTS,
+    Accuracy,
+    accuracy_of,
+)
 from conformance.oracles.reference.choices import RANDOM, choice_in
 from conformance.oracles.rounding import format_of
 
@@ -52,6 +58,11 @@ class Tape:
     @cached_property
     def is_normwise(self) -> bool:
         return any(step.accuracy.is_normwise for step in self.rounding_steps)
+
+    @cached_property
+    def feeds_infinity_to_a_formula(self) -> bool:
+        formulas = (step for step in self.steps if step.accuracy is FORMULA)
+        return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
 
     def slot(self, tensor: torch.Tensor, *, is_result: bool = False) -> Slot:
         """Autograd hands back what it saved as another object, which is known by its memory."""
