@@ -32,7 +32,7 @@ class Runner:
     def __init__(
         self, assignment: Assignment, send: Callable[[Message], None], suspects: Set[str]
     ) -> None:
-        self._assignment, self._settings = assignment, assignment.settings
+        self.assignment, self._settings = assignment, assignment.settings
         self._send, self._suspects = send, suspects
         self._expectations: Expectations | None = None
         self._entry: Entry | None = None
@@ -60,13 +60,13 @@ class Runner:
         with usage_errors():
             self.adapter = self._open()
             self.info = _describe(self.adapter)
-            if baseline := self._assignment.baseline:
-                self._expectations = Expectations(baseline, self.info, self._assignment.run)
+            if baseline := self.assignment.baseline:
+                self._expectations = Expectations(baseline, self.info, self.assignment.run)
 
     def _open(self) -> Adapter:
         from conformance.devices import open_device, probe
 
-        settings, deadly = self._settings, self._assignment.deadly_probes
+        settings, deadly = self._settings, self.assignment.deadly_probes
 
         def may_probe(feature: str) -> bool:
             self._send(Probing(feature))
@@ -79,18 +79,18 @@ class Runner:
             return open_device(spec, emulate=settings.emulate, imports=imports, faults=faults)
 
         adapter = open_card(settings.device)
-        if ":" not in settings.device and (index := self._assignment.slot % adapter.cards):
+        if ":" not in settings.device and (index := self.assignment.slot % adapter.cards):
             adapter = open_card(f"{settings.device}:{index}")
         self._send(Probing(""))
         adapter.why += "".join(f"; probing `{name}` killed the process" for name in deadly)
         if not adapter.is_healthy():
             card = adapter.card(adapter.index)
             raise SetupError(f"{card} cannot copy one float there and back. Reset the device.")
-        adapter.declarations += self._assignment.declarations
+        adapter.declarations += self.assignment.declarations
         return adapter
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        suite, suites = suite_of(collection_path), self._assignment.run.suites
+        suite, suites = suite_of(collection_path), self.assignment.run.suites
         return True if suite and suites and suite not in suites else None
 
     def pytest_make_parametrize_id(self, val: object) -> str | None:
@@ -103,7 +103,7 @@ class Runner:
 
         with usage_errors():
             selection.identify(items)
-            items[:] = selection.choose(items, self._assignment, self.adapter.declarations)
+            items[:] = selection.choose(items, self.assignment, self.adapter.declarations)
         self._has_chosen = True
 
     @pytest.hookimpl(tryfirst=True)
@@ -112,7 +112,7 @@ class Runner:
             return
         from conformance.engine.coverage import aten_ops
 
-        is_wide = not set(self._assignment.run.suites) <= set(CORE_SUITES)
+        is_wide = not set(self.assignment.run.suites) <= set(CORE_SUITES)
         self._send(Ready(self.info, len(session.items), aten_ops() if is_wide else None))
 
     @pytest.hookimpl(wrapper=True)

@@ -62,7 +62,7 @@ class VendorTests:
 
         runner = self._runner
         runner.current.script_by_rerun = partial(
-            rerun_script, item, item.stash[CASE].id, runner._assignment, runner.adapter
+            rerun_script, item, item.stash[CASE].id, runner.assignment, runner.adapter
         )
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # The runner may call `runtest` twice.

@@ -80,6 +80,12 @@ def test_a_sum_may_take_any_order_but_no_narrow_accumulator():
         assert not accepts(one_by_one(terms, np.float16), torch.sum, terms)
 
 
+def test_equal_terms_may_all_round_the_same_way():
+    terms = torch.full((2798,), 1.3426114)
+    assert accepts(one_by_one(terms, np.float32), torch.sum, terms)
+    assert not accepts(one_by_one(terms[5:], np.float32), torch.sum, terms)
+
+
 def test_a_fused_multiply_add_is_as_good():
     x, y = rand(1000), rand(1000)
     z = -x * y  # All that is left is the product's rounding error.

@@ -94,6 +94,6 @@ def by_reference(
 
 
 def _rounds_only_at_the_end(tape: Tape) -> bool:
-    """Then the margin of the first stage already holds the one op's own error."""
+    """Then the first stage's margin is its whole error. A formula also rounds on the way."""
     (step, *others) = tape.rounding_steps
-    return not (others or step.accuracy.is_normwise) and set(tape.results) <= set(step.results)
+    return not (others or step.accuracy.is_conditioned) and set(tape.results) <= set(step.results)

@@ -5,7 +5,7 @@ import torch
 
 from conformance.dtypes import Array, is_inexact, numbers, part_of
 from conformance.oracles.expected import Bounds, Expected
-from conformance.oracles.reference.replay import relative_error, working_dtype
+from conformance.oracles.reference.replay import drift, relative_error, working_dtype
 from conformance.oracles.reference.tape import Tape
 from conformance.oracles.rounding import format_of, roundings
 
@@ -72,7 +72,9 @@ class Spread:
         strayed = self._by_element(np.maximum(center - self._least, self._most - center))
         if tape.is_normwise:
             strayed = np.maximum(strayed, _root_mean_square(strayed))
-        margin = max(relative_error(step.accuracy, dtype, step.terms) for step in steps)
+        margin = max(
+            relative_error(step.accuracy, dtype, step.terms) + drift(step, dtype) for step in steps
+        )
         margin *= 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
         error = margin * self._by_element(np.abs(center)) + _SAFETY * strayed
         if not all(step.accuracy.is_nearest for step in steps):

@@ -28,6 +28,11 @@ def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
     return error if accuracy.is_nearest else error + stored
 
 
+def drift(step: Step, dtype: torch.dtype) -> float:
+    """Equal terms, added one by one, all round the same way, and so err more than a random walk."""
+    return step.terms / 2 * format_of(working_dtype(dtype)).roundoff * step.accuracy.adds_up
+
+
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if is_inexact(dtype) else dtype
 
@@ -71,7 +76,8 @@ class Disturbance:
             if _is_inexact(result) and result.numel():
                 size = _cancelled(step, results, given) if result is results[0] else None
                 if not self._spares_results:
-                    rounding = self._size(step) * result.abs() + underflow * (result != 0)
+                    relative = self._size(step) + drift(step, step.dtype)
+                    rounding = relative * result.abs() + underflow * (result != 0)
                     size = rounding if size is None else size + rounding
                 if size is not None:
                     result += torch.where(result.isfinite(), size * self._noise(result), -0.0)

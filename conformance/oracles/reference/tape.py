@@ -106,7 +106,7 @@ class Tape:
                 [self.slot(tensor, is_result=True) for tensor in results],
                 accuracy_of(op, name, given, dtypes, dtype) if floats else SELECTS,
                 part_of(dtype),
-                _terms(operands, results),
+                _terms(name, operands, results),
                 RANDOM if has_drawn else choice_in(name, given, results),
             )
         )
@@ -117,7 +117,9 @@ def _precision(dtype: torch.dtype) -> int:
     return format_of(dtype).precision
 
 
-def _terms(operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
+def _terms(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
+    if name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"):
+        return operands[-2].shape[-1]
     fewest = min((tensor.numel() for tensor in results if tensor.numel()), default=1)
     return max((max((t.numel() // fewest, *t.shape)) for t in operands), default=1)
 
