@@ -64,14 +64,14 @@ def test_the_sign_of_zero_counts_in_a_copy_and_not_in_a_maximum():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "most", "too_many"), [(torch.float32, 15, 40), (torch.half, 1, 3)]
+    ("dtype", "most", "too_many"), [(torch.float32, 15, 40), (torch.half, 1, 6)]
 )
 def test_a_math_function_may_be_a_few_ulp_off(dtype, most, too_many):
     x = rand(500, dtype=dtype)
     exact = x.double().exp().to(dtype)
-    assert accepts(ulps_up(exact, most), torch.exp, x) or dtype == torch.half
+    assert accepts(ulps_up(exact, most), torch.exp, x)
     assert accepts(torch.exp(x), torch.exp, x)
-    assert not accepts(ulps_up(exact, too_many + 1), torch.exp, x)
+    assert not accepts(ulps_up(exact, too_many), torch.exp, x)
 
 
 def test_a_sum_may_take_any_order_but_no_narrow_accumulator():

@@ -14,7 +14,7 @@ from conformance.devices.torch_private import Op, is_view
 class Accuracy:
     rounds: bool = True
     ulps: int = 16  # In float32 or float64. OpenCL allows no math function more.
-    is_nearest: bool = False  # A 16-bit result is rounded once, from float32. Else an ulp off too.
+    is_nearest: bool = False  # A 16-bit result is rounded once, from float32. Else it is off too.
     is_conditioned: bool = True  # It may give the result of slightly different operands.
     adds_up: bool = False  # Its error grows with the number of terms.
     is_atomic: bool = False  # Each partial sum may be rounded to the result's dtype.

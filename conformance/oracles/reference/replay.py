@@ -25,7 +25,10 @@ def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
     stored, working = (2 * format_of(each).roundoff for each in (dtype, working_dtype(dtype)))
     steps = math.sqrt(terms) * accuracy.adds_up
     error = (accuracy.ulps + 2 * steps) * working + steps * stored / 2 * accuracy.is_atomic
-    return error if accuracy.is_nearest else error + stored
+    if accuracy.is_nearest:
+        return error
+    # OpenCL allows a 16-bit math function two ulp. A formula gets more through its replays.
+    return error + stored * (1 if accuracy.is_conditioned else 2)
 
 
 def drift(step: Step, dtype: torch.dtype) -> float:
@@ -110,15 +113,16 @@ class Disturbance:
 def _cancelled(step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> Any:
     """The error that the usual formula leaves where large terms cancel, as in exp(x) - 1."""
     first = next(iter(given.values()))
-    error = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
-    if step.name in CANCELS and step.accuracy.adds_up:  # The CPU stores the sum before its log.
-        return relative_error(step.accuracy, step.dtype, step.terms)
-    if step.name in CANCELS:
-        return error * (first.abs() if step.name.endswith("_backward") else 1)
+    stored = relative_error(step.accuracy, step.dtype, step.terms)
+    if step.name in CANCELS and step.name.endswith("_backward"):
+        return stored * first.abs()  # PyTorch's default is made of ops that each round.
+    if step.name in CANCELS:  # The CPU stores a sum before it takes its log.
+        working = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
+        return stored if step.accuracy.adds_up else working
     if step.name in NORMALISES and first.numel() <= 4 * results[2].numel():
         # So few elements normalise to the same whatever they are, but not if their mean is rounded.
         scale = results[2].max() * (1 if given["weight"] is None else given["weight"].abs().max())
-        return relative_error(step.accuracy, step.dtype, step.terms) * first.abs() * scale
+        return stored * first.abs() * scale
     return None
 
 
