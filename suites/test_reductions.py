@@ -1,6 +1,7 @@
 """Reductions and scans: every length and axis, extreme values, and narrow accumulators."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_lengths(device: Device, op: str, dtype: torch.dtype) -> None:
     for shape, dim in along_each_axis(LENGTHS if dtype == torch.float32 else FEW_LENGTHS):
         check_if_valid(device, op, terms(op, shape, dim, dtype), dim=dim)
     for shape in ((33, 65), (300, 301), (2**20 + 1,)):
-        check_if_valid(device, op, terms(op, shape, 0, dtype))
+        check_if_valid(device, op, terms(op, (math.prod(shape),), 0, dtype).view(shape))
 
 
 @each_op(SUMS, TESTS, "amax amin")

@@ -37,6 +37,8 @@ def choice_in(name: str, given: Arguments, results: list[torch.Tensor]) -> str:
         return "how a computed value becomes an integer is free"
     if name in ("_to_copy", "copy") and _overflows(given.get("src", given["self"]), results[0]):
         return "a float that does not fit an integer type is undefined"
+    if name in ("prod", "cumprod") and results[0].is_floating_point() and _may_overflow(given):
+        return "in some order, a partial product overflows"
     if not (given.get("accumulate") or given.get("reduce")) and _writes_twice(name, given):
         return "which of two writes to one element wins is free"
     return ""
@@ -73,6 +75,12 @@ def _overflows(source: Any, result: torch.Tensor) -> bool:
         return False
     values, limits = source.real.double(), torch.iinfo(result.dtype)
     return not bool(((values >= limits.min) & (values < float(limits.max) + 1)).all())
+
+
+def _may_overflow(given: Arguments) -> bool:
+    logs = given["self"].double().abs().log2().nan_to_num(0, 0, 0).clamp(min=0)
+    most = 1024 if given["self"].dtype == torch.float64 else 128
+    return bool((logs.sum(given.get("dim")) >= most).any())
 
 
 def _writes_twice(name: str, given: Arguments) -> bool:
