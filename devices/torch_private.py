@@ -120,6 +120,11 @@ def written_names(op: Op) -> frozenset[str]:
     return _parameters(op)[1]
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """How many in-place ops have changed it, or a view of it."""
+    return int(tensor._version)
+
+
 def by_name(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(_parameters(op)[0], args, strict=False)) | kwargs
 

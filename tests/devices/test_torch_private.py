@@ -92,3 +92,19 @@ def test_python_overrides_switch_dispatch_modes_too():
             x.abs()
         x.sin()
     assert seen == [aten.neg.default, aten.sin.default]
+
+
+def test_an_op_is_called_again_from_its_named_arguments():
+    add, x = torch.ops.aten.add_.Tensor, torch.ones(2)
+    given = torch_private.by_name(add, (x, x.clone()), {"alpha": 2})
+    assert list(given) == ["self", "other", "alpha"]
+    assert torch_private.call_by_name(add, given).tolist() == [3, 3]
+    assert (torch_private.name_of(add), torch_private.writes_to(x)) == ("add", 1)
+
+
+def test_ops_are_listed_with_their_views_and_out_forms():
+    aten = torch.ops.aten
+    assert aten.add.Tensor in set(torch_private.aten_overloads())
+    assert torch_private.is_view(aten.t.default) and not torch_private.is_view(aten.flip.default)
+    assert torch_private.out_overloads("add") == ("add.out",)
+    assert torch_private.out_overloads("flip") == ()  # It has one, but not for Python.

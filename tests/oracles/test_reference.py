@@ -127,6 +127,7 @@ def test_what_only_the_cpus_formula_makes_of_an_extreme_is_free():
     lowest, negative = torch.tensor([-torch.inf]), torch.tensor([-90.0])
     assert accepts(torch.tensor([-0.0]), F.gelu, lowest, approximate="tanh")
     assert not accepts(torch.tensor([0.0]), F.gelu, torch.tensor([torch.nan]))
+    assert accepts(negative * 2**-23, F.gelu, negative)  # As if erf were an ulp short of -1.
     assert accepts(-lowest, torch.pow, negative, 2**24 + 1)  # In float32 that power is even.
     assert not accepts(-lowest, torch.pow, negative, 101)
 
@@ -140,6 +141,7 @@ def test_an_argument_that_is_written_to_is_judged():
     outcome = outcome_of(F.batch_norm, rand(4, 3), torch.zeros(3), torch.ones(3), training=True)
     assert outcome.written == ("running_mean", "running_var")
     assert len(outcome.parts) == 3
+    assert outcome_of(torch.Tensor.mul_, rand(3), 1).written == ("input",)  # Though unchanged.
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from conformance.devices.torch_private import writes_to
 from conformance.dtypes import Array, numbers, raw_bytes
 from conformance.oracles.expected import Outcome, Unjudgeable
 from conformance.oracles.reference import bounds, choices
@@ -43,7 +44,8 @@ def by_reference(
     written = tuple(
         name
         for name, tensor in tape.inputs.items()
-        if not np.array_equal(raw_bytes(tensor), raw_bytes(tensors[name]))
+        # The first write made the copy. Batch norm's to its statistics is not counted.
+        if writes_to(tensor) > 1 or not np.array_equal(raw_bytes(tensor), raw_bytes(tensors[name]))
     )
     slots = [*tape.results, *(tape.input_slots[name] for name in written)]
     native = [tape.tensors[slot] for slot in slots]

@@ -63,7 +63,7 @@ _NAMED = {
         nan_to_num nanmedian nextafter relu sgn sign softshrink_backward sort threshold
         threshold_backward topk unique_consecutive unique_dim""",
     COUNTS: "mode",
-    SERIES: "igamma igammac ldexp polygamma",
+    SERIES: "igamma igammac ldexp native_dropout_backward polygamma",
     ROUNDED: "_to_copy add copy mul rsub sub",
     DIVIDES: "div reciprocal sqrt",
     ELEMENTARY: """

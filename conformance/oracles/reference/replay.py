@@ -27,7 +27,7 @@ def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
     error = (accuracy.ulps + 2 * steps) * working + steps * stored / 2 * accuracy.is_atomic
     if accuracy.is_nearest:
         return error
-    # OpenCL allows a 16-bit math function two ulp. A formula gets more through its replays.
+    # OpenCL allows most 16-bit math functions two ulp. A formula gets more through its replays.
     return error + stored * (1 if accuracy.is_conditioned else 2)
 
 
@@ -118,7 +118,8 @@ def _cancelled(step: Step, results: list[torch.Tensor], given: dict[str, Any]) -
         return stored * first.abs()  # PyTorch's default is made of ops that each round.
     if step.name in CANCELS:  # The CPU stores a sum before it takes its log.
         working = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
-        return stored if step.accuracy.adds_up else working
+        is_gate = step.name in ("gelu", "mish", "silu")  # It multiplies that by x.
+        return stored if step.accuracy.adds_up else working * (first.abs() + 1 if is_gate else 1)
     if step.name in NORMALISES and first.numel() <= 4 * results[2].numel():
         # So few elements normalise to the same whatever they are, but not if their mean is rounded.
         scale = results[2].max() * (1 if given["weight"] is None else given["weight"].abs().max())

@@ -61,7 +61,7 @@ class Tape:
 
     @cached_property
     def feeds_infinity_to_a_formula(self) -> bool:
-        formulas = (step for step in self.steps if step.accuracy is FORMULA)
+        formulas = (s for s in self.steps if s.accuracy is FORMULA or s.name.endswith("_mean"))
         return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
 
     def slot(self, tensor: torch.Tensor, *, is_result: bool = False) -> Slot:
