@@ -14,6 +14,7 @@ import torch
 from conformance.devices import open_device, torch_private
 from conformance.devices.emulation import memory
 from conformance.devices.emulation.dtypes import FLOATS, INTEGERS, NAMES
+from conformance.devices.execution import from_kernel_table
 from conformance.devices.faults import FAULTS
 from conformance.errors import SetupError
 
@@ -334,13 +335,19 @@ def test_a_stream_is_current_inside_its_block():
     [
         *((op, "native") for op in ("bincount", "histc", "bucketize.Scalar", "_to_copy")),
         ("nonzero", "fallback"),
+        ("add.Tensor", "fallback"),  # It is structured, and has no kernel for `out=`.
         ("zeros_like", "unknown"),
         ("no_such_op", "unknown"),
     ],
 )
-def test_watch_reads_the_kernel_table(op, execution):
+def test_the_kernel_table_tells_where_an_op_would_run(op, execution):
+    assert from_kernel_table(op, ADAPTER.type) == execution
+
+
+@pytest.mark.parametrize(("op", "execution"), [("bincount", "native"), ("nonzero", "fallback")])
+def test_watch_sees_where_an_op_ran(op, execution):
     with ADAPTER.watch(op) as watch:
-        assert ADAPTER.is_healthy()
+        getattr(torch, op)(torch.tensor([1]).to(ADAPTER.card(0)))
     assert watch.execution == execution
 
 
