@@ -54,14 +54,14 @@ def pytest_configure(config: pytest.Config) -> None:
     register = config.pluginmanager.register
     if hasattr(config, "workerinput"):
         from conformance.plugin.runner import Runner
-        from conformance.plugin.startup import Startup
         from conformance.plugin.survival import WorkerLife
+        from conformance.plugin.thrift import Thrift
         from conformance.plugin.vendor_tests import VendorTests
 
         link = WorkerLink(config.workerinput)
         runner = Runner(link.assignment, link.send, link.suspects)
         register(runner)
-        register(Startup())
+        register(Thrift())
         register(WorkerLife(link, runner))
         register(VendorTests(runner, link.assignment.settings.seed))
         return
