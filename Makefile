@@ -27,7 +27,7 @@ seed-%: $(READY)
 	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
 
-# About twenty minutes, on an idle machine.
+# About half an hour, on an idle machine.
 BENCHMARKS ?= starting check opinfo scale suites merge report
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -89,7 +89,9 @@ def in_a_fork(job: Any) -> Any:
 
 @cache
 def without_a_fault(device: str, ops: tuple[str, ...]) -> list[bool]:
-    return in_a_fork(lambda: list(verdicts(device, ops, []))) or []
+    clean: list[bool] | None = in_a_fork(lambda: list(verdicts(device, ops, [])))
+    assert clean is not None, f"OpInfo's samples of {ops} die or hang with no fault"
+    return clean
 
 
 def seconds_for_opinfo(fault: Fault) -> float | None:
