@@ -60,9 +60,8 @@ def bind(request: Request, op_name: str, operand_bits: Mapping[str, int]) -> Cal
     is_plain = not (request.reference or request.canonical or request.upstream)
     if is_plain and (op := OPS.get(request.function)):
         names = list(op.signature.parameters)
-        given = dict(zip(names[: len(request.args)], request.args, strict=True)) | {
-            **request.kwargs
-        }
+        given = dict(zip(names[: len(request.args)], request.args, strict=True))
+        given.update(request.kwargs)
         arguments: Arguments = {name: given[name] for name in (*names, *given) if name in given}
     else:
         op, arguments = op_of(request, op_name, operand_bits)

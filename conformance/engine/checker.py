@@ -92,14 +92,10 @@ class Checker:
             return
         if trial.error:
             self._blame.record(trial)
-            self.ledger.not_checked(
-                "the valid call beside an invalid one raises too", is_plain=True
-            )
-            return
-        if "out" in call.arguments and "out" in control.forms and self._refuses_any_out(control):
-            self.ledger.not_checked(
-                "the valid call beside an invalid one raises too", is_plain=True
-            )
+        needs_out = "out" in call.arguments and "out" in control.forms
+        if trial.error or (needs_out and self._refuses_any_out(control)):
+            cause = "the valid call beside an invalid one raises too"
+            self.ledger.not_checked(cause, is_plain=True)
             return
         choices = choices_for(call, None, self.bench.adapter)
         # Expanding could drop the value that makes the call invalid.

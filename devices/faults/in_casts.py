@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from conformance.devices import torch_private
 from conformance.devices.emulation import casts, copies, fallback, memory
 from conformance.devices.emulation.dtypes import FLOATS, NUMPY, Array
 from conformance.devices.faults.fault import PYTORCH, TT_METAL, Fault, Step
@@ -54,8 +55,8 @@ _wide_sums: WeakKeyDictionary[torch.UntypedStorage, Array] = WeakKeyDictionary()
 def _adds_in_32_bits(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
     out = kwargs.get("out")
     is_narrow = isinstance(out, torch.Tensor) and out.dtype in (torch.uint8, torch.int16)
-    if fallback.name_of(op) == "add" and is_narrow:
-        wide = fallback.map_leaves(torch.Tensor.int, args)
+    if torch_private.name_of(op) == "add" and is_narrow:
+        wide = torch_private.map_leaves(torch.Tensor.int, args)
         sums = torch.add(*wide, alpha=kwargs.get("alpha", 1))
         result = clean(op, *args, **kwargs)
         _wide_sums[result.untyped_storage()] = memory.read(sums).copy()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from conformance.devices import torch_private
 from conformance.devices.emulation import cards, chips, fallback, memory, views
 from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
@@ -136,7 +137,7 @@ def _scalar_offset_ignored(clean: Step, op: Op, *args: Any, **kwargs: Any) -> ob
         return tensor.as_strided((), (), 0) if tensor.is_cpu and tensor.dim() == 0 else tensor
 
     if torch.Tag.pointwise in op.tags:
-        args = fallback.map_leaves(misread, args)
+        args = torch_private.map_leaves(misread, args)
     return clean(op, *args, **kwargs)
 
 
@@ -208,7 +209,7 @@ def _leaves_grad(clean: Step, tensor: torch.Tensor, memo: dict[int, Any]) -> obj
     blind=True,
 ).replaces(fallback.run)
 def _item_checks_rank(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
-    if fallback.name_of(op) == "_local_scalar_dense" and args[0].dim() > 1:
+    if torch_private.name_of(op) == "_local_scalar_dense" and args[0].dim() > 1:
         raise RuntimeError("the destination has fewer dimensions than the source")
     return clean(op, *args, **kwargs)
 

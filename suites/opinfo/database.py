@@ -2,8 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -70,13 +69,13 @@ class Entry:
     ) -> list[Sample]:
         """They are drawn from torch's default generator, and so follow from the case's seed."""
         make = (further and self._info.reference_inputs_func) or self._info.sample_inputs_func
-        with _every_generator_seeded():
-            return self._unpacked(make(self._info, "cpu", dtype, requires_grad))
+        _seed_every_generator()
+        return self._unpacked(make(self._info, "cpu", dtype, requires_grad))
 
     def invalid_calls(self) -> list[Sample]:
-        with _every_generator_seeded():
-            errors = self._info.error_inputs_func(self._info, "cpu")
-            return self._unpacked(error.sample_input for error in errors)
+        _seed_every_generator()
+        errors = self._info.error_inputs_func(self._info, "cpu")
+        return self._unpacked(error.sample_input for error in errors)
 
     def _unpacked(self, samples: Iterable[Any]) -> list[Sample]:
         found = []
@@ -106,9 +105,7 @@ def entries() -> dict[str, Entry]:
     return {info.full_name: Entry(info.name, info.full_name, info) for info in op_db}
 
 
-@contextmanager
-def _every_generator_seeded() -> Iterator[None]:
+def _seed_every_generator() -> None:
     seed = int(torch.randint(2**31, ()))
     random.seed(seed)
     np.random.seed(seed)
-    yield

@@ -1,8 +1,9 @@
 """Puts OpInfo's samples through `check`, which adds the layouts, forms and special values."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -122,29 +123,28 @@ def test_invalid_calls(device: Device, op: str) -> None:
 
 
 def test_index_out_of_range(device: Device, op: str) -> None:
-    def spoiled(index: int, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(spoiled(index, item) for item in value)
-        if torch.is_tensor(value) and value.dtype == torch.int64 and value.numel():
-            return value.put(torch.tensor(-1), torch.tensor(index))
-        return value
+    def spoiled(index: int, tensor: torch.Tensor) -> torch.Tensor:
+        is_index = tensor.dtype == torch.int64 and tensor.numel()
+        return tensor.put(torch.tensor(-1), torch.tensor(index)) if is_index else tensor
 
     entry = entries()[op]
     for sample in _usable(entry, entry.samples(torch.float32), most=12):
         _check_each(device, entry, [sample])
         for index in (1000, -1000):
-            if _is_invalid(entry, call := Sample(spoiled(index, sample.args), sample.kwargs)):
+            call = Sample(_map_tensors(partial(spoiled, index), sample.args), sample.kwargs)
+            if _is_invalid(entry, call):
                 device.check_raises(entry.function, *call.args, **call.kwargs)
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_map_tensors(function, item) for item in value)
+    return function(value) if torch.is_tensor(value) else value
 
 
 def _is_invalid(entry: Entry, call: Sample) -> bool:
     """Even with fresh tensors, which is how a device gets them, and not just on the CPU."""
-
-    def fresh(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(fresh, value))
-        return value.contiguous().clone() if torch.is_tensor(value) else value
-
+    fresh = partial(_map_tensors, lambda tensor: tensor.contiguous().clone())
     try:
         entry.function(*fresh(call.args), **{k: fresh(v) for k, v in call.kwargs.items()})
     except Exception as error:

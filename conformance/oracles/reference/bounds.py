@@ -85,13 +85,13 @@ class Spread:
         low = np.minimum(*roundings(np.where(is_widened, center - error, center), dtype))
         high = np.maximum(*roundings(np.where(is_widened, center + error, center), dtype))
         low, high = _with_zeros(low, high, tape)
-        # Nothing is settled where the CPU overflows on the way, or differs from float64 on NaN.
         is_special = ~(is_finite & np.isfinite(native))
-        is_free = self._is_unsettled | (is_special & Bounds(low, high).misses(native))
-        if tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
-            is_free |= np.isnan(center)
         if tape.is_normwise or self._native.is_complex():
             is_free = self._by_element(is_special.astype(np.float64)) > 0
+        else:  # Nothing is settled where the CPU overflows on the way, or differs on NaN.
+            is_free = self._is_unsettled | (is_special & Bounds(low, high).misses(native))
+            if tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
+                is_free |= np.isnan(center)
         return Bounds(np.where(is_free, -np.inf, low), np.where(is_free, np.inf, high), is_free)
 
     def _by_element(self, sizes: Array) -> Array:

@@ -18,7 +18,7 @@ class Call:
     """One call of an op, shown as CPU tensors with the device's strides and offsets."""
 
     def __init__(self, clean: Step, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.name = fallback.name_of(op)
+        self.name = torch_private.name_of(op)
         self.has_run = False
         self.result: Any = None  # On the device.
         self._clean, self._op, self._args, self._kwargs = clean, op, args, kwargs
@@ -27,9 +27,9 @@ class Call:
         keys = torch_private.written_names(op)
         self._written = fallback.written(op, args, kwargs)
         self.in_place = any(tensor is args[0] for tensor in self._written)
-        self.args = fallback.map_leaves(self._show, args)
+        self.args = torch_private.map_leaves(self._show, args)
         self.kwargs = {
-            key: fallback.map_leaves(self._show, value)
+            key: torch_private.map_leaves(self._show, value)
             for key, value in kwargs.items()
             if key not in keys
         }
@@ -39,10 +39,10 @@ class Call:
 
         It raises what the op raises. Writing to what it returns changes the device's result.
         """
-        args = (*fallback.map_leaves(self._to_card, leading), *self._args[len(leading) :])
+        args = (*torch_private.map_leaves(self._to_card, leading), *self._args[len(leading) :])
         self.has_run = True
         self.result = self._clean(self._op, *args, **{**self._kwargs, **options})
-        return fallback.map_leaves(memory.on_host, self.result)
+        return torch_private.map_leaves(memory.on_host, self.result)
 
     def _show(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
@@ -74,7 +74,7 @@ def strikes(fault: Fault, *names: str, whole: bool = False) -> Callable[[Kernel]
         def run(clean: Step, op: Op, /, *args: Any, **kwargs: Any) -> Any:
             if earlier:  # One fault may have several kernels.
                 clean = partial(earlier, clean)
-            if fallback.name_of(op) not in wanted:
+            if torch_private.name_of(op) not in wanted:
                 return clean(op, *args, **kwargs)
             call = Call(clean, op, args, kwargs)
             kernel(call, *call.args, **call.kwargs)

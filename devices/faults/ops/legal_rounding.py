@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.devices.emulation import casts, fallback, memory
+from conformance.devices import torch_private
+from conformance.devices.emulation import casts, memory
 from conformance.devices.emulation.dtypes import FLOATS, Array
 from conformance.devices.faults.fault import Fault
 from conformance.devices.faults.ops.hook import Call, strikes
@@ -52,13 +53,13 @@ _ALGEBRAIC_POWERS = (-2, -1, 0.5, 1, 2, 3)  # Devices multiply, divide or take a
 def _an_ulp_off(call: Call, *args: Any, **_: Any) -> None:
     if call.name == "pow" and not isinstance(args[1], Tensor) and args[1] in _ALGEBRAIC_POWERS:
         return
-    result = fallback.tensors_in(call.run())[0]
+    result = torch_private.tensors_in(call.run())[0]
     if result.dtype not in INEXACT:
         return
     parts = torch.view_as_real(result) if result.is_complex() else result
     moved = _neighbours(parts, inwards=call.name in _OFF_INWARDS)
     if call.name in _PIECEWISE and not result.is_complex():
-        for operand in fallback.tensors_in(args):
+        for operand in torch_private.tensors_in(args):
             moved = torch.where(result == operand, result, moved)
     parts.copy_(moved)
 
@@ -88,7 +89,7 @@ def _fuses(call: Call, *operands: Any, alpha: float = 1, value: float = 1) -> No
     if call.name in ("add", "sub") and alpha == 1:
         return
     result = call.run()
-    dtypes = {tensor.dtype for tensor in fallback.tensors_in(operands)}
+    dtypes = {tensor.dtype for tensor in torch_private.tensors_in(operands)}
     if result.dtype not in FLOATS or dtypes != {result.dtype}:
         return
     is_double = result.dtype == torch.float64
