@@ -41,6 +41,20 @@ def silence_xdist(config: pytest.Config) -> None:
         session.trdist.write_line = session.trdist.rewrite = lambda *line, **options: None
 
 
+def tolerate_absence(node: Any) -> None:
+    """xdist may hand work to a worker before it hears of its end, and would give up the run.
+
+    Once it has heard, it takes that work back.
+    """
+    send = node.sendcommand
+
+    def send_if_there(name: str, **arguments: object) -> None:
+        with suppress(OSError):
+            send(name, **arguments)
+
+    node.sendcommand = send_if_there
+
+
 def count_failure(config: pytest.Config, report: pytest.TestReport) -> None:
     """xdist leaves a crash out of its count for `-x`."""
     session: Any = config.pluginmanager.get_plugin("dsession")

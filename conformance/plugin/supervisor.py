@@ -52,6 +52,7 @@ class Supervisor:
                 spec.env["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} {device}"
 
     def pytest_configure_node(self, node: Any) -> None:
+        postmortem.tolerate_absence(node)
         spec = node.gateway.spec
         worker = self._workers[node] = _Worker(
             node.gateway.newchannel(), frozenset(self._deadly_probes)

@@ -51,3 +51,9 @@ def test_settings_must_be_one_table(project):
     ran = project.pytest("--device=cpu")
     assert ran.status == 4
     assert "write the settings under [tool.conformance]" in ran.output
+
+
+def test_a_refusal_reaches_a_controller_that_lags(project):
+    ran = project.pytest("-p", "lagging", "--device=cpu", "--suite=histc", "--op=gelu")
+    assert ran.status == 4, ran.output
+    assert "Other ops need --suite=all" in ran.output
