@@ -97,13 +97,11 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     params: dict[str, str] = {}  # Cast cases have `source` and `target`, most others `dtype`.
     seconds: float = 0.0
     execution: Execution = "unknown"
-    aten: dict[
-        str, Execution
-    ] = {}  # The ATen ops that its judged calls reached, and where each ran.
+    aten_ops: dict[str, Execution] = {}  # Those that its judged calls reached, and where each ran.
     failure: Failure | None = None
     kinds: list[Kind] = []  # Every kind of mismatch that was seen, sorted.
     variations: list[str] = []  # The smallest failing ones, sorted: "plain", "input=strided".
-    generated: bool = False  # A property case: Hypothesis draws its inputs.
+    is_property: bool = False  # Hypothesis draws its inputs.
     counterexample: str = ""  # A failing property case's arguments, to replay whatever the seed.
     excuse: str = ""  # Why `unsupported` passes the gate. Empty if nothing excuses it.
     unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
@@ -173,7 +171,7 @@ class Gate(msgspec.Struct, kw_only=True):
     findings: list[Finding] = []  # By category, then by case.
     warnings: list[str] = []
     known: list[Known] = []
-    unexplained: int = 0  # Baseline entries that give no reason.
+    entries_without_reason: int = 0  # In the baseline.
     score: float | None = None  # From 0 to 1. None for a partial or incomplete run.
     update: str = ""  # What `--update-baseline` did.
 

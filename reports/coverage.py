@@ -75,10 +75,10 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
     failed: set[str] = set()
     for case in cases:
         if case.status in _JUDGED:
-            for name, execution in case.aten.items():
+            for name, execution in case.aten_ops.items():
                 ran[name] = least_native([execution, ran.get(name, execution)])
         if case.status in _FAILED:
-            failed.update(case.aten)
+            failed.update(case.aten_ops)
 
     def scope(title: str, ops: set[str]) -> Scope:
         judged = ops & ran.keys()

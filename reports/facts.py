@@ -97,8 +97,10 @@ def notes(results: Results, gate: Gate) -> list[Section]:
     fallback = sorted({case.op for case in results.cases if case.execution == "fallback"})
     declared = results.device.declarations
     baseline = [gate.update] if gate.update else []
-    if gate.unexplained:
-        baseline.append(f"{counted(gate.unexplained, 'entry', 'entries')} without a reason")
+    if gate.entries_without_reason:
+        baseline.append(
+            f"{counted(gate.entries_without_reason, 'entry', 'entries')} without a reason"
+        )
     sections = [
         Section("Not checked", [f"{n.text}: {n.subject}" for n in portability.unchecked(results)]),
         Section("Skipped", [f"{n.text}: {n.subject}" for n in portability.skipped(results)]),

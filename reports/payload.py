@@ -109,7 +109,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
     def outcome(case: Case) -> dict[str, Any]:
         entry = known.get(case.id)
         return {name: getattr(case, name) for name in _SHOWN} | {
-            "aten": list(case.aten),
+            "aten": list(case.aten_ops),
             "fellBack": case.execution == "fallback",
             "known": entry and {"reason": entry.reason, "link": entry.link},
             "findings": findings.get(case.id),

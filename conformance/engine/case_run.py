@@ -65,7 +65,7 @@ class CaseRun:
         checker = Checker(
             Blame(case.id, bench, self.ledger, conditions.shrinks, conditions.stops_at_failure),
             Planner(
-                case.id, conditions.level, by_input=case.generated, is_light=conditions.is_light
+                case.id, conditions.level, by_input=case.is_property, is_light=conditions.is_light
             ),
         )
         self._on_the_cpu = ExitStack()
@@ -203,9 +203,9 @@ class CaseRun:
             failure = Failure(kind=kind, detail=in_brief(error))
         # Hypothesis has already run its last example twice, and says so if they disagreed.
         is_flaky = properties.is_flaky(error) or (
-            not (self._case.generated or self.ledger.poisoned) and self._passes(retry)
+            not (self._case.is_property or self.ledger.poisoned) and self._passes(retry)
         )
-        if self._case.generated:
+        if self._case.is_property:
             self._counterexample = self._counterexample or self._encode_last_call()
         failure.kind = "not repeatable" if is_flaky else failure.kind or "assertion"
         self.ledger.failing.add(("plain", failure.kind))

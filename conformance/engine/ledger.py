@@ -23,7 +23,7 @@ class Ledger:
     refused: Counter[str] = field(default_factory=Counter)  # Unchecked, if the status hides them.
     declared: dict[str, bool] = field(default_factory=dict)
     observed: dict[str, str] = field(default_factory=dict)
-    aten: dict[str, Execution] = field(default_factory=dict)
+    aten_ops: dict[str, Execution] = field(default_factory=dict)
     poisoned: bool = False
     mismatches: int = 0
 
@@ -37,7 +37,7 @@ class Ledger:
 
     def reached(self, ops: Mapping[str, Execution]) -> None:
         for name, execution in ops.items():
-            self.aten[name] = least_native([execution, self.aten.get(name, "native")])
+            self.aten_ops[name] = least_native([execution, self.aten_ops.get(name, "native")])
 
     def passed(self, trial: Trial) -> None:
         self.checks += 1
@@ -72,8 +72,8 @@ class Ledger:
             status=status,
             message=self.messages[status],
             checks=self.checks,
-            execution=least_native(self.aten.values()),
-            aten=dict(sorted(self.aten.items())),
+            execution=least_native(self.aten_ops.values()),
+            aten_ops=dict(sorted(self.aten_ops.items())),
             failure=self.failure,
             kinds=sorted({kind for _, kind in self.failing}),
             variations=sorted({variation for variation, _ in self.failing}),

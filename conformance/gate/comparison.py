@@ -19,7 +19,9 @@ class Comparison:
         self.baseline = baseline or Baseline(device=device.name, emulated=device.emulated)
         self.expectations = Expectations(self.baseline, device, results.run)
         self.places = inventory.places(self.baseline.inventory)
-        self.unexplained = [entry for entry in self.baseline.known if not entry.reason.strip()]
+        self.entries_without_reason = [
+            entry for entry in self.baseline.known if not entry.reason.strip()
+        ]
 
     def context(self, case: Case, entry: Entry | None) -> Context:
         inventoried = case.id in self.places if self.places else None

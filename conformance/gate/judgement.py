@@ -44,7 +44,7 @@ def judge(results: Results, baseline: Baseline | None = None, policy: Policy = L
         findings=findings,
         warnings=warnings(comparison),
         known=list(known.values()),
-        unexplained=len(comparison.unexplained),
+        entries_without_reason=len(comparison.entries_without_reason),
         score=_score(results),
     )
 
@@ -61,7 +61,7 @@ def _score(results: Results) -> float | None:
 
 def _policy_findings(comparison: Comparison, policy: Policy) -> Iterator[Finding]:
     if policy.require_reasons:
-        for entry in comparison.unexplained:
+        for entry in comparison.entries_without_reason:
             yield Finding(category="no reason", reason=f"the baseline entry for {entry.cases[0]}")
     if policy.forbid_fallback:
         for case in comparison.results.cases:

@@ -39,7 +39,7 @@ def identify(items: list[pytest.Item]) -> None:
             status="skipped",
             level=_level(item),
             params=params,
-            generated=hasattr(getattr(item, "obj", None), "hypothesis")
+            is_property=hasattr(getattr(item, "obj", None), "hypothesis")
             or item.get_closest_marker("hypothesis") is not None,
         )
         item.extra_keyword_matches.add(case_id)

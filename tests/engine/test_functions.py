@@ -169,4 +169,4 @@ def test_a_case_that_judges_nothing_does_not_pass():
 
 def test_the_ops_that_a_call_reaches_are_recorded():
     case = run(lambda device: device.check(torch.nn.functional.linear, X, X, X[:, 0])).case
-    assert case.aten.keys() == {"linear", "t", "addmm"}
+    assert case.aten_ops.keys() == {"linear", "t", "addmm"}

@@ -9,7 +9,7 @@ OPS = AtenOps(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_siz
 
 
 def case(status="pass", **aten):
-    return Case(id="a/b", suite="a", op="a", status=status, aten=aten)
+    return Case(id="a/b", suite="a", op="a", status=status, aten_ops=aten)
 
 
 def entry(name, status, checks=0, test="samples", **fields):

@@ -25,7 +25,7 @@ def test_every_output_of_an_emulated_run_says_so(sample):
 @pytest.mark.parametrize("render", [printed, markdown.render])
 def test_a_summary_says_what_qualifies_the_verdict(sample, render):
     sample.cases[0].unchecked = {"no second card": 3}
-    sample.gate.warnings, sample.gate.unexplained = ["a warning"], 2
+    sample.gate.warnings, sample.gate.entries_without_reason = ["a warning"], 2
     text = render(sample)
     assert text.count("no second card") == 1
     for fact in (
