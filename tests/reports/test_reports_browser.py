@@ -78,7 +78,7 @@ def troubled():
     device = DeviceInfo(
         name="npu", emulated=True, chip="X1", declarations=Declarations(deviations=(deviation,))
     )
-    next(each for each in cases if each.id == BINS).aten = {"histc": "native"}
+    next(each for each in cases if each.id == BINS).aten_ops = {"histc": "native"}
     aten = AtenOps(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
     results = Results(device=device, run=Run(suites=list(CORE_SUITES), aten_ops=aten), cases=cases)
     results.gate = judge(results)
