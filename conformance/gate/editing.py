@@ -61,7 +61,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 
 def _is_whole(text: str) -> bool:
-    """False where what looks like a header lies inside a string."""
+    """False if it ends inside a string, where what follows is no header and no comment."""
     try:
         tomli.loads(text)
     except tomli.TOMLDecodeError:
@@ -72,8 +72,10 @@ def _is_whole(text: str) -> bool:
 def _start_of_comments(lines: Sequence[str]) -> int:
     """Closing comments belong to the next table, but for those above a blank line."""
     start = len(lines)
-    while start and lines[start - 1].lstrip()[:1] in ("", "#") and '"""' not in lines[start - 1]:
+    while start and lines[start - 1].lstrip()[:1] in ("", "#"):
         start -= 1
+    while start < len(lines) and not _is_whole("".join(lines[:start])):
+        start += 1
     return next((at for at in range(start, len(lines)) if lines[at].isspace()), start)
 
 

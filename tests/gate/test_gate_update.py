@@ -132,6 +132,14 @@ def test_a_dropped_entry_takes_only_its_own_comments(sample, baseline):
     assert text.startswith("# Reviewed") and "is replaced.\n[[known]]" in text
 
 
+def test_a_comment_with_quotes_stays_with_its_entry(results_of, write_baseline):
+    path = write_baseline(
+        '[[known]]\ncases = "cast/a"\n\n# Was """odd""".\n[[known]]\ncases = "cast/b"\n'
+    )
+    conclude(results_of({"cast/a": "pass", "cast/b": "fail"}), path, update=True)
+    assert '# Was """odd""".\n[[known]]' in path.read_text()
+
+
 def test_a_changed_failure_keeps_its_reason_and_comment(sample, baseline):
     sample.cases[0].kinds = sample.cases[2].kinds = ["shape"]
     conclude(sample, baseline, update=True)
@@ -140,8 +148,10 @@ def test_a_changed_failure_keeps_its_reason_and_comment(sample, baseline):
     assert "contiguous.\n[[known]]" in baseline.read_text()
 
 
-def test_a_header_inside_a_reason_is_just_text(results_of, write_baseline):
-    path = write_baseline('[[known]]\ncases = "cast/a"\nreason = """\n[[known]]\n# x"""\n')
+@pytest.mark.parametrize("quotes", ['"""', "'''"])
+def test_a_header_or_a_comment_inside_a_reason_is_just_text(results_of, write_baseline, quotes):
+    reason = f"{quotes}\n[[known]]\n# x{quotes}"
+    path = write_baseline(f'[[known]]\ncases = "cast/a"\nreason = {reason}\n[inventory.cast]\n')
     conclude(results_of({"cast/a": "crash", "cast/b": "fail"}), path, update=True)
     assert [entry.reason for entry in load_baseline(path).known] == ["[[known]]\n# x", ""]
 
