@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.files import MEBIBYTE, read_bytes
+from conformance.files import MEBIBYTE, explaining, read_bytes
 from conformance.results import FORMAT, Case, Results
 
 RESULTS = "results.json"
@@ -31,7 +31,8 @@ def encode(value: object) -> bytes:
 
 def locate(path: Path) -> Path:
     """The results file, given it or its report folder."""
-    return path / RESULTS if path.is_dir() else path
+    with explaining("read", path):
+        return path / RESULTS if path.is_dir() else path
 
 
 def read_results(path: Path) -> Results:

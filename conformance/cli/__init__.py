@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         print(f"conformance: {one_line(str(error), 1000)}", file=sys.stderr)
         return CANNOT_START
+    except BrokenPipeError:  # As after `| head`. Python flushes again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return INTERRUPTED
     except KeyboardInterrupt:
         return INTERRUPTED
 
@@ -59,4 +63,5 @@ def _dispatch(argv: Sequence[str]) -> int:
         parsers[argv[0]].set_defaults(run=module.run)
     options = parser.parse_args(argv)
     status: int = options.run(options)
+    print(end="", flush=True)  # So that a closed pipe shows here, and not at exit.
     return status

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -162,11 +163,30 @@ def test_the_workflow_passes_actionlint():
 
 
 @pytest.mark.parametrize(
-    "argv", [[], ["merg"], ["merge"], ["diff", "no.json", "no.json"], ["init", "--device=a b"]]
+    "argv",
+    [
+        *([], ["merg"], ["merge"], ["init", "--device=a b"]),
+        *(["diff", "no.json", "no.json"], ["report", "too-long" * 99]),
+    ],
 )
 def test_bad_usage_gets_one_line_and_status_4(capsys, argv):
     assert main(argv) == 4
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_gets_no_traceback(save, unbuffered):
+    script = "import sys; from conformance.cli import main; sys.exit(main())"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as stdout:
+        ran = subprocess.run(
+            [sys.executable, "-c", script, "diff", save("run"), "run"],
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        )
+    assert (ran.returncode, ran.stderr) == (2, b"")
 
 
 def test_the_commands_import_no_torch(save):
