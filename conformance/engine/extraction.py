@@ -61,6 +61,7 @@ class Extract:
                 self.definitions.append(f"{name} = {ast.unparse(node)}")
             else:
                 self.definitions.append(_text(path, node.lineno, node))
+                self.definitions += [f"{name} = {node.name}"] * (name != node.name)
         elif inspect.isbuiltin(function):
             self.imports.add(f"from {function.__module__} import {function.__name__} as {name}")
         else:

@@ -2,7 +2,8 @@
 
 import inspect
 import keyword
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -29,19 +30,13 @@ _NAMESPACES = (
     "signal.windows",
     "Tensor",
 )
-# Names that a trial's own lines, or the labels of its variations, have a use for.
+_USED_BY_TRIALS = "actual card earlier recast reference result results rng_state run"
+_USED_BY_SCRIPTS = "complex high len low print reproduce slice tuple"
+_USED_BY_LABELS = "form read route special state"
 _TAKEN = {
-    "actual",
-    "card",
-    "earlier",
-    "form",
-    "read",
-    "recast",
-    "result",
-    "route",
-    "run",
-    "special",
-    "state",
+    *f"{_USED_BY_TRIALS} {_USED_BY_SCRIPTS} {_USED_BY_LABELS}".split(),
+    *vars(portable),
+    *keyword.kwlist,
 }
 
 
@@ -62,6 +57,7 @@ class Request:
 class _Spelling:
     """The source of a call's arguments, and the tensors that it names."""
 
+    functions: Collection[str]
     tensors: dict[str, Any] = field(default_factory=dict)
     suffix: str = ""  # Follows each tensor's name.
 
@@ -76,7 +72,7 @@ class _Spelling:
             )
         if not torch.is_tensor(getattr(value, "tensor", value)):
             return literal(value)
-        name += "_" * (name in _TAKEN or name in vars(portable) or keyword.iskeyword(name))
+        name = _free(name, {*self.functions, *self.tensors})
         self.tensors[name] = value
         return name + self.suffix
 
@@ -91,9 +87,14 @@ class _Spelling:
 def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple[Op, Arguments]:
     """The op, and its arguments: each tensor, in lists too, has a name of its own."""
     path = path_of(request.function)
-    callee = path or _alias(request.function)
+    callee = path or _alias(request.function, ())
     scope = {} if path else {callee: request.function}
-    spelling = _Spelling()
+    canonical = ""
+    if request.canonical:
+        scope[alias := _alias(request.canonical, scope)] = request.canonical
+        on_host = _Spelling(scope, suffix=".cpu()").arguments(request)
+        canonical = f"{alias}(actual, {', '.join(on_host)})"
+    spelling = _Spelling(scope)
     arguments = spelling.arguments(request)
     expression = f"{callee}({', '.join(arguments)})"
     on_cpu = f"reference({', '.join(arguments)})"
@@ -106,10 +107,6 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
         result_names = [f"the gradient of `{leaf}`" for leaf in leaves]
     elif path:
         forms |= _other_forms(request, path, arguments)
-    canonical = ""
-    if request.canonical:
-        scope[alias := _alias(request.canonical)] = request.canonical
-        canonical = f"{alias}(actual, {', '.join(_Spelling(suffix='.cpu()').arguments(request))})"
     host = {**scope, "card": "cpu", "reference": request.reference or request.function}
 
     def oracle(recast: Mapping[torch.dtype, torch.dtype] = {}, **given: Any) -> Outcome:
@@ -195,13 +192,21 @@ def _likely_paths(function: Function) -> Iterator[str]:
         yield f"{namespace}.{name.removeprefix(f'{namespace}_')}".lstrip(".")
 
 
-def _alias(function: Function) -> str:
+def _alias(function: Function, others: Collection[str]) -> str:
     name = getattr(function, "__name__", "")  # A `custom_op` has none.
-    return name if name.isidentifier() else "function"
+    return _free(name if name.isidentifier() else "function", others)
+
+
+def _free(name: str, others: Collection[str]) -> str:
+    """With as many underscores as it takes to clash with no other name in a trial."""
+    while name in _TAKEN or name in others or re.fullmatch(r".*_(data|buffer)|out_\d+", name):
+        name += "_"
+    return name
 
 
 def _parameter_names(function: Function, count: int) -> list[str]:
     """Of the first `count` parameters. Built-in functions have none to show."""
     code = getattr(function, "__code__", None)
     declared = code.co_varnames[: code.co_argcount] if code else ("input",)
-    return [declared[at] if at < len(declared) else f"arg{at}" for at in range(count)]
+    names = (declared[at] if at < len(declared) else f"arg{at}" for at in range(count))
+    return ["out_" if name == "out" else name for name in names]  # `out` is the keyword's.

@@ -1,5 +1,6 @@
 """`check` on PyTorch's own functions, on a CPU whose kernels are made to go wrong."""
 
+import ast
 import subprocess
 import sys
 from contextlib import suppress
@@ -164,9 +165,47 @@ def test_a_case_that_judges_nothing_does_not_pass():
 
     assert run(only_invalid).case.status == "skipped"
     random = run(lambda device: device.check(torch.rand_like, X)).case
-    assert (random.status, random.message, random.aten) == ("skipped", "the result is random", {})
+    assert (random.status, random.message, random.aten_ops) == (
+        "skipped",
+        "the result is random",
+        {},
+    )
 
 
 def test_the_ops_that_a_call_reaches_are_recorded():
     case = run(lambda device: device.check(torch.nn.functional.linear, X, X, X[:, 0])).case
     assert case.aten_ops.keys() == {"linear", "t", "addmm"}
+
+
+def spoiled_when_strided(first, second):
+    return torch.add(first, second) + (not second.is_contiguous())
+
+
+def check_with_parameters(first, second):
+
+    def kernel(a, b):
+        return spoiled_when_strided(a, b)
+
+    kernel.__code__ = kernel.__code__.replace(co_varnames=(first, second))
+    return run(lambda device: device.check(kernel, X[0], X[1], reference=torch.add))
+
+
+def test_a_parameter_may_have_any_name_that_a_trial_uses(capsys):
+    usual = check_with_parameters("x", "y")
+    tree = ast.parse(usual.ledger.repro)
+    steps = next(node for node in tree.body if getattr(node, "name", "") == "reproduce")
+    names = {node.id for node in ast.walk(steps) if isinstance(node, ast.Name)} - {"x"}
+    for name in sorted(names | {"earlier", "out", "reference", "state"}):
+        running = check_with_parameters("x", name)
+        assert (running.case.kinds, running.case.checks) == (["value"], usual.case.checks), name
+        with pytest.raises(SystemExit, match=r"FAILED \(value\)"):
+            exec(running.ledger.repro, {})
+        exec(running.ledger.repro.replace("+ (not second.is_contiguous())", ""), {})
+        assert capsys.readouterr().out.endswith("passed\n"), name
+
+
+def test_a_function_and_its_canonical_form_may_both_be_lambdas():
+    def test(device):
+        device.check(lambda x: x.flip(0), X, canonical=lambda results, x: [results[0].sum()])
+
+    assert run(test).case.status == "pass"
