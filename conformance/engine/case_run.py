@@ -1,12 +1,11 @@
 """Runs one test function, and turns all that happened in it into a `Case`."""
 
-import functools
 import inspect
 import unittest
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -21,6 +20,7 @@ from conformance.engine.bench import Bench
 from conformance.engine.blame import Blame, Poisoned
 from conformance.engine.checker import Checker
 from conformance.engine.device import Device, NoResult
+from conformance.engine.examples import Examples, Test
 from conformance.engine.explanation import running
 from conformance.engine.ledger import Ledger
 from conformance.engine.planning import Planner
@@ -28,9 +28,7 @@ from conformance.engine.portable import Mismatch
 from conformance.engine.refusals import declared_excuse, dtypes_refused_with, says_an_op_is_missing
 from conformance.engine.trial import Trial
 from conformance.errors import in_brief
-from conformance.results import FAILING, Case, Failure, Kind, Level
-
-Test = Callable[..., Any]
+from conformance.results import Case, Failure, Kind, Level
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +50,11 @@ class Conditions:
 
 
 class CaseRun:
+    _examples: Examples
+
     def __init__(self, case: Case, adapter: Adapter, conditions: Conditions) -> None:
         self._case, self._adapter, self._conditions = case, adapter, conditions
         self._seed = zlib.crc32(f"{conditions.seed} {case.id}".encode())
-        self._last_call: tuple[Test, Mapping[str, Any]] | None = None
-        self._counterexample = ""
         self.ledger = Ledger()
         self.raised: BaseException | None = None  # By the test, and already in the ledger.
         # Writes the repro script of a test whose source cannot stand alone.
@@ -73,20 +71,18 @@ class CaseRun:
 
     @property
     def case(self) -> Case:
-        case = self.ledger.into(self._case)
-        case.counterexample = self._counterexample if case.status in FAILING else ""
-        return case
+        return self.ledger.into(self._case)
 
     def run(self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]) -> None:
         """`call` runs `test` with `arguments`. Raises the test's own exception, if it has one."""
         __tracebackhide__ = True
-        self._last_call = test, arguments
+        self._examples = Examples(test, arguments, self.device, self.ledger)
         if self._conditions.journal:
             failure = Failure(call=f"{test.__name__}()")
             script = self._script(failure, isolated_for=self._conditions.timeout)
             self._conditions.journal(failure, script)
         try:
-            self._attempt(call, test, arguments)
+            self._attempt(call, arguments)
         except unittest.SkipTest:
             raise
         except Poisoned:
@@ -94,7 +90,7 @@ class CaseRun:
         except (Exception, pytest.fail.Exception) as error:
             self.raised = error
             if not (self._conditions.stops_at_failure and self.ledger.failure):
-                self._record(error, test, lambda: self._attempt(call, test, arguments))
+                self._record(error, test, lambda: self._attempt(call, arguments))
             raise
         else:
             # An invalid call that the test caught itself may have poisoned the device.
@@ -119,14 +115,12 @@ class CaseRun:
         failure = Failure(kind="unexpected error", detail=in_brief(error))
         self.ledger.explain("fail", failure, self.script_by_rerun(failure))
 
-    def _attempt(
-        self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]
-    ) -> None:
+    def _attempt(self, call: Callable[[], object], arguments: Mapping[str, Any]) -> None:
         __tracebackhide__ = True
         torch.default_generator.manual_seed(self._seed)
         with (
             properties.seeded(self._seed),
-            self._watching_examples(test) as inner,
+            self._examples.watched() as inner,
             warnings.catch_warnings(),
         ):
             if "device" in arguments:  # Odd layouts and lossy casts are on purpose.
@@ -135,55 +129,11 @@ class CaseRun:
                 with suppress(NoResult), self._on_the_cpu:
                     if self._conditions.shields_inputs:
                         self._on_the_cpu.enter_context(python_overrides(enabled=False))
-                    self._replay_counterexample(inner)
+                    if self._conditions.counterexample:
+                        self._examples.replay(self._conditions.counterexample, inner)
                     call()
             finally:
                 self._restore_card()
-
-    @contextmanager
-    def _watching_examples(self, test: Test) -> Iterator[Test]:
-        """Notes the arguments of each drawn example. Yields the function that they go to."""
-        if (handle := getattr(test, "hypothesis", None)) is None:
-            yield test
-            return
-        inner = handle.inner_test
-
-        signature = inspect.signature(inner)
-
-        @functools.wraps(inner)
-        def watched(*args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            arguments = signature.bind(*args, **kwargs).arguments
-            before, self._last_call = self.ledger.mismatches, (inner, arguments)
-            try:
-                with suppress(NoResult):
-                    inner(*args, **kwargs)
-            finally:
-                if self.ledger.mismatches > before and not self._counterexample:
-                    self._counterexample = self._encode_last_call()
-
-        handle.inner_test = watched
-        try:
-            yield watched
-        finally:
-            handle.inner_test = inner
-
-    def _replay_counterexample(self, test: Test) -> None:
-        __tracebackhide__ = True
-        if not self._conditions.counterexample:
-            return
-        try:
-            name, arguments = properties.decode_example(self._conditions.counterexample)
-            module = inspect.unwrap(test).__globals__
-            function = test if name == test.__name__ else module[name]
-            if inspect.unwrap(function).__globals__ is not module:
-                raise KeyError(name)
-            inspect.signature(function).bind(device=self.device, **arguments)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            self.ledger.unchecked["the baseline's counterexample no longer fits its case"] += 1
-            return
-        self.device.replay = None if function is test else (function, arguments)
-        function(device=self.device, **arguments)
 
     def _restore_card(self) -> None:
         if "current_card" in self._adapter.features:
@@ -206,7 +156,7 @@ class CaseRun:
             not (self._case.is_property or self.ledger.poisoned) and self._passes(retry)
         )
         if self._case.is_property:
-            self._counterexample = self._counterexample or self._encode_last_call()
+            self._examples.keep_latest()
         failure.kind = "not repeatable" if is_flaky else failure.kind or "assertion"
         self.ledger.failing.add(("plain", failure.kind))
         script = self._script(failure, is_flaky=is_flaky)
@@ -234,20 +184,8 @@ class CaseRun:
             self.ledger.checks = checks
         return True
 
-    def _failing_call(self) -> tuple[Test, Mapping[str, Any]]:
-        if self.device.replay:
-            function, arguments = self.device.replay
-            return function, {"device": self.device, **arguments}
-        assert self._last_call
-        return self._last_call
-
-    def _encode_last_call(self) -> str:
-        function, arguments = self._failing_call()
-        drawn = {name: value for name, value in arguments.items() if name != "device"}
-        return properties.encode_example(function.__name__, drawn)
-
     def _script(self, failure: Failure, **how: Any) -> str:
-        test, arguments = self._failing_call()
+        test, arguments = self._examples.latest
         if (
             arguments.get("device") is not self.device
             or "self" in arguments

@@ -8,7 +8,7 @@ import msgspec
 
 from conformance.engine.trial import Trial
 from conformance.engine.variations import label
-from conformance.results import Case, Execution, Failure, Kind, Status, least_native, worst
+from conformance.results import FAILING, Case, Execution, Failure, Kind, Status, least_native, worst
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Ledger:
     messages: dict[Status, str] = field(default_factory=dict)  # The first for each status seen.
     failure: Failure | None = None
     repro: str = ""
+    counterexample: str = ""
     failing: set[tuple[str, Kind]] = field(default_factory=set)  # Variation and kind.
     excuses: list[str] = field(default_factory=list)  # One for each refusal, "" if it has none.
     unchecked: Counter[str] = field(default_factory=Counter)
@@ -77,6 +78,7 @@ class Ledger:
             failure=self.failure,
             kinds=sorted({kind for _, kind in self.failing}),
             variations=sorted({variation for variation, _ in self.failing}),
+            counterexample=self.counterexample if status in FAILING else "",
             excuse=min(self.excuses, key=bool, default="") if status == "unsupported" else "",
             unchecked=dict(
                 self.unchecked + (Counter() if status == "unsupported" else self.refused)

@@ -25,11 +25,17 @@ class Input(NamedTuple):
     claims: list[str]
 
 
+class Placed(NamedTuple):
+    buffer: str  # The name of what was uploaded, of which the argument may be a view.
+    card: str
+
+
 @dataclass
 class Program:
     expression: str = ""  # The call itself.
     card: str = ""  # Where its result belongs.
     data: dict[str, torch.Tensor] = field(default_factory=dict)  # CPU tensors that it starts from.
+    placed: dict[str, Placed] = field(default_factory=dict)  # Each argument, and each `out`.
     contexts: list[str] = field(default_factory=list)  # All the rest runs `with` these.
     setup: list[str] = field(default_factory=list)
     call: list[str] = field(default_factory=list)  # Binds `result`, and its tensors to `results`.
@@ -57,53 +63,57 @@ def write_program(
     if "=card" in program.expression:
         program.setup.append(f"card = {home!r}")
     written = list(outcome.written if outcome else ())
-    program.written = changes = [*written, *list(call.tensors)[: form == "in_place"], "out"]
-    homes, buffers = {}, {}
+    holder = next(iter(call.tensors)) if form == "in_place" else "out"
+    program.written = [*written, holder]
+    cards = {None: source, "host": "cpu", "other card": away}
     for name in call.tensors:
-        homes[name] = {"host": "cpu", "other card": away, None: source}[call.places.get(name)]
         layout = call.laid_out(name, _traits(variation, name))
-        buffers[name] = _place(program, name, layout, homes[name], is_written=name in changes)
+        card = cards[call.places.get(name)]
+        _place(program, name, layout, card, is_written=name in program.written)
     if form.endswith("out") and outcome:
         _place_outs(program, outcome, _traits(variation, "out"), is_empty=form == "empty_out")
     if form.endswith(("out", "in_place")) and outcome:
-        holder = changes[-2] if form == "in_place" else "out"
         is_it = f"are_identical(result, {holder})"
         program.result_claims.append(_claim("placement", f"`result is {holder}`", is_it, True))
-
-    expression, names = program.expression, ", ".join(call.tensors)
-    if "eager" in adapter.features:
-        program.call = [f"result = {expression}"]
-    else:
-        expression = f"({', '.join([expression, *written])})" if written else expression
-        program.call, written = [f"result = run(lambda {names}: {expression}, {names})"], []
     program.result_claims.append(f"assert_on(result, {target!r})")
+
+    if "eager" in adapter.features:
+        program.call = [f"result = {program.expression}"]
+    else:  # A graph has to return what it writes to.
+        returned = f"({', '.join([program.expression, *written])})" if written else None
+        names, written = ", ".join(call.tensors), []
+        program.call = [f"result = run(lambda {names}: {returned or program.expression}, {names})"]
+    _enter_state(program, state, call, outcome, adapter)
+    if route.endswith("non_blocking"):
+        wait = f"torch.{adapter.type}.synchronize({source if target == 'cpu' else target!r})"
+        program.call = [line for step in program.call for line in (step, wait)]
+    program.call.append(f"results = results_in({', '.join(['result', *written])})")
     if "read" in chosen and outcome:
         program.read = f"actual = [results[0].to({WIDER[outcome.parts[0].dtype]}).cpu()]"
+    return program
 
-    module = f"torch.{adapter.type}"
+
+def _enter_state(
+    program: Program, state: str, call: Call, outcome: Outcome | None, adapter: Adapter
+) -> None:
+    module, current = f"torch.{adapter.type}", adapter.index
     if state == "again":
-        is_unique = outcome is not None and outcome.is_unique
-        _repeat(program, adapter, compare=is_unique)
+        _repeat(program, adapter, compare=outcome is not None and outcome.is_unique)
     elif state == "deterministic":
         program.contexts.append("deterministic_mode()")
         _repeat(program, adapter, compare=True)
     elif state == "among_others":
-        _surround(program, buffers, homes)
+        _surround(program, call)
     elif state == "other_card_current":
-        program.contexts.append(f"{module}.device({adapter.other_index})")
+        current = adapter.other_index
+        program.contexts.append(f"{module}.device({current})")
     elif state == "side_stream":
         program.contexts.append(f"{module}.stream({module}.Stream())")
     if program.contexts or state == "among_others":
         program.inputs.clear()
-    if route.endswith("non_blocking"):
-        wait = f"{module}.synchronize({source if target == 'cpu' else target!r})"
-        program.call = [line for step in program.call for line in (step, wait)]
-    program.call.append(f"results = results_in({', '.join(['result', *written])})")
     if "current_card" in adapter.features:
-        current = adapter.other_index if state == "other_card_current" else adapter.index
         claim = _claim("state changed", "the current card", f"{module}.current_device()", current)
         program.bystander_claims.append(claim)
-    return program
 
 
 def _traits(variation: Variation, name: str) -> frozenset[str]:
@@ -123,8 +133,8 @@ def _expression(call: Call, form: str, route: str, target: str) -> str:
     return f"input.to({target!r}, {call.arguments['dtype']}{queued})"
 
 
-def _place(program: Program, name: str, layout: Layout, card: str, *, is_written: bool) -> str:
-    """Adds the lines that make one argument and those that guard it. Returns its buffer's name."""
+def _place(program: Program, name: str, layout: Layout, card: str, *, is_written: bool) -> None:
+    """Adds the lines that make one argument and those that guard it."""
     data, buffer = f"{name}_data", f"{name}_buffer" if layout.view else name
     program.data[data] = layout.data
     setup, view = [f"{buffer} = {data}.to({card!r}, copy=True)"], ""
@@ -142,7 +152,7 @@ def _place(program: Program, name: str, layout: Layout, card: str, *, is_written
         program.inputs.append(Input((layout, card), (name, buffer, data), setup, claims))
     program.setup += setup
     program.bystander_claims += claims
-    return buffer
+    program.placed[name] = Placed(buffer, card)
 
 
 def _place_outs(
@@ -169,20 +179,20 @@ def _repeat(program: Program, adapter: Adapter, compare: bool) -> None:
         program.bystander_claims.append(_claim("state changed", "`RNG is unchanged`", kept, True))
 
 
-def _surround(program: Program, buffers: dict[str, str], homes: dict[str, str]) -> None:
+def _surround(program: Program, call: Call) -> None:
     # Before: a cache that is keyed by address must notice new values in the same buffers.
+    buffers = {name: program.placed[name].buffer for name in call.tensors}
     program.setup += [
         *(f"{buffer}.copy_(torch.zeros_like({name}_data))" for name, buffer in buffers.items()),
         program.expression,
         *(f"{buffer}.copy_({name}_data)" for name, buffer in buffers.items()),
     ]
     # After: a later call must not write to this one's result.
-    outs = [name.removesuffix("_data") for name in program.data][len(homes) :]
     zeros = {
-        name: f"torch.zeros_like({name}.cpu()).to({homes.get(name, program.card)!r})"
-        for name in (*homes, *outs)
+        name: f"torch.zeros_like({name}.cpu()).to({placed.card!r})"
+        for name, placed in program.placed.items()
     }
-    if len(outs) > 1:
+    if len(outs := [name for name in zeros if name not in buffers]) > 1:
         zeros["out"] = f"({', '.join(map(zeros.pop, outs))})"
     program.call.append(
         f"(lambda {', '.join(zeros)}: {program.expression})({', '.join(zeros.values())})"

@@ -13,7 +13,7 @@ from conformance.plugin.link import WorkerLink
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("conformance", "device conformance")
-    for flag, attributes in options.declarations():
+    for flag, attributes in options.flags():
         with suppress(ValueError, argparse.ArgumentError):  # A vendor's conftest keeps its own.
             group.addoption(flag, **attributes)
 

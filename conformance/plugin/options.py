@@ -31,7 +31,7 @@ _OPTIONS = {
 }
 
 
-def declarations() -> Iterator[tuple[str, dict[str, Any]]]:
+def flags() -> Iterator[tuple[str, dict[str, Any]]]:
     """Each flag, with the keywords that argparse takes for it."""
     for usage, purpose in _OPTIONS.items():
         flag, _, metavar = usage.partition("=")
@@ -43,7 +43,7 @@ def declarations() -> Iterator[tuple[str, dict[str, Any]]]:
 
 def given(config: pytest.Config) -> dict[str, Any]:
     """The options that the command line has, by the name of their setting."""
-    names = (attributes["dest"] for _, attributes in declarations())
+    names = (attributes["dest"] for _, attributes in flags())
     values = {name.removeprefix(_PREFIX): getattr(config.option, name, None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -56,7 +56,7 @@ def is_active(config: pytest.Config) -> bool:
 def other_arguments(args: list[str]) -> list[str]:
     """Without these options, whose values pytest would take for paths until it knows them."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for flag, attributes in declarations():
+    for flag, attributes in flags():
         parser.add_argument(flag, **attributes)
     try:
         return parser.parse_known_args(args)[1]
