@@ -12,6 +12,7 @@ import sys, torch, hypothesis
 def pytest_sessionfinish():
     torch.backends.cudnn.benchmark = False  # OpInfo's import would make this raise.
     print("OpInfo:", "torch.testing._internal.common_methods_invocations" in sys.modules)
+    print("compiler:", "torch._inductor.utils" in sys.modules)
     print("profile:", hypothesis.settings.get_current_profile_name())
 """
 
@@ -31,7 +32,7 @@ def test_one_op_by_its_aten_name_is_judged_in_breadth_and_depth(project):
     assert gradients["aten_ops"]["gelu_backward"] == "fallback"
     assert gradients["aten_ops"]["detach"] == "native"
     assert "gelu" in ran.results["run"]["aten_ops"]["core"]
-    assert "OpInfo: True\nprofile: conformance" in ran.output
+    assert "OpInfo: True\ncompiler: False\nprofile: conformance" in ran.output
 
 
 def test_opinfo_collects_only_the_op_that_is_asked_for(project):
