@@ -1,5 +1,6 @@
 """What a vendor should look at, though it does not fail the gate."""
 
+import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -7,13 +8,17 @@ from conformance.gate.baseline import facts_of
 from conformance.gate.comparison import Comparison
 from conformance.gate.extent import why_incomplete, why_partial
 from conformance.gate.patterns import matching, suite_of
-from conformance.results import LENIENCY, Case
+from conformance.results import CORE_SUITES, LENIENCY, Case, Results
+
+# No other op of PyTorch has a name like those of these suites, as `sinh` has like `sin`.
+_SUITES_OF_DISTINCT_OPS = set(CORE_SUITES) - {"device"}
 
 
 def warnings(comparison: Comparison) -> list[str]:
     cases = comparison.results.cases
     return [
         *_untrue_declarations(cases),
+        *_misspelt_ops(comparison.results),
         *_idle_entries(comparison),
         *sorted(f"{c.id}: {c.observed[LENIENCY]}" for c in cases if LENIENCY in c.observed),
     ]
@@ -32,6 +37,19 @@ def _untrue_declarations(cases: Iterable[Case]) -> Iterator[str]:
     for name, ids in sorted(broken.items()):
         if name not in held or name.startswith("unsupported: "):
             yield f"the declaration '{name}' proved untrue, as in {min(ids)}"
+
+
+def _misspelt_ops(results: Results) -> Iterator[str]:
+    """A declared op with no case may just lie outside the run, so only a near miss is reported."""
+    run, declarations = results.run, results.device.declarations
+    declared = {op for d in (*declarations.unsupported, *declarations.tolerances) for op in d.ops}
+    has_every_op = "opinfo" in run.suites and not (why_partial(run) or why_incomplete(results))
+    ops = {c.op for c in results.cases if has_every_op or c.suite in _SUITES_OF_DISTINCT_OPS}
+    for name in sorted(declared.difference(case.op for case in results.cases)):
+        # A vendor's `npu_bincount` is another op, and no slip of the finger.
+        alike = [op for op in ops if abs(len(op) - len(name)) <= 2]
+        for near in difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.8):
+            yield f"the declared op '{name}' matches no case. Did you mean '{near}'?"
 
 
 def _idle_entries(comparison: Comparison) -> Iterator[str]:

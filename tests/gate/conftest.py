@@ -19,7 +19,7 @@ def results_of():
         for case_id, fields in cases.items():
             fields = {"status": fields} if isinstance(fields, str) else fields
             suite = case_id.partition("/")[0]
-            made.append(Case(id=case_id, suite=suite, op=suite, **fields))
+            made.append(Case(id=case_id, suite=suite, **{"op": suite, **fields}))
         return Results(
             device=DeviceInfo(**{"name": "npu", "emulated": False, **(device or {})}),
             run=Run(**{"suites": list(CORE_SUITES), "selected": len(made), **run}),

@@ -179,7 +179,7 @@ def test_a_reader_that_has_left_gets_no_traceback(save, unbuffered):
     script = "import sys; from conformance.cli import main; sys.exit(main())"
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "wb") as stdout:
+    with os.fdopen(writer, "wb") as stdout:
         ran = subprocess.run(
             [sys.executable, "-c", script, "diff", save("run"), "run"],
             stdout=stdout,

@@ -1,9 +1,14 @@
+from importlib import import_module
+
 import msgspec
 import pytest
 
+from conformance.declarations import Declarations, Tolerance, Unsupported
+from conformance.engine.trials.coverage import aten_ops
 from conformance.errors import SetupError
 from conformance.gate import Baseline, Expectations, Policy, conclude, judge, load_baseline
 from conformance.reports import read_results
+from conformance.results import CORE_SUITES
 
 CASES = {
     "cast/a": "pass",
@@ -98,6 +103,68 @@ def test_warns_of_untrue_declarations(results_of):
     gate = judge(results_of({"a/1": first, "a/2": second}))
     assert gate.passed
     assert [warning.split("'")[1] for warning in gate.warnings] == ["never", "unsupported: x"]
+
+
+CORE_OPS = ("bincount/bincount", "bucketize/bucketize", "cast/to", "device/add", "histc/histc")
+ALL = {"suites": [*CORE_SUITES, "opinfo"]}
+
+
+@pytest.fixture
+def warnings_of(results_of):
+    def run_with(declarations, ids=(*CORE_OPS, "opinfo/sin"), **run):
+        cases = {name: {"status": "pass", "op": name.partition("/")[2]} for name in ids}
+        gate = judge(results_of(cases, {"declarations": declarations}, **run))
+        assert [finding.category for finding in gate.findings] in ([], ["incomplete"])
+        return gate.warnings
+
+    return run_with
+
+
+def lacking(*ops):
+    return Declarations(unsupported=(Unsupported(ops=ops, reason="none"),))
+
+
+@pytest.mark.parametrize(
+    ("op", "meant", "run"),
+    [
+        ("hitsc", "histc", {}),
+        ("HISTC", "histc", {"suites": ["histc"]}),
+        ("bucketise", "bucketize", {"filters": ["-k b"]}),
+        ("sinn", "sin", ALL),
+    ],
+)
+def test_warns_of_a_misspelt_op(warnings_of, op, meant, run):
+    warning = f"the declared op '{op}' matches no case. Did you mean '{meant}'?"
+    tolerant = Declarations(tolerances=(Tolerance(ops=(op, "to"), ulp=1, reason="loose"),))
+    for declarations in (lacking(op), tolerant, lacking(op) + tolerant):
+        assert warnings_of(declarations, **run) == [warning]
+
+
+@pytest.mark.parametrize(
+    "narrowing",
+    [
+        {"filters": ["--op=sin"]},
+        {"shard": (1, 2)},
+        {"incomplete": "interrupted"},
+        {"suites": [*CORE_SUITES, "elementwise"]},
+        {"suites": []},
+    ],
+)
+def test_an_op_that_a_narrowed_run_left_out_is_not_misspelt(warnings_of, narrowing):
+    assert warnings_of(lacking("sinh", "addr"), **ALL | narrowing) == []
+
+
+def test_a_vendors_own_op_is_not_misspelt(warnings_of):
+    assert warnings_of(lacking("npu_bincount", "fused_moe", "sin"), **ALL) == []
+
+
+def test_no_correct_name_is_taken_for_a_misspelt_core_op(warnings_of):
+    aten = aten_ops()
+    ids = (*CORE_OPS, "bucketize/searchsorted")
+    assert warnings_of(lacking(*aten.core, *aten.other), ids) == []
+    for device in ("npu", "cuda", "ipu"):
+        declarations = import_module(f"conformance.devices.{device}.declarations").DECLARATIONS
+        assert all(warnings_of(declarations, [name]) == [] for name in ids)
 
 
 def test_warns_of_entries_that_match_nothing(results_of, write_baseline):
