@@ -1,8 +1,8 @@
 """An emulated CUDA GPU: the torch device `cuda_emu`, with two cards."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.emulation import adapter, runtime
 from conformance.devices.emulation.chips import Chip
@@ -16,15 +16,10 @@ CHIP = Chip(
     adds_atomically=True,
 )
 
+check_available = partial(runtime.check_installable, CHIP)
+open_emulated = partial(adapter.open_emulated, CHIP)
+
 
 def install(faults: Sequence[str] = ()) -> None:
     """Register the device with torch. CONFORMANCE_FAULTS, when set, replaces `faults`."""
     adapter.install_for_repro(CHIP, faults)
-
-
-def check_available() -> None:
-    runtime.check_installable(CHIP)
-
-
-def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
-    return adapter.open_emulated(CHIP, index, faults)

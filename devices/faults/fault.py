@@ -15,6 +15,7 @@ Step = Callable[..., Any]
 Suite = Literal["bincount", "cast", "histc", "bucketize", "device", "all"]
 
 PYTORCH = "https://github.com/pytorch/pytorch"
+FLAGGEMS = "https://github.com/flagos-ai/FlagGems"
 TT_METAL = "https://github.com/tenstorrent/tt-metal"
 
 

@@ -6,7 +6,7 @@ import torch
 from conformance.devices.emulation import bincount, cards, memory
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults import wild
-from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
 
 Weights = torch.Tensor | None
 
@@ -99,7 +99,7 @@ def _recounts(clean: Step, indices: Array, addends: Array, length: int) -> objec
     "musa-bincount-half-weights-rejected",
     "bincount",
     "float16 and bfloat16 weights raise, where they should be widened",
-    "https://github.com/flagos-ai/FlagGems/pull/4756",
+    f"{FLAGGEMS}/pull/4756",
     blind=True,
 ).replaces(bincount.sum_dtype)
 def _rejects_half_weights(clean: Step, weights: torch.dtype) -> object:

@@ -10,7 +10,7 @@ import torch
 from conformance.devices.emulation import casts, histc, memory
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults import wild
-from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
 
 
 @Fault(
@@ -132,7 +132,7 @@ def _wide_range_crashes(clean: Step, values: Array, bins: int, low: float, high:
     "flaggems-histc-equal-bounds-count-nothing",
     "histc",
     "Equal bounds select the data's range only when both are 0, and otherwise give zeros",
-    "https://github.com/flagos-ai/FlagGems/issues/5716",
+    f"{FLAGGEMS}/issues/5716",
     blind=True,
 ).replaces(histc.kernel)
 def _keeps_empty_range(

@@ -9,7 +9,7 @@ import torch
 from conformance.devices.emulation import casts, memory, search
 from conformance.devices.emulation.dtypes import INTEGERS, Array
 from conformance.devices.faults import wild
-from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
 from conformance.devices.ipu import kernels as ipu_kernels
 
 
@@ -67,7 +67,7 @@ def _sorter_unchecked(clean: Step, edges: Array, sorter: torch.Tensor) -> object
     "flaggems-bucketize-noncontig-uninit",
     "bucketize",
     "For a transposed input the result goes to a temporary, and the output is never written",
-    "https://github.com/flagos-ai/FlagGems/pull/4831",
+    f"{FLAGGEMS}/pull/4831",
 ).replaces(search.bucketize)
 def _output_unwritten(clean: Step, input: search.Input, *args: Any, **rest: Any) -> object:
     result = clean(input, *args, **rest)

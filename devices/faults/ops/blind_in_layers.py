@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
 from conformance.devices.faults.ops.hook import Call, rewrites, strikes
 from conformance.devices.faults.ops.tensors import HALVES, misread, positions, widened
 
-_FLAGGEMS = "https://github.com/flagos-ai/FlagGems"
 _LONG_K, _TILE = 32767, 16
 _NO_REDUCTION = 0
 
@@ -92,7 +91,7 @@ def _adds_maximum_first(call: Call, input: Tensor, dim: int, _: bool) -> None:
         "flaggems-group-norm-padding-unmasked",
         "all",
         "A group is padded to a power of two with the next one's channels, which enter its sums",
-        f"{_FLAGGEMS}/issues/4984",
+        f"{FLAGGEMS}/issues/4984",
         blind=True,
         ops=("nn.functional.group_norm",),
     ),
@@ -170,7 +169,7 @@ def _accepts_any_target(
         "flaggems-mse-backward-scalar-not-broadcast",
         "all",
         "The gradient of a reduced mse_loss is read at every element's offset, past its one value",
-        f"{_FLAGGEMS}/issues/5212",
+        f"{FLAGGEMS}/issues/5212",
         blind=True,
         ops=("nn.functional.mse_loss",),
     ),

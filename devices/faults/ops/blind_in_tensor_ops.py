@@ -8,11 +8,10 @@ from torch import Tensor
 
 from conformance.devices.emulation import memory
 from conformance.devices.faults import wild
-from conformance.devices.faults.fault import PYTORCH, Fault
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
 from conformance.devices.faults.ops.hook import Call, strikes
 from conformance.devices.faults.ops.tensors import misread
 
-_FLAGGEMS = "https://github.com/flagos-ai/FlagGems"
 _UNARY = ("neg", "exp", "log", "sqrt", "sin", "cos", "tanh")
 _SPANS_BLOCKS = 2**17
 _MOST_SELECTED = 16
@@ -128,7 +127,7 @@ def _median_ignores_gaps(call: Call, input: Tensor, dim: int | None = None, *_: 
         "flaggems-scatter-add-expanded-index",
         "all",
         "A 2-D scatter_add_ reads an expanded index as if it were contiguous",
-        f"{_FLAGGEMS}/issues/6448",
+        f"{FLAGGEMS}/issues/6448",
         blind=True,
         ops=("scatter_add",),
     ),
@@ -144,7 +143,7 @@ def _index_taken_as_dense(call: Call, input: Tensor, dim: int, index: Tensor, _:
         "flaggems-index-skipped-dim-rejected",
         "all",
         "Indexing fails when a whole dimension is taken before an index tensor",
-        f"{_FLAGGEMS}/issues/724",
+        f"{FLAGGEMS}/issues/724",
         blind=True,
         ops=("__getitem__",),
     ),
