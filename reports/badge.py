@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
-from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import facts
 from conformance.reports.lineup import Column, Lineup
 from conformance.reports.page import template
@@ -40,10 +39,8 @@ def _segments(column: Column) -> Iterator[Segment]:
     yield Segment("gate passed", _GREEN) if gate.passed else Segment("gate failed", _RED)
     if gate.score is not None:
         yield Segment(f"{facts.percent(gate.score)} at {results.run.level}", _GREY)
-    elif why_incomplete(results):
-        yield Segment("incomplete run", _GREY)
     else:
-        yield Segment("partial run" if why_partial(results.run) else "nothing judged", _GREY)
+        yield Segment(facts.why_no_score(results)[0], _GREY)
 
 
 def _advance(character: str) -> float:

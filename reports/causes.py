@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from conformance.gate.patterns import stem
 from conformance.reports.facts import Section, known_by_case
 from conformance.reports.text import counted, first, one_line
 from conformance.results import FAILING, Case, Gate, Kind, Known
@@ -130,16 +131,12 @@ def _signature(case: Case) -> object:
     if case.failure and kind == "unexpected error":
         return re.sub(r"'[^']*'|\w*\d\w*", "", case.failure.detail.partition("\n")[0])
     if kind == "assertion":
-        return _test_name(case)
+        return stem(case.id)
     return kind or (case.failure.signal if case.failure else "")
 
 
 def _excuse(entry: Known | None) -> tuple[str, str] | None:
     return (entry.reason, entry.link) if entry else None
-
-
-def _test_name(case: Case) -> str:
-    return case.id.partition("[")[0]
 
 
 def _title(cases: list[Case], when: Conditions) -> str:
@@ -151,7 +148,7 @@ def _title(cases: list[Case], when: Conditions) -> str:
     if when:
         symptom += f" when {' and '.join(when)}"
     elif kind == "assertion":
-        subject = _test_name(case)
+        subject = stem(case.id)
     elif case.failure and kind == "unexpected error":
         symptom += f" ({one_line(case.failure.detail, 80)})"
     elif case.failure and case.failure.signal:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from conformance.gate import judge
-from conformance.gate.extent import why_partial
+from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import portability
 from conformance.reports.text import counted, first
 from conformance.results import STATUSES, DeviceInfo, Finding, Gate, Known, Results, Run, Status
@@ -58,6 +58,15 @@ def table(results: Results) -> list[list[str]]:
 def percent(score: float) -> str:
     """Rounded down, so that only a perfect run shows 100%."""
     return f"{math.floor(score * 1000) / 10}%"
+
+
+def why_no_score(results: Results) -> tuple[str, str]:
+    """What stands in the score's place, and the cause if there is more to say."""
+    if cause := why_incomplete(results):
+        return "incomplete run", cause
+    if cause := why_partial(results.run):
+        return "partial run", cause
+    return "nothing judged", ""
 
 
 def totals(results: Results, gate: Gate) -> str:

@@ -9,12 +9,11 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import facts, portability
 from conformance.reports.lineup import Lineup
-from conformance.reports.payload import payload
+from conformance.reports.payload import STATUS_ORDER, payload
 from conformance.reports.text import counted, one_line, visible
-from conformance.results import Category, Status
+from conformance.results import Category
 
 TEMPLATES = Path(__file__).with_name("templates")
 STYLES = ("theme.css", "summary.css", "views.css", "case.css", "print.css")
@@ -23,10 +22,6 @@ SCRIPTS = (  # Joined into one module, in this order.
     *("matrix.js", "failures.js", "listing.js", "coverage.js", "main.js"),
 )
 
-STATUS_ORDER: tuple[Status, ...] = (
-    *("pass", "deviation", "unsupported", "skipped"),
-    *("flaky", "fail", "timeout", "crash"),
-)
 # What to call one finding of each category, what to call several, and what they mean.
 WORDING: dict[Category, tuple[str, str, str]] = {
     "incomplete": ("incomplete run", "", "it stopped early"),
@@ -77,11 +72,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"counted": counted, "one_line": one_line, "number": "{:,}".format}
-    environment.globals |= {
-        "facts": facts,
-        "why_incomplete": why_incomplete,
-        "why_partial": why_partial,
-        "STATUS_ORDER": STATUS_ORDER,
-        "WORDING": WORDING,
-    }
+    environment.globals |= {"facts": facts, "STATUS_ORDER": STATUS_ORDER, "WORDING": WORDING}
     return environment

@@ -16,6 +16,7 @@ from conformance.reports.scripts import find_script
 from conformance.reports.storage import encode
 from conformance.results import FAILING, STATUSES, Case
 
+STATUS_ORDER = ("pass", "deviation", "unsupported", "skipped", *reversed(FAILING))  # In a bar.
 SCRIPT_LIMIT = 2**20  # A larger repro script is named, but not embedded.
 BUDGET = 9_500_000  # In bytes, with the results. Scripts that do not fit are only named, too.
 _PACK_SIZE = 2**18  # Scripts share their helpers, so they are compressed many at a time.
@@ -78,6 +79,7 @@ def _data(lineup: Lineup) -> dict[str, Any]:
     places, outcomes = _Table(), _Table()
     return {
         "statuses": STATUSES,
+        "statusOrder": STATUS_ORDER,
         "failing": FAILING,
         "dtypes": DTYPES,
         "ids": ids,

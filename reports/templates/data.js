@@ -29,7 +29,7 @@ for (const outcome of data.outcomes) {
 }
 
 const FAILING = new Set(data.failing);
-const STATUS_ORDER = ["pass", "deviation", "unsupported", "skipped", ...data.failing.toReversed()];
+const STATUS_ORDER = data.statusOrder;
 const DTYPE_ORDER = [...data.dtypes, "none"];
 
 const inDtypeOrder = (names) => DTYPE_ORDER.filter((name) => names.has(name));
