@@ -47,7 +47,7 @@ def _misspelt_ops(results: Results) -> Iterator[str]:
     ops = {c.op for c in results.cases if has_every_op or c.suite in _SUITES_OF_DISTINCT_OPS}
     for name in sorted(declared.difference(case.op for case in results.cases)):
         # A vendor's `npu_bincount` is another op, and no slip of the finger.
-        alike = [op for op in ops if abs(len(op) - len(name)) <= 2]
+        alike = [op for op in ops if abs(len(op) - len(name)) <= 1]
         for near in difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.8):
             yield f"the declared op '{name}' matches no case. Did you mean '{near}'?"
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from conformance.declarations import Declarations, Tolerance, Unsupported
-from conformance.engine.trials.coverage import aten_ops
+from conformance.devices import torch_private
 from conformance.errors import SetupError
 from conformance.gate import Baseline, Expectations, Policy, conclude, judge, load_baseline
 from conformance.reports import read_results
@@ -154,14 +154,15 @@ def test_an_op_that_a_narrowed_run_left_out_is_not_misspelt(warnings_of, narrowi
     assert warnings_of(lacking("sinh", "addr"), **ALL | narrowing) == []
 
 
-def test_a_vendors_own_op_is_not_misspelt(warnings_of):
-    assert warnings_of(lacking("npu_bincount", "fused_moe", "sin"), **ALL) == []
+def test_a_custom_op_or_one_that_opinfo_lacks_is_not_misspelt(warnings_of):
+    declarations = lacking("npu_bincount", "fused_moe", "copy")
+    assert warnings_of(declarations, [*CORE_OPS, "opinfo/t_copy"], **ALL) == []
 
 
 def test_no_correct_name_is_taken_for_a_misspelt_core_op(warnings_of):
-    aten = aten_ops()
+    aten = set(map(torch_private.name_of, torch_private.aten_overloads()))
     ids = (*CORE_OPS, "bucketize/searchsorted")
-    assert warnings_of(lacking(*aten.core, *aten.other), ids) == []
+    assert warnings_of(lacking(*aten), ids) == []
     for device in ("npu", "cuda", "ipu"):
         declarations = import_module(f"conformance.devices.{device}.declarations").DECLARATIONS
         assert all(warnings_of(declarations, [name]) == [] for name in ids)
