@@ -27,7 +27,11 @@ LARGE_SCRIPT_RATE = 0.004
 REPEATS = 5
 MOST_MEGABYTES, MOST_OPENING_MS, MOST_FILTER_MS = 10, 2000, 200
 
-HELPERS = (Path(__file__).parents[1] / "conformance/engine/portable.py").read_text().split("\n\n\n")
+HELPERS = (
+    (Path(__file__).parents[1] / "conformance/engine/source/portable.py")
+    .read_text()
+    .split("\n\n\n")
+)
 VARIATIONS = ("plain", "input=strided", "input=offset+route=to_host", "state=other_card")
 STEPS = [  # A view, a field and its value.
     (view, field, value)

@@ -9,9 +9,9 @@ from conformance.dtypes import (
     REAL_DTYPES,
     STANDARD_DTYPES,
 )
+from conformance.engine.calls.functions import function_named
 from conformance.engine.device import Device
-from conformance.engine.functions import function_named
-from conformance.engine.portable import assert_same, home_of, rejected
+from conformance.engine.source.portable import assert_same, home_of, rejected
 from conformance.inputs import (
     SHAPES,
     SIZES,

@@ -14,19 +14,24 @@ import torch
 
 from conformance.devices import Adapter
 from conformance.devices.torch_private import python_overrides
-from conformance.engine import properties, repro
-from conformance.engine.assertions import is_the_tests_own
-from conformance.engine.bench import Bench
-from conformance.engine.blame import Blame, Poisoned
+from conformance.engine import properties
+from conformance.engine.calls.planning import Planner
 from conformance.engine.checker import Checker
 from conformance.engine.device import Device, NoResult
 from conformance.engine.examples import Examples, Test
-from conformance.engine.explanation import running
-from conformance.engine.ledger import Ledger
-from conformance.engine.planning import Planner
-from conformance.engine.portable import Mismatch
-from conformance.engine.refusals import declared_excuse, dtypes_refused_with, says_an_op_is_missing
-from conformance.engine.trial import Trial
+from conformance.engine.source.portable import Mismatch
+from conformance.engine.trials.bench import Bench
+from conformance.engine.trials.trial import Trial
+from conformance.engine.verdicts import repro
+from conformance.engine.verdicts.assertions import is_the_tests_own
+from conformance.engine.verdicts.blame import Blame, Poisoned
+from conformance.engine.verdicts.explanation import running
+from conformance.engine.verdicts.ledger import Ledger
+from conformance.engine.verdicts.refusals import (
+    declared_excuse,
+    dtypes_refused_with,
+    says_an_op_is_missing,
+)
 from conformance.errors import in_brief
 from conformance.results import Case, Failure, Kind, Level
 

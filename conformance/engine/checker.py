@@ -3,16 +3,10 @@
 from collections.abc import Hashable
 from contextlib import suppress
 
-from conformance.engine import expectations
-from conformance.engine.alibis import is_invalid_variation
-from conformance.engine.blame import Blame, Poisoned
-from conformance.engine.call import Call
-from conformance.engine.comparison import Difference
-from conformance.engine.planning import Planner
-from conformance.engine.refusals import Refusals
-from conformance.engine.residents import Residents
-from conformance.engine.trial import Trial, fail_alike
-from conformance.engine.variations import (
+from conformance.engine.calls import expectations
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.planning import Planner
+from conformance.engine.calls.variations import (
     PLAIN,
     Choice,
     Variation,
@@ -20,6 +14,12 @@ from conformance.engine.variations import (
     combined,
     simpler_than,
 )
+from conformance.engine.trials.comparison import Difference
+from conformance.engine.trials.residents import Residents
+from conformance.engine.trials.trial import Trial, fail_alike
+from conformance.engine.verdicts.alibis import is_invalid_variation
+from conformance.engine.verdicts.blame import Blame, Poisoned
+from conformance.engine.verdicts.refusals import Refusals
 from conformance.oracles.expected import InvalidCall, Unjudgeable
 
 _MOST_BYTES_KEPT = 2**22  # Every layout of a call's inputs may be on the device at once.

@@ -8,13 +8,13 @@ import torch
 
 from conformance.devices import Feature
 from conformance.devices.torch_private import map_leaves, python_overrides
-from conformance.engine import coverage
-from conformance.engine.call import Call, Misplaced, bind
+from conformance.engine.calls.call import Call, Misplaced, bind
+from conformance.engine.calls.functions import Request
+from conformance.engine.calls.ops import OPS
 from conformance.engine.checker import Checker
-from conformance.engine.functions import Request
-from conformance.engine.ops import OPS
-from conformance.engine.portable import results_in
-from conformance.engine.trial import Trial
+from conformance.engine.source.portable import results_in
+from conformance.engine.trials import coverage
+from conformance.engine.trials.trial import Trial
 from conformance.errors import unknown
 from conformance.inputs import random_tensor
 

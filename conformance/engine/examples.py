@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.engine import properties
 from conformance.engine.device import Device, NoResult
-from conformance.engine.ledger import Ledger
+from conformance.engine.verdicts.ledger import Ledger
 
 Test = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pytest
 
 from conformance.devices import Adapter
-from conformance.engine.explanation import in_words
+from conformance.engine.verdicts.explanation import in_words
 from conformance.plugin.assignment import Assignment
 from conformance.results import Failure
 

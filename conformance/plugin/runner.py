@@ -110,7 +110,7 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._has_chosen:  # pytest calls this after a usage error, too.
             return
-        from conformance.engine.coverage import aten_ops
+        from conformance.engine.trials.coverage import aten_ops
 
         is_wide = not set(self.assignment.run.suites) <= set(CORE_SUITES)
         self._send(Ready(self.info, len(session.items), aten_ops() if is_wide else None))
@@ -202,7 +202,7 @@ class Runner:
 
     def _show(self, case: Case, report: pytest.TestReport, item: pytest.Item) -> None:
         """Make pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
-        from conformance.engine.explanation import in_words
+        from conformance.engine.verdicts.explanation import in_words
 
         vars(report)["conformance_status"] = case.status
         is_same = not (self._entry and self._expectations) or self._expectations.same_inputs(

@@ -12,15 +12,16 @@ from conformance.api import ALL_DTYPES, edge_values, random_tensor
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import Adapter
 from conformance.dtypes import raw_bytes
-from conformance.engine import portable, properties
-from conformance.engine.call import bind
+from conformance.engine import properties
+from conformance.engine.calls.call import bind
+from conformance.engine.calls.expectations import by_pytorch
+from conformance.engine.calls.functions import Request
+from conformance.engine.calls.layouts import TRAITS, broadcastable, lay_out
+from conformance.engine.calls.planning import Planner
+from conformance.engine.calls.variations import choices_for, combined, is_coherent
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.expectations import by_pytorch
-from conformance.engine.functions import Request
-from conformance.engine.layouts import TRAITS, broadcastable, lay_out
-from conformance.engine.literals import literal
-from conformance.engine.planning import Planner
-from conformance.engine.variations import choices_for, combined, is_coherent
+from conformance.engine.source import portable
+from conformance.engine.source.literals import literal
 from conformance.results import Case
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.api import InvalidCall
 from conformance.devices import Adapter
+from conformance.engine.calls.functions import path_of
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.functions import path_of
 from conformance.results import Case
 from conformance.suites.common.canonical import CANONICAL
 

@@ -19,7 +19,7 @@ from conformance.api import (
     tensors,
 )
 from conformance.dtypes import numbers
-from conformance.engine.comparison import Result, compare
+from conformance.engine.trials.comparison import Result, compare
 from conformance.oracles import deviations
 from conformance.oracles.bincount import bincount
 from conformance.oracles.cast import cast

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from conformance.api import FLOAT8_DTYPES, FLOAT_DTYPES, InvalidCall
 from conformance.dtypes import numbers, numpy_dtype
-from conformance.engine.call import bind
-from conformance.engine.expectations import by_pytorch
-from conformance.engine.functions import Request
+from conformance.engine.calls.call import bind
+from conformance.engine.calls.expectations import by_pytorch
+from conformance.engine.calls.functions import Request
 from conformance.oracles.expected import Unjudgeable
 from conformance.oracles.rounding import format_of
 from conformance.suites.common.canonical import CANONICAL

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from conformance.devices import Adapter
-from conformance.engine.call import Call
-from conformance.engine.layouts import Layout, destination
-from conformance.engine.variations import WIDER, Variation
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.layouts import Layout, destination
+from conformance.engine.calls.variations import WIDER, Variation
 from conformance.oracles.expected import Outcome
 
 

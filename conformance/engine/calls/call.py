@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 
 from conformance.dtypes import name_of
-from conformance.engine.functions import Request, op_of
-from conformance.engine.layouts import Layout, lay_out
-from conformance.engine.ops import OPS, Arguments, Op
+from conformance.engine.calls.functions import Request, op_of
+from conformance.engine.calls.layouts import Layout, lay_out
+from conformance.engine.calls.ops import OPS, Arguments, Op
 
 Place = Literal["host", "other card"]
 

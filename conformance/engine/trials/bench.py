@@ -10,15 +10,17 @@ import torch
 from conformance.devices import Adapter, Watch
 from conformance.devices.torch_private import python_overrides
 from conformance.dtypes import numbers
-from conformance.engine import coverage, expectations, portable
-from conformance.engine.call import Call
-from conformance.engine.comparison import Difference, Result
-from conformance.engine.interpreter import evaluate, execute, new_scope
-from conformance.engine.judging import judge
-from conformance.engine.program import write_program
-from conformance.engine.residents import Residents
-from conformance.engine.trial import Trial
-from conformance.engine.variations import WIDENED, Variation
+from conformance.engine.calls import expectations
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.variations import WIDENED, Variation
+from conformance.engine.source import portable
+from conformance.engine.source.interpreter import evaluate, execute, new_scope
+from conformance.engine.trials import coverage
+from conformance.engine.trials.comparison import Difference, Result
+from conformance.engine.trials.judging import judge
+from conformance.engine.trials.program import write_program
+from conformance.engine.trials.residents import Residents
+from conformance.engine.trials.trial import Trial
 from conformance.errors import in_brief
 from conformance.results import Execution, Kind
 

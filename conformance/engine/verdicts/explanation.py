@@ -1,9 +1,9 @@
 """Turns a failed trial into a `Failure`, and that into words."""
 
-from conformance.engine.comparison import acceptable
-from conformance.engine.literals import describe
-from conformance.engine.trial import Trial
-from conformance.engine.variations import diagnosis, label
+from conformance.engine.calls.variations import diagnosis, label
+from conformance.engine.source.literals import describe
+from conformance.engine.trials.comparison import acceptable
+from conformance.engine.trials.trial import Trial
 from conformance.results import Failure
 
 _WRONG_SHOWN = 5

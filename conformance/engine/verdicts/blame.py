@@ -3,18 +3,23 @@
 import re
 from dataclasses import dataclass
 
-from conformance.engine import expectations, repro
-from conformance.engine.alibis import broken_copy, is_invalid_variation, is_pytorchs_own_bug
-from conformance.engine.bench import Bench
-from conformance.engine.call import Call
-from conformance.engine.explanation import failure_of, in_words
-from conformance.engine.ledger import Ledger
-from conformance.engine.shrinking import shrink
-from conformance.engine.trial import Trial, fail_alike
-from conformance.engine.variations import (
+from conformance.engine.calls import expectations
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.variations import (
     choices_for,
     label,
 )
+from conformance.engine.trials.bench import Bench
+from conformance.engine.trials.trial import Trial, fail_alike
+from conformance.engine.verdicts import repro
+from conformance.engine.verdicts.alibis import (
+    broken_copy,
+    is_invalid_variation,
+    is_pytorchs_own_bug,
+)
+from conformance.engine.verdicts.explanation import failure_of, in_words
+from conformance.engine.verdicts.ledger import Ledger
+from conformance.engine.verdicts.shrinking import shrink
 from conformance.errors import in_brief
 from conformance.oracles.expected import InvalidCall, Unjudgeable
 from conformance.results import Status

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from conformance.dtypes import INDEX_DTYPES, REAL_DTYPES
-from conformance.engine.literals import literal
+from conformance.engine.source.literals import literal
 from conformance.oracles.bincount import bincount
 from conformance.oracles.cast import cast
 from conformance.oracles.expected import Expected, Oracle, Outcome

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from conformance.engine.call import Call
-from conformance.engine.comparison import Difference, Result
-from conformance.engine.program import Program
-from conformance.engine.variations import Variation
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.variations import Variation
+from conformance.engine.trials.comparison import Difference, Result
+from conformance.engine.trials.program import Program
 from conformance.oracles.expected import Outcome
 from conformance.results import Execution, Kind
 

@@ -8,11 +8,11 @@ import torch
 from conformance.declarations import Declarations
 from conformance.devices import Adapter
 from conformance.dtypes import LIMITED_DTYPES, STANDARD_DTYPES, name_of
-from conformance.engine.blame import Blame
-from conformance.engine.call import Call
-from conformance.engine.ledger import Ledger
-from conformance.engine.trial import Trial
-from conformance.engine.variations import PLAIN
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.variations import PLAIN
+from conformance.engine.trials.trial import Trial
+from conformance.engine.verdicts.blame import Blame
+from conformance.engine.verdicts.ledger import Ledger
 from conformance.errors import in_brief
 from conformance.oracles.expected import InvalidCall, Unjudgeable
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from conformance.declarations import Declarations, DeviationName
-from conformance.engine.call import Call
-from conformance.engine.layouts import broadcastable
-from conformance.engine.variations import SPECIAL_VALUES, Choice, Variation
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.layouts import broadcastable
+from conformance.engine.calls.variations import SPECIAL_VALUES, Choice, Variation
 from conformance.oracles import deviations
 from conformance.oracles.expected import Expected, InvalidCall, Oracle, Outcome, Unjudgeable
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import torch
 
-from conformance.engine import portable
-from conformance.engine.bench import HOST, Bench
-from conformance.engine.interpreter import execute
-from conformance.engine.trial import Trial
-from conformance.engine.variations import WIDENED, Choice
+from conformance.engine.calls.variations import WIDENED, Choice
+from conformance.engine.source import portable
+from conformance.engine.source.interpreter import execute
+from conformance.engine.trials.bench import HOST, Bench
+from conformance.engine.trials.trial import Trial
 
 _NOT_ON_THE_CPU = {"other_card", "other_card_current", "side_stream"}
 

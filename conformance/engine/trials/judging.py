@@ -1,10 +1,11 @@
 """Judges a trial that has run: by PyTorch's rules, and then by the device's declarations."""
 
 from conformance.declarations import Declarations
-from conformance.engine import expectations, portable
-from conformance.engine.comparison import Difference, compare_all
-from conformance.engine.trial import Trial
-from conformance.engine.variations import Choice
+from conformance.engine.calls import expectations
+from conformance.engine.calls.variations import Choice
+from conformance.engine.source import portable
+from conformance.engine.trials.comparison import Difference, compare_all
+from conformance.engine.trials.trial import Trial
 from conformance.errors import in_brief
 from conformance.oracles.expected import Outcome
 

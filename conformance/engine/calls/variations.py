@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from conformance.devices import Adapter
-from conformance.engine.call import Call
-from conformance.engine.layouts import TRAITS
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.layouts import TRAITS
 from conformance.oracles.expected import Outcome
 
 

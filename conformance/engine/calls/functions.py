@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from conformance.devices import torch_private
-from conformance.engine import portable
-from conformance.engine.interpreter import evaluate, new_scope
-from conformance.engine.literals import literal
-from conformance.engine.ops import Arguments, Op
+from conformance.engine.calls.ops import Arguments, Op
+from conformance.engine.source import portable
+from conformance.engine.source.interpreter import evaluate, new_scope
+from conformance.engine.source.literals import literal
 from conformance.oracles.expected import Outcome
 from conformance.oracles.reference import by_reference
 

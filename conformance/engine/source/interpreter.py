@@ -5,7 +5,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from conformance.engine import portable
+from conformance.engine.source import portable
 
 _HELPERS = {name: value for name, value in vars(portable).items() if not name.startswith("_")}
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from conformance.devices import Adapter
-from conformance.engine import portable
-from conformance.engine.explanation import in_words
-from conformance.engine.extraction import Extract
-from conformance.engine.literals import literal
-from conformance.engine.trial import Trial
-from conformance.engine.variations import Choice
+from conformance.engine.calls.variations import Choice
+from conformance.engine.source import portable
+from conformance.engine.source.extraction import Extract
+from conformance.engine.source.literals import literal
+from conformance.engine.trials.trial import Trial
+from conformance.engine.verdicts.explanation import in_words
 from conformance.oracles.expected import Bounds, Outcome, Unjudgeable
 from conformance.results import Failure
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from conformance.dtypes import STANDARD_DTYPES, name_of, raw_bytes
-from conformance.engine.call import Call
-from conformance.engine.variations import IN_PLACE, Choice, Variation, combined, is_coherent
+from conformance.engine.calls.call import Call
+from conformance.engine.calls.variations import IN_PLACE, Choice, Variation, combined, is_coherent
 from conformance.results import Level
 
 _Deck = Iterator[Variation]

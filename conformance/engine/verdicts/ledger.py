@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from conformance.engine.trial import Trial
-from conformance.engine.variations import label
+from conformance.engine.calls.variations import label
+from conformance.engine.trials.trial import Trial
 from conformance.results import FAILING, Case, Execution, Failure, Kind, Status, least_native, worst
 
 

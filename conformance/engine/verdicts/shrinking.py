@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from conformance.engine.call import Call
+from conformance.engine.calls.call import Call
 
 _SECONDS = 2.0
 _ATTEMPTS = 400  # Reached first on a usual device, so that a shrunk call is the same each run.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from conformance.devices import standins
-from conformance.engine.literals import literal
+from conformance.engine.source.literals import literal
 
 Scope = Mapping[str, Any]  # A module's globals.
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
-from conformance.engine.interpreter import execute, new_scope
-from conformance.engine.program import Input, Program
+from conformance.engine.source.interpreter import execute, new_scope
+from conformance.engine.trials.program import Input, Program
 
 
 class Residents:

@@ -1,0 +1,1 @@
+"""Decides whom a mismatch is against, explains it, and adds the checks up to a case."""
