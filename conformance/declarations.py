@@ -1,12 +1,14 @@
 """What a vendor says about a device, as data: what it lacks, and how it knowingly differs."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec.structs import force_setattr
 
 from conformance.errors import unknown
+from conformance.toml import TomlFile
 
 Reason = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
@@ -26,6 +28,7 @@ DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
     *get_args(Float8Name),
 )
+UNSUPPORTED = "unsupported: "
 _ALIASES = {  # Torch's own.
     "short": "int16",
     "int": "int32",
@@ -53,7 +56,7 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
     def covers(self, op: str, dtypes: set[str]) -> bool:
         """Whether this speaks of a call of `op` that involves these dtypes."""
-        return (not self.ops or op in self.ops) and (
+        return (not self.ops or short_name(op) in map(short_name, self.ops)) and (
             not self.dtypes or not dtypes.isdisjoint(self.dtypes)
         )
 
@@ -64,6 +67,11 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
 class Unsupported(_Scoped, frozen=True, kw_only=True):
     """Calls that the device refuses with a clean error."""
+
+    @property
+    def key(self) -> str:
+        """In `Case.declared`."""
+        return f"{UNSUPPORTED}{self.name}"
 
 
 class Tolerance(_Scoped, frozen=True, kw_only=True):
@@ -89,6 +97,17 @@ class Declarations(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     def __add__(self, other: "Declarations") -> "Declarations":
         fields = self.__struct_fields__
         return Declarations(**{name: getattr(self, name) + getattr(other, name) for name in fields})
+
+
+def load_declarations(path: Path) -> Declarations:
+    file = TomlFile.read(path)
+    return file.convert(file.parse(), Declarations)
+
+
+def short_name(op: str) -> str:
+    """The same for OpInfo's name and ATen's: "gelu", "linalg_det", "uniform" for `uniform_`."""
+    name = op.removeprefix("nn.functional.").replace(".", "_").strip("_")
+    return "to" if name in ("cast", "copy", "to_copy") else name
 
 
 def _op(spelling: str) -> str:

@@ -18,7 +18,6 @@ from conformance.errors import SetupError, in_brief, unknown
 
 _EMULATED = ("npu", "cuda", "ipu")
 _BUILT_IN = (*_EMULATED, "cpu")
-_EMULATE_CHOICES = ("auto", "never", "always")
 
 State = Literal["real", "emulated", "unavailable"]
 
@@ -44,8 +43,6 @@ def open_device(
 ) -> Adapter:
     """Ready the device NAME[:INDEX], and make that card current. Raises `SetupError`."""
     name, index = _parse(spec)
-    if emulate not in _EMULATE_CHOICES:
-        raise unknown("--emulate value", emulate, _EMULATE_CHOICES)
     preamble = [_load(target) for target in imports]
     emulated, why = _decide(name, emulate)
     if emulated:

@@ -54,7 +54,7 @@ def _choices(results: Results) -> Iterator[Note]:
 def _unsupported(results: Results) -> Iterator[Note]:
     held = _held(results)
     for declared in results.device.declarations.unsupported:
-        seen = _sightings(held[f"unsupported: {declared.name}"])
+        seen = _sightings(held[declared.key])
         yield Note(declared.name, declared.reason, f"declared, and {seen}")
     refused = (
         case

@@ -8,6 +8,7 @@ from conformance.reports.facts import EMULATED
 from conformance.reports.folder import PAGE, write_page
 from conformance.reports.storage import locate
 from conformance.reports.text import visible
+from conformance.settings import resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RESULTS",
         help="a results.json, or its folder; of two runs of one device, the older comes first",
     )
-    parser.add_argument(
-        "--report-dir",
-        type=Path,
-        default=Path("conformance-report"),
-        metavar="DIR",
-        help="default: conformance-report",
-    )
+    parser.add_argument("--report-dir", metavar="DIR", help="default: conformance-report")
 
 
 def run(options: argparse.Namespace) -> int:
+    given = {} if options.report_dir is None else {"report_dir": options.report_dir}
+    folder = Path(resolve(given, Path.cwd()).report_dir)
     sources = [(read_results(path), path.parent) for path in map(locate, options.runs)]
-    write_page(sources, options.report_dir)
-    print(f"Report: {visible(str(options.report_dir / PAGE))}")
+    write_page(sources, folder)
+    print(f"Report: {visible(str(folder / PAGE))}")
     if any(results.device.emulated for results, _ in sources):
         print(EMULATED)
     return 0

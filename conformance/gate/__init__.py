@@ -2,17 +2,7 @@
 
 from conformance.gate.baseline import Baseline, Entry, load_baseline
 from conformance.gate.conclusion import conclude
-from conformance.gate.declared import load_declarations
 from conformance.gate.expectations import Expectations
 from conformance.gate.judgement import Policy, judge
 
-__all__ = [
-    "Baseline",
-    "Entry",
-    "Expectations",
-    "Policy",
-    "conclude",
-    "judge",
-    "load_baseline",
-    "load_declarations",
-]
+__all__ = ["Baseline", "Entry", "Expectations", "Policy", "conclude", "judge", "load_baseline"]

@@ -4,6 +4,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from conformance.declarations import UNSUPPORTED, short_name
 from conformance.gate.baseline import facts_of
 from conformance.gate.comparison import Comparison
 from conformance.gate.extent import why_incomplete, why_partial
@@ -35,7 +36,7 @@ def _untrue_declarations(cases: Iterable[Case]) -> Iterator[str]:
             else:
                 broken[name].append(case.id)
     for name, ids in sorted(broken.items()):
-        if name not in held or name.startswith("unsupported: "):
+        if name not in held or name.startswith(UNSUPPORTED):
             yield f"the declaration '{name}' proved untrue, as in {min(ids)}"
 
 
@@ -45,7 +46,8 @@ def _misspelt_ops(results: Results) -> Iterator[str]:
     declared = {op for d in (*declarations.unsupported, *declarations.tolerances) for op in d.ops}
     has_every_op = "opinfo" in run.suites and not (why_partial(run) or why_incomplete(results))
     ops = {c.op for c in results.cases if has_every_op or c.suite in _SUITES_OF_DISTINCT_OPS}
-    for name in sorted(declared.difference(case.op for case in results.cases)):
+    matched = set(map(short_name, {case.op for case in results.cases}))
+    for name in sorted(op for op in declared if short_name(op) not in matched):
         # A vendor's `npu_bincount` is another op, and no slip of the finger.
         alike = [op for op in ops if abs(len(op) - len(name)) <= 1]
         for near in difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0.8):

@@ -11,9 +11,9 @@ import msgspec
 import pytest
 
 from conformance import __version__
-from conformance.declarations import Declarations
+from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
-from conformance.gate import Baseline, load_baseline, load_declarations
+from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
 from conformance.reports.text import one_line
 from conformance.results import Run

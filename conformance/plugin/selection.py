@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 
-from conformance.declarations import Declarations
+from conformance.declarations import Declarations, short_name
 from conformance.dtypes import FLOAT8_DTYPES, name_of
 from conformance.errors import SetupError, unknown
 from conformance.plugin.assignment import Assignment, suite_of
@@ -105,8 +105,8 @@ def _op_names(item: pytest.Item, suite: str) -> tuple[str, ...]:
     marker = item.get_closest_marker("op")
     if marker:
         return marker.args
-    if isinstance(op := _params(item).get("op"), str):  # ATen has "gelu" and "linalg_det".
-        return op, op.removeprefix("nn.functional.").replace(".", "_").strip("_")
+    if isinstance(op := _params(item).get("op"), str):
+        return op, short_name(op)
     return (suite,)
 
 

@@ -34,7 +34,6 @@ def no_vendor_stack(monkeypatch):
         ("meta", {}, "no values"),
         ("cpu", {"imports": ["no_such_module"]}, "No module named"),
         ("cpu", {"imports": ["os:no_such_function"]}, "no_such_function"),
-        ("cpu", {"emulate": "allways"}, "Did you mean 'always'"),
         ("cpu", {"emulate": "always"}, "no emulator"),
         ("npu", {"emulate": "never"}, "torch_npu is not installed"),
         ("cuda", {"emulate": "never"}, "without CUDA"),

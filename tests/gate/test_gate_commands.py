@@ -9,7 +9,7 @@ import pytest
 import tomli
 
 from conformance.cli import main
-from conformance.gate import load_declarations
+from conformance.declarations import load_declarations
 from conformance.reports import Journal, read_results, write_reports
 from conformance.results import AtenOps
 
@@ -197,3 +197,10 @@ def test_the_commands_import_no_torch(save):
     )
     save("run")
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_report_writes_where_the_project_says(save):
+    Path("pyproject.toml").write_text('[tool.conformance]\nreport-dir = "site"\n')
+    assert main(["report", save("run")]) == 0
+    assert Path("site/report.html").is_file()
+    assert not REPORT.exists()

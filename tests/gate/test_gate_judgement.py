@@ -198,3 +198,19 @@ def test_a_worker_can_look_up_a_case_before_it_runs(samples, chip, driver, runs)
         "bincount/any_input": "x=[0, 1]"
     }
     assert expected.entry("bincount/counts[dtype=int8]") is None
+
+
+@pytest.mark.parametrize(
+    ("declared", "op"),
+    [("gelu", "nn.functional.gelu"), ("linalg_det", "linalg.det"), ("uniform", "uniform_")],
+)
+def test_a_declared_op_may_go_by_either_name(warnings_of, declared, op):
+    (gap,) = lacking(declared).unsupported
+    assert gap.covers(op, {"float32"})
+    assert not gap.covers(f"{op}2", {"float32"})
+    assert warnings_of(lacking(declared), [f"opinfo/{op}"], **ALL) == []
+
+
+def test_declaring_copy_covers_casts():
+    (gap,) = lacking("aten::copy_").unsupported
+    assert gap.covers("to", {"float32"})

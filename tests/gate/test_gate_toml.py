@@ -1,9 +1,9 @@
 import pytest
 
 from conformance import toml
-from conformance.declarations import Unsupported
+from conformance.declarations import Unsupported, load_declarations
 from conformance.errors import SetupError
-from conformance.gate import load_baseline, load_declarations
+from conformance.gate import load_baseline
 
 READERS = {"baseline-1.toml": load_baseline, "declarations.toml": load_declarations}
 

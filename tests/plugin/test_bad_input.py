@@ -15,6 +15,7 @@ import pytest
         ("--device=cpu --suite=histc --op=hist", "Did you mean 'histc'?"),
         ("--device=cpu -n0 --case=histc/given_rang[dtype=int8]", "histc/given_range[dtype=int8]"),
         ("--device=cpu --suite=histc --op=gelu", "Other ops need --suite=all"),
+        ("--device=npu --emulate=nevr", "Did you mean 'never'?"),
         ("--device=cpu --seed=x", "whole number"),
         ("--device=cpu --shard=0/2", "I from 1 to N"),
         ("--device=cpu --case-timeout=0", "positive number"),

@@ -37,7 +37,7 @@ def declared_excuse(declared: Declarations, op: str, dtypes: set[str], ledger: L
     """The vendor's reason for this refusal, or "". Notes that the declaration held."""
     for declaration in declared.unsupported:
         if declaration.covers(op, dtypes):
-            ledger.declared.setdefault(f"unsupported: {declaration.name}", True)
+            ledger.declared.setdefault(declaration.key, True)
             return f"declared: {declaration.reason}"
     return ""
 
@@ -71,7 +71,7 @@ class Refusals:
             self._blame.record(earlier)
         for declaration in self._bench.adapter.declarations.unsupported:
             if declaration.covers(call.op.name, call.dtypes) and not plain.difference:
-                self._ledger.declared[f"unsupported: {declaration.name}"] = False
+                self._ledger.declared[declaration.key] = False
 
     def is_refused(self, plain: Trial) -> bool:
         """Whether even the simplest call with these dtypes is refused. If so, records that."""
