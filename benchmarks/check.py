@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,7 @@ from measuring import show
 from conformance.devices import Adapter, open_device
 from conformance.devices.emulation import copies, device_module
 from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.trials import bench, residents
 from conformance.results import Case
 
 X = torch.linspace(-3, 3, 48).view(6, 8)
@@ -50,6 +52,21 @@ def seconds_each(run: Callable[[], int]) -> float:
     return (time.perf_counter() - start) / count
 
 
+def share_of_the_lines(run: Callable[[], int]) -> float:
+    """Of a check's time: its uploads, calls, downloads and guards, as a repro script has them."""
+    spent, execute = [], bench.execute
+
+    def timed(*arguments: Any) -> None:
+        start = time.perf_counter()
+        execute(*arguments)
+        spent.append(time.perf_counter() - start)
+
+    with mock.patch.object(bench, "execute", timed), mock.patch.object(residents, "execute", timed):
+        start = time.perf_counter()
+        run()
+        return sum(spent) / (time.perf_counter() - start)
+
+
 def traffic(run: Callable[[], int]) -> str:
     counts = Counter[str]()
     transfer, synchronize = copies.transfer, device_module.synchronize
@@ -75,7 +92,9 @@ def main() -> None:
     for name, call in CALLS.items():
         runs = partial(checked, adapter, *call), partial(bare, *call)
         ours, base = map(min, zip(*(map(seconds_each, runs) for _ in range(15)), strict=True))
+        share = median(share_of_the_lines(runs[0]) for _ in range(9))
         detail = f"{ours * 1e6:.0f} us against {base * 1e6:.0f} us; "
+        detail += f"the trial's lines alone are {share * ours / base:.2f}x; "
         detail += " against ".join(map(traffic, runs))
         show(f"A check of {name}", ours / base, "at most 2x", detail)
 
