@@ -43,5 +43,6 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
+	@echo "Installing torch and the harness into .venv. This takes a few minutes."
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@

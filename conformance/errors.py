@@ -11,7 +11,8 @@ class SetupError(Exception):
 def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
     """The error for a name that is not one of `known`, with the nearest match if there is one."""
     names = sorted(set(known))
-    near = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    longer = [each for each in names if name and each.startswith(name.lower())]
+    near = difflib.get_close_matches(name.lower(), longer or names, n=1, cutoff=0.5 * (not longer))
     guess = f" Did you mean {near[0]!r}?" if near else ""
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 15 else ""
     return SetupError(f"unknown {what} {name!r}.{guess}{choices}")

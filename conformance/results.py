@@ -31,7 +31,7 @@ Category = Literal[  # Why a gate fails, in the order that reports show.
     "new failure",
     "changed outcome",
     "changed kind",
-    "spread",
+    "new variation",
     "failure in a new case",
     "undeclared unsupported",
     "unexpected pass",
@@ -96,7 +96,6 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     level: Level = "smoke"  # The lowest level that runs this case.
     params: dict[str, str] = {}  # Cast cases have `source` and `target`, most others `dtype`.
     seconds: float = 0.0
-    execution: Execution = "unknown"
     aten_ops: dict[str, Execution] = {}  # Those that its judged calls reached, and where each ran.
     failure: Failure | None = None
     kinds: list[Kind] = []  # Every kind of mismatch that was seen, sorted.
@@ -107,6 +106,10 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
     declared: dict[str, bool] = {}  # Declarations that spoke of this case, and whether each held.
     observed: dict[str, str] = {}  # What the device did where PyTorch leaves it free, by topic.
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [name for name, execution in self.aten_ops.items() if execution == "fallback"]
 
 
 class DeviceInfo(msgspec.Struct, kw_only=True):
@@ -145,7 +148,7 @@ class Run(msgspec.Struct, kw_only=True):
     selected: int = 0  # How many cases were to run.
     incomplete: str = ""  # Why the run did not finish. Empty if it did.
     rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
-    aten_ops: AtenOps | None = None  # For a run that goes beyond the core suites.
+    all_aten_ops: AtenOps | None = None  # For a run that goes beyond the core suites.
 
 
 class Finding(msgspec.Struct, kw_only=True):

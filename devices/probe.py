@@ -73,7 +73,9 @@ def features(device_type: str, card: str) -> frozenset[Feature]:
 
     probes: dict[Feature, Callable[[], object]] = {
         "current_card": lambda: offers("set_device", "device") and module.current_device() >= 0,
-        "method": lambda: hasattr(torch.nn.Module, device_type) and getattr(one(), device_type)(),
+        "device_method": lambda: (
+            hasattr(torch.nn.Module, device_type) and getattr(one(), device_type)()
+        ),
         "synchronize": lambda: module.synchronize() or True,
         "rng_state": lambda: offers("manual_seed", "set_rng_state") and module.get_rng_state(),
         "generators": lambda: torch.Generator(card),

@@ -35,7 +35,9 @@ def device_names() -> list[str]:
     """The built-in devices, registered adapters, and any other backend that torch has loaded."""
     accelerator = probe.attempt(lambda: torch.accelerator.current_accelerator())
     loaded = [accelerator and accelerator.type, _foreign_backend()]
-    return list(dict.fromkeys([*_BUILT_IN, *_plugins(), *filter(None, loaded)]))
+    return list(
+        dict.fromkeys([*_BUILT_IN, *(each.name for each in _plugins()), *filter(None, loaded)])
+    )
 
 
 def open_device(
@@ -110,7 +112,7 @@ def _decide(name: str, emulate: str) -> tuple[bool, str]:
                 f"{name} has no emulator: only {', '.join(_EMULATED)} do. Drop --emulate=always."
             )
         return True, "--emulate=always was given"
-    if plugin := _plugins().get(name):
+    if plugin := _plugin(name):
         return False, f"its adapter is registered by {plugin.module}"
     if not _is_built_in(name):
         return False, "torch knows this device type"
@@ -122,7 +124,7 @@ def _decide(name: str, emulate: str) -> tuple[bool, str]:
 
 
 def _open_real(name: str, index: int) -> Adapter:
-    if plugin := _plugins().get(name):
+    if plugin := _plugin(name):
         return _open_plugin(plugin, index)
     if _is_built_in(name):
         adapter: Adapter = _vendor(name).open_real(index)
@@ -137,6 +139,7 @@ def _open_plugin(plugin: EntryPoint, index: int) -> Adapter:
         adapter = plugin.load()(index)
         if not isinstance(adapter, Adapter):
             raise TypeError(f"it returned {type(adapter).__name__}, not an Adapter")
+        torch.device(adapter.type)  # Raises unless torch knows it.
     except SetupError:
         raise
     except Exception as error:
@@ -163,8 +166,15 @@ def _foreign_backend() -> str | None:
 
 
 @cache
-def _plugins() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="conformance.devices")}
+def _plugins() -> tuple[EntryPoint, ...]:
+    return tuple(entry_points(group="conformance.devices"))
+
+
+def _plugin(name: str) -> EntryPoint | None:
+    found = {entry.value: entry for entry in _plugins() if entry.name == name}
+    if len(found) > 1:
+        raise SetupError(f"{name} is registered by {' and '.join(sorted(found))}. Uninstall one.")
+    return next(iter(found.values()), None)
 
 
 def _vendor(name: str) -> Any:

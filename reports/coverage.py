@@ -43,7 +43,7 @@ class Coverage(NamedTuple):
 
 
 def coverage(results: Results) -> Coverage:
-    scopes = _aten(results.cases, results.run.aten_ops) if results.run.aten_ops else []
+    scopes = _aten(results.cases, results.run.all_aten_ops) if results.run.all_aten_ops else []
     scopes.append(_opinfo(results.cases))
     partial = why_incomplete(results) or why_partial(results.run)
     return Coverage(partial, [scope for scope in scopes if scope.total])

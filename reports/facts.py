@@ -9,7 +9,17 @@ from conformance.gate import judge
 from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports import portability
 from conformance.reports.text import counted, first
-from conformance.results import STATUSES, DeviceInfo, Finding, Gate, Known, Results, Run, Status
+from conformance.results import (
+    STATUSES,
+    Case,
+    DeviceInfo,
+    Finding,
+    Gate,
+    Known,
+    Results,
+    Run,
+    Status,
+)
 
 EMULATED = "EMULATED: this run is no evidence about hardware."
 MOST_SUITES = 20
@@ -31,7 +41,8 @@ def known_by_case(gate: Gate) -> dict[str, Known]:
 def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
     """What ran, and how."""
     versions = device.versions | ({"harness": run.harness} if run.harness else {})
-    about = ["emulated" if device.emulated else "real", device.chip, counted(device.cards, "card")]
+    state = "emulated" if device.emulated else "real"
+    about = [state, device.chip.removeprefix(f"{state} "), counted(device.cards, "card")]
     chosen = [f"level {run.level}", f"seed {run.seed}", why_partial(run)]
     facts = {
         "device": f"{device.name} ({', '.join(filter(None, about))})",
@@ -103,7 +114,7 @@ def findings(gate: Gate) -> list[Section]:
 
 def notes(results: Results, gate: Gate) -> list[Section]:
     """What does not fail the gate, but qualifies a pass."""
-    fallback = sorted({case.op for case in results.cases if case.execution == "fallback"})
+    fallback = sorted({name for case in results.cases for name in case.fallbacks})
     declared = results.device.declarations
     baseline = [gate.update] if gate.update else []
     if gate.entries_without_reason:
@@ -133,7 +144,9 @@ def rerun(results: Results, case_id: str) -> str:
     return f"{rerun_prefix(results)} {shlex.quote(f'--case={case_id}')}"
 
 
-def first_rerun(results: Results, gate: Gate) -> str:
-    """The command for the first case that fails the gate. Empty if there is none."""
-    ids = (each.case for each in gate.findings if each.case and each.category != "vanished")
-    return next((rerun(results, case_id) for case_id in ids), "")
+def first_to_rerun(results: Results, gate: Gate) -> Case | None:
+    """The first case that fails the gate, and would fail with no baseline and no policy too."""
+    passing_alone = "unexpected pass", "vanished", "fallback"
+    cases = {case.id: case for case in results.cases}
+    ids = (each.case for each in gate.findings if each.category not in passing_alone)
+    return next(filter(None, map(cases.get, ids)), None)

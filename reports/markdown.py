@@ -38,8 +38,8 @@ def _lines(results: Results, limit: int) -> Iterator[str]:
         yield from _section(title, [_code(item) for item in items], limit)
     if gate.known:
         yield from _section("Known failures", [_known(group) for group in gate.known], limit)
-    if command := facts.first_rerun(results, gate):
-        yield f"\nRerun a case: {_code(command, 1000)}"
+    if case := facts.first_to_rerun(results, gate):
+        yield f"\nRerun a case: {_code(facts.rerun(results, case.id), 1000)}"
 
 
 def _section(title: str, items: list[str], limit: int) -> list[str]:

@@ -29,7 +29,7 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "new failure": ("new failure", "", "not in the baseline"),
     "changed outcome": ("changed outcome", "", "known, but now wrong in another way"),
     "changed kind": ("changed kind", "", "known, but with a new kind of mismatch"),
-    "spread": ("spreading failure", "", "known, but now in more variations"),
+    "new variation": ("new variation", "", "known, but now in more variations"),
     "failure in a new case": ("failing new case", "", "never seen by the baseline"),
     "undeclared unsupported": ("undeclared refusal", "", "unsupported, and nothing declares it"),
     "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),

@@ -112,7 +112,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
         entry = known.get(case.id)
         return {name: getattr(case, name) for name in _SHOWN} | {
             "aten": list(case.aten_ops),
-            "fellBack": case.execution == "fallback",
+            "fellBack": bool(case.fallbacks),
             "known": entry and {"reason": entry.reason, "link": entry.link},
             "findings": findings.get(case.id),
             "cause": cause_of.get(case.id),

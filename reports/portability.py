@@ -65,8 +65,9 @@ def _unsupported(results: Results) -> Iterator[Note]:
 
 
 def _fallbacks(results: Results) -> Iterator[Note]:
-    on_cpu = (case for case in results.cases if case.execution == "fallback")
-    return _grouped((case.op, "ran on the CPU", case) for case in on_cpu)
+    return _grouped(
+        (name, "ran on the CPU", case) for case in results.cases for name in case.fallbacks
+    )
 
 
 def unchecked(results: Results) -> Iterator[Note]:

@@ -1,9 +1,11 @@
 """The lines that a run, or a merge, prints."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.reports import causes, coverage, facts
+from conformance.reports.folder import PAGE
 from conformance.reports.text import first, one_line, visible
 from conformance.results import DeviceInfo, Results, Run
 
@@ -26,10 +28,13 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     for section in [*facts.notes(results, gate), *facts.findings(gate), *leads]:
         lines += section_lines(section, MOST_ITEMS)
     lines.append("")
-    if command := facts.first_rerun(results, gate):
-        lines.append(f"Rerun a case: {one_line(command, 1000)}")
+    if case := facts.first_to_rerun(results, gate):
+        lines.append(f"Rerun a case: {one_line(facts.rerun(results, case.id), 1000)}")
+        if folder and case.repro:
+            script = shlex.quote(str(folder / case.repro))
+            lines.append(f"Or its script: python {one_line(script, 1000)}")
     if folder:
-        lines.append(f"Report: {visible(str(folder))}")
+        lines.append(f"Report: {visible(str(folder / PAGE))}")
     if results.device.emulated:
         lines.append(facts.EMULATED)
     return [*lines, facts.verdict(results, gate)]

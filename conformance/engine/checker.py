@@ -43,7 +43,7 @@ class Checker:
         try:
             plain = self.bench.attempt(call, PLAIN, residents=residents)
         except InvalidCall as error:
-            raise self.rejects(str(error)) from None
+            raise self.rejects(f"{error}. An invalid one goes to check_raises") from None
         except Unjudgeable as reason:
             self.ledger.not_checked(str(reason), is_plain=True)
             return None
@@ -68,7 +68,7 @@ class Checker:
     def rejects(self, problem: str) -> InvalidCall:
         """A suite may go on from this, but a case that makes no valid call must not pass."""
         self.ledger.note("skipped", "PyTorch has no such call for these dtypes")
-        return InvalidCall(f"check needs a valid call, but {problem}. Use check_raises.")
+        return InvalidCall(f"check needs a valid call, but {problem}.")
 
     def _note_ops_reached(self, plain: Trial) -> None:
         assert plain.outcome

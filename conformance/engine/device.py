@@ -65,7 +65,9 @@ class Device:
         __tracebackhide__ = True
         self._check(Request(function, args, kwargs, reference, canonical))
 
-    def check_gradients(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
+    def check_gradients(
+        self, function: Function, /, *args: Any, reference: Function | None = None, **kwargs: Any
+    ) -> None:
         """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
         __tracebackhide__ = True
         if not self.has("eager"):
@@ -73,7 +75,7 @@ class Device:
         with python_overrides(enabled=False):
             on_cpu = {n: "cpu" if n == "device" else _copied(v) for n, v in kwargs.items()}
             try:
-                results = results_in(function(*_copied(args), **on_cpu))
+                results = results_in((reference or function)(*_copied(args), **on_cpu))
             except Exception as error:
                 raise self._checker.rejects(f"the CPU raised {error!r}") from None
             upstream = [
@@ -83,8 +85,8 @@ class Device:
                 for result in results
             ]
         if all(gradient is None for gradient in upstream):
-            raise self._checker.rejects("no result has a gradient")
-        self._check(Request(function, args, kwargs, upstream=upstream))
+            raise self._checker.rejects("no result has a gradient. An argument must require one")
+        self._check(Request(function, args, kwargs, reference, upstream=upstream))
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`check`, and return the plain result on the CPU. With no right result, the test ends."""

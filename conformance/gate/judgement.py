@@ -65,5 +65,6 @@ def _policy_findings(comparison: Comparison, policy: Policy) -> Iterator[Finding
             yield Finding(category="no reason", reason=f"the baseline entry for {entry.cases[0]}")
     if policy.forbid_fallback:
         for case in comparison.results.cases:
-            if case.execution == "fallback" and has_verdict(case):
-                yield Finding(category="fallback", case=case.id, reason=f"{case.op} ran on the CPU")
+            if case.fallbacks and has_verdict(case):
+                reason = f"{', '.join(case.fallbacks)} ran on the CPU"
+                yield Finding(category="fallback", case=case.id, reason=reason)

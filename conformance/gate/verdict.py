@@ -49,7 +49,7 @@ def _of_a_pass(entry: Entry | None, context: Context) -> Verdict:
         return OK
     if context.inventoried is False:  # A pattern has caught a case that is newer than it.
         return OK
-    return Verdict("unexpected pass", f"the baseline expects {entry.outcome}")
+    return Verdict("unexpected pass", f"was {entry.outcome}. Run with --update-baseline")
 
 
 def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
@@ -60,15 +60,15 @@ def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
     if not context.same_inputs:  # Other inputs may show the same bug in other ways.
         return KNOWN
     if entry.kinds and not set(case.kinds) <= set(entry.kinds):
-        was, now = ", ".join(entry.kinds), ", ".join(case.kinds)
-        return Verdict("changed kind", f"was {was}; now {now}: {case.message}")
-    if entry.variations and (spread := _spread(case.variations, entry.variations)):
-        return Verdict("spread", f"now fails with {'; '.join(spread)} too")
+        was, now = " and ".join(entry.kinds), " and ".join(case.kinds)
+        return Verdict("changed kind", f"was {was}, now {now} ({case.message})")
+    if entry.variations and (new := _new_variations(case.variations, entry.variations)):
+        return Verdict("new variation", f"now fails with {'; '.join(new)} too")
     return KNOWN
 
 
-def _spread(now: Sequence[str], before: Sequence[str]) -> list[str]:
-    """New variations. A case lists only its smallest, so a fix may uncover ones that they hid."""
+def _new_variations(now: Sequence[str], before: Sequence[str]) -> list[str]:
+    """A case lists only its smallest, so a fix may uncover ones that they hid."""
     fixed = [_conditions(name) for name in before if name not in now]
     return [
         name

@@ -23,7 +23,7 @@ class Probing(_Message):
 class Ready(_Message):
     device: DeviceInfo
     selected: int
-    aten_ops: AtenOps | None
+    all_aten_ops: AtenOps | None
 
 
 class Started(_Message):

@@ -26,7 +26,7 @@ _OPTIONS = {
     "--baseline=FILE": "known failures, in TOML",
     "--update-baseline": "make the baseline match this run",
     "--require-reasons": "fail on a baseline entry that gives no reason",
-    "--forbid-fallback": "fail on a case whose op ran on the CPU",
+    "--forbid-fallback": "fail on a judged call in which any op ran on the CPU",
     "--fault=NAME,...": "switch on a known bug in an emulator",
 }
 

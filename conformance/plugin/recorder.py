@@ -49,7 +49,7 @@ class Recorder:
     def receive(self, message: Message) -> None:
         with usage_errors():
             if isinstance(message, Ready):
-                self._run.aten_ops = message.aten_ops
+                self._run.all_aten_ops = message.all_aten_ops
                 self._begin(message.device, message.selected)
             elif isinstance(message, Finished):
                 case, journal = message.case, self._journal

@@ -1,12 +1,11 @@
 """Stand-ins for the vendors' own software, so that their test files run on an emulator."""
 
+import atexit
 from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
 
 from conformance.devices.standins.layer import Layer
-
-_for_good = ExitStack()
 
 
 @cache
@@ -21,4 +20,6 @@ def layer_for(device: str) -> Layer | None:
 def install(device: str) -> None:
     """For a script, whose emulator is installed: switch its stand-ins on until the process ends."""
     if layer := layer_for(device):
-        _for_good.enter_context(layer.active())
+        stack = ExitStack()
+        stack.enter_context(layer.active())
+        atexit.register(stack.close)  # Any later, Python has taken `sys.meta_path` away.

@@ -17,7 +17,7 @@ def no_vendor_stack(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setitem(sys.modules, "torch_npu", None)
-    monkeypatch.setattr(registry, "_plugins", dict)
+    monkeypatch.setattr(registry, "_plugins", tuple)
     yield
     assert torch_private.custom_backend_name() is None
 
@@ -34,6 +34,7 @@ def no_vendor_stack(monkeypatch):
         ("meta", {}, "no values"),
         ("cpu", {"imports": ["no_such_module"]}, "No module named"),
         ("cpu", {"imports": ["os:no_such_function"]}, "no_such_function"),
+        ("npu", {"faults": ["histc-nan"]}, "Did you mean 'histc-nan-"),
         ("cpu", {"emulate": "always"}, "no emulator"),
         ("npu", {"emulate": "never"}, "torch_npu is not installed"),
         ("cuda", {"emulate": "never"}, "without CUDA"),
@@ -84,7 +85,8 @@ def test_a_vendor_plugs_in_by_entry_point(monkeypatch):
     vendor = types.ModuleType("vendor")
     vendor.good = lambda index: Adapter(name="good", type="cpu", index=index, cards=2)
     vendor.bad = lambda index: None
-    plugins = {name: EntryPoint(name, f"vendor:{name}", "") for name in ("good", "bad")}
+    vendor.typo = lambda index: Adapter(name="typo", type="no_such_type")
+    plugins = [EntryPoint(name, f"vendor:{name}", "") for name in ("typo", "good", "bad")]
     monkeypatch.setitem(sys.modules, "vendor", vendor)
     monkeypatch.setattr(registry, "_plugins", lambda: plugins)
     assert open_device("good:1").index == 1
@@ -93,6 +95,11 @@ def test_a_vendor_plugs_in_by_entry_point(monkeypatch):
         open_device("good:2")
     with pytest.raises(SetupError, match="not an Adapter"):
         open_device("bad")
+    with pytest.raises(SetupError, match="no_such_type"):
+        open_device("typo")
+    plugins.append(EntryPoint("good", "rival:good", ""))
+    with pytest.raises(SetupError, match="registered by rival:good and vendor:good"):
+        open_device("good")
 
 
 def test_the_npus_one_fallback_notice_is_remembered_and_passed_on(capfd):

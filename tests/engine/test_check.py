@@ -160,7 +160,7 @@ def test_an_invalid_call_needs_an_error_and_a_control():
     assert (no_kernel.status, no_kernel.excuse) == ("unsupported", "the CPU refuses it too")
     with pytest.raises(ValueError, match="needs a control"):
         run(lambda device: device.check_raises(double, X))
-    with pytest.raises(ValueError, match="Use check_raises"):
+    with pytest.raises(ValueError, match="goes to check_raises"):
         run(lambda device: device.check(torch.histc, X, bins=0))
 
 
@@ -300,3 +300,38 @@ def test_a_plain_test_is_not_blamed_for_a_dtype_that_the_device_lacks(monkeypatc
     monkeypatch.setattr(torch.Tensor, "to", no_doubles)
     assert outcome(lambda: X.double().to("cpu")) == ("unsupported", "declared: no FPU")
     assert outcome(lambda: X.to(None, None, None, None, None)) == ("fail", "")
+
+
+def test_wrong_values_do_not_hide_a_wrong_place(monkeypatch):
+    def junk_that_is_right_when_strided(x):
+        return x * (3 if x.is_contiguous() else 2)
+
+    monkeypatch.setattr(portable, "home_of", lambda tensor: "elsewhere:0")
+    case = checking(junk_that_is_right_when_strided).case
+    assert (case.kinds, case.variations) == (["placement", "value"], ["plain"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_graph_adapter_may_trace_the_call():
+    class Tracing(Adapter):
+        def run(self, function, *tensors):
+            return torch.jit.trace(function, tensors, check_trace=False)(*tensors)
+
+    case = checking(double, adapter=Tracing(name="graph", type="cpu", features=frozenset())).case
+    assert (case.status, case.checks) == ("pass", 1)
+
+
+def test_a_reference_that_returns_an_array_blames_no_device():
+    with pytest.raises(ValueError, match="returned a numpy array"):
+        run(lambda device: device.check(double, X, reference=lambda x: x.numpy() * 2))
+
+
+def test_gradients_may_have_a_reference():
+    def with_half_the_slope(x):
+        return x + x.detach()
+
+    def status(kernel):
+        x = X.clone().requires_grad_()
+        return run(lambda device: device.check_gradients(kernel, x, reference=double)).case.status
+
+    assert (status(lambda x: x + x), status(with_half_the_slope)) == ("pass", "fail")

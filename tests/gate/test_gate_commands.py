@@ -55,8 +55,8 @@ def test_merged_shards_equal_one_run(save, shard):
 
 def test_a_merge_keeps_the_ops_that_coverage_is_counted_against(shard, capsys):
     aten = AtenOps(core=["add"], other=["sym_size"], left_out={"sym_size": "no kernel"})
-    main(["merge", shard(1, aten_ops=aten), shard(2, aten_ops=aten)])
-    assert read_results(REPORT).run.aten_ops == aten
+    main(["merge", shard(1, all_aten_ops=aten), shard(2, all_aten_ops=aten)])
+    assert read_results(REPORT).run.all_aten_ops == aten
     assert "Coverage by " in capsys.readouterr().out
 
 

@@ -81,10 +81,14 @@ def test_a_baseline_taken_with_a_filter_notices_a_loss_under_that_filter(results
 
 
 def test_the_policy_adds_rules(results_of, recorded):
-    results = results_of(CASES | {"cast/a": {"status": "pass", "execution": "fallback"}})
+    results = results_of(
+        CASES
+        | {"cast/a": {"status": "pass", "aten_ops": {"_to_copy": "native", "stack": "fallback"}}}
+    )
     assert judge(results, recorded).passed
     strict = judge(results, recorded, Policy(require_reasons=True, forbid_fallback=True))
     assert found(strict) == [("fallback", "cast/a"), ("no reason", "")]
+    assert strict.findings[0].reason == "stack ran on the CPU"
 
 
 def test_only_a_plain_pass_scores(results_of, recorded):

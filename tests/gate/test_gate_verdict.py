@@ -53,7 +53,7 @@ def test_a_failure_is_known_to_an_entry_made_from_it(case, context):
 @given(cases(), entries, st.none() | st.booleans())
 def test_other_inputs_are_never_judged_more_harshly(case, entry, inventoried):
     other = verdict(case, entry, Context(False, inventoried))
-    assert other.category not in ("unexpected pass", "changed kind", "spread")
+    assert other.category not in ("unexpected pass", "changed kind", "new variation")
     assert other.passes or not verdict(case, entry, Context(True, inventoried)).passes
 
 
@@ -70,8 +70,8 @@ def test_a_flaky_entry_accepts_a_pass_or_a_failure(case, context):
         (case("crash"), entry(), "changed outcome"),
         (case("crash"), entry(outcome="flaky"), "changed outcome"),
         (case("fail", kinds=["shape", "value"]), entry(kinds=("value",)), "changed kind"),
-        (case("fail", variations=["a=b", "c=d"]), entry(variations=("a=b",)), "spread"),
-        (case("fail", variations=["plain"]), entry(variations=("a=b",)), "spread"),
+        (case("fail", variations=["a=b", "c=d"]), entry(variations=("a=b",)), "new variation"),
+        (case("fail", variations=["plain"]), entry(variations=("a=b",)), "new variation"),
         (case("fail", variations=["a=b+c=d"]), entry(variations=("a=b",)), "known"),
         (case("fail", variations=["a=b"]), entry(variations=("plain",)), "known"),
         (case("unsupported"), None, "undeclared unsupported"),

@@ -31,7 +31,7 @@ def test_one_op_by_its_aten_name_is_judged_in_breadth_and_depth(project):
     gradients = ran.cases["opinfo/gradients[op=nn.functional.gelu,dtype=float32]"]
     assert gradients["aten_ops"]["gelu_backward"] == "fallback"
     assert gradients["aten_ops"]["detach"] == "native"
-    assert "gelu" in ran.results["run"]["aten_ops"]["core"]
+    assert "gelu" in ran.results["run"]["all_aten_ops"]["core"]
     assert "OpInfo: True\ncompiler: False\nprofile: conformance" in ran.output
 
 

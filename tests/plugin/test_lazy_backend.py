@@ -28,5 +28,5 @@ def test_lazy_runs_to_the_end_and_is_green_on_its_baseline(project):
         "histc",
     }
     for op in ("bincount", "bucketize", "histc", "searchsorted"):
-        executions = {case["execution"] for case in passing if case["op"] == op}
+        executions = {case["aten_ops"].get(op, "unknown") for case in passing}
         assert executions - {"unknown"} == {"fallback"}, op

@@ -48,7 +48,7 @@ def test_a_failure_explains_itself_and_its_repro_and_rerun_work(project):
     assert case["failure"]["diagnosis"] == "passes when contiguous; fails when `input` is strided"
     assert re.fullmatch(r"uint8\[2\] = .*", case["failure"]["arguments"]["input"])
     assert case["failure"]["diagnosis"] in ran.output
-    assert case["execution"] == "native"
+    assert case["aten_ops"] == {"bincount": "native"}
     assert project.repro(ran, LARGEST).status == 1
     project.env["CONFORMANCE_FAULTS"] = ""
     assert project.repro(ran, LARGEST).status == 0
@@ -83,7 +83,7 @@ def test_a_baseline_gates_on_what_got_worse(project):
     worse = project.pytest(*STRIDE_BUG, "--fault=cuda-bincount-uint8-bounds-overflow", *gated)
     fixed = project.pytest("--device=npu", *gated, "--report-dir=fixed", folder="fixed")
     assert (worse.status, fixed.status) == (1, 1)
-    assert "spread" in {finding["category"] for finding in worse.results["gate"]["findings"]}
+    assert "new variation" in {finding["category"] for finding in worse.results["gate"]["findings"]}
     assert {f["category"] for f in fixed.results["gate"]["findings"]} == {"unexpected pass"}
     real = project.pytest("--device=cpu", *gated)
     assert real.status == 4

@@ -68,7 +68,11 @@ def troubled():
     cases += [
         case("cast/rounds", "fail", narrowing, **wrong("float16", "2.0078125", "2.0", "2.0")),
         case("histc/bins", "fail", {"dtype": "float32"}, **wrong("float32", "2.0", "5.0", "5.0")),
-        case("histc/edges", observed={"a value on an edge": "upper bin"}, execution="fallback"),
+        case(
+            "histc/edges",
+            observed={"a value on an edge": "upper bin"},
+            aten_ops={"histc": "fallback"},
+        ),
         case("histc/wide", "unsupported", {"dtype": "int8"}, excuse="the CPU refuses it too"),
         case("bincount/huge", "crash", failure=Failure(signal="SIGSEGV", stack="in kernel")),
         case("bincount/length", "deviation", declared={"bincount-length-is-minlength": True}),
@@ -80,7 +84,9 @@ def troubled():
     )
     next(each for each in cases if each.id == BINS).aten_ops = {"histc": "native"}
     aten = AtenOps(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
-    results = Results(device=device, run=Run(suites=list(CORE_SUITES), aten_ops=aten), cases=cases)
+    results = Results(
+        device=device, run=Run(suites=list(CORE_SUITES), all_aten_ops=aten), cases=cases
+    )
     results.gate = judge(results)
     results.gate.findings = [each for each in results.gate.findings if each.case != BINS]
     results.gate.known = [Known(cases=[BINS], reason="Edges.", link="https://bugs.example/7")]
@@ -307,7 +313,7 @@ def test_markup_stays_text(visit, tmp_path, link):
     bad = Case(id=HOSTILE, suite=HOSTILE, op=HOSTILE, status="fail", failure=failure)
     bad.message, bad.observed = HOSTILE, {HOSTILE: HOSTILE}
     results = Results(device=DeviceInfo(name=HOSTILE, emulated=False, chip=HOSTILE), cases=[bad])
-    results.run.aten_ops = AtenOps(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
+    results.run.all_aten_ops = AtenOps(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
     results.gate = judge(results)
     results.gate.known = [Known(cases=[HOSTILE], reason=HOSTILE, link=link)]
     page = visit(publish(tmp_path, results, results), "#q=img")

@@ -19,7 +19,7 @@ def entry(name, status, checks=0, test="samples", **fields):
 
 def run_of(*cases, **run):
     device = DeviceInfo(name="npu", emulated=False)
-    return Results(device=device, run=Run(aten_ops=OPS, **run), cases=list(cases))
+    return Results(device=device, run=Run(all_aten_ops=OPS, **run), cases=list(cases))
 
 
 def groups(scope):

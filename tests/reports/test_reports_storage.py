@@ -101,5 +101,5 @@ def test_script_names_are_safe_unique_and_readable():
 
 
 def test_the_sample_of_format_1_keeps_its_meaning(sample):
-    assert sample.run.aten_ops.left_out == {"sym_size": "no device has a kernel for it"}
+    assert sample.run.all_aten_ops.left_out == {"sym_size": "no device has a kernel for it"}
     assert (sample.cases[1].aten_ops, sample.gate.passed) == ({"bincount": "fallback"}, True)

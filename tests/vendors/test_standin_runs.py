@@ -120,6 +120,7 @@ def test_an_npu_file_beside_the_suites(harness, python, tmp_path):
     failed = cases["TestIt.draws"]
     rerun = harness(*shlex.split(re.search("Rerun a case: pytest (.*)", run.output)[1]))
     assert [case["message"] for case in rerun.cases.values()] == [failed["message"]]
+    assert re.search(r"Or its script: python \S*/repro/\S+\.py", run.output)
     same_draws = failed["message"].rpartition(": ")[2]
     assert same_draws in python(run.folder / failed["repro"]).stdout
 
@@ -131,7 +132,8 @@ def test_a_cuda_file_beside_the_suites(harness, python, tmp_path):
     assert statuses == {"spellings": "pass", "kernels": "pass", "moved_over": "fail"}, run.output
     script = run.folder / cases["moved_over"]["repro"]
     assert python(script).stderr.startswith("FAILED (value)")
-    assert python(script, CONFORMANCE_FAULTS="").returncode == 0
+    fixed = python(script, CONFORMANCE_FAULTS="")
+    assert (fixed.returncode, fixed.stderr) == (0, "")
 
 
 def test_a_real_device_has_no_stand_ins(harness, tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance.devices import torch_private
@@ -114,7 +115,7 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
             return evaluate(canonical, new_scope(host, tensors, {"actual": actual}))
 
         return by_reference(
-            lambda tensors: portable.results_in(evaluate(on_cpu, new_scope(host, tensors))),
+            lambda tensors: _tensors_of(evaluate(on_cpu, new_scope(host, tensors))),
             {name: value for name, value in given.items() if torch.is_tensor(value)},
             canonical=to_canonical if canonical else None,
             operand_bits=operand_bits,
@@ -134,6 +135,13 @@ def op_of(request: Request, name: str, operand_bits: Mapping[str, int]) -> tuple
     )
     dtypes = {"dtype": dtype} if (dtype := request.kwargs.get("dtype")) else {}
     return op, spelling.tensors | dtypes
+
+
+def _tensors_of(answer: Any) -> list[torch.Tensor]:
+    def refuse(array: object) -> None:
+        raise TypeError("it returned a numpy array, and must return tensors")
+
+    return portable.results_in(torch_private.map_leaves(refuse, answer, np.ndarray))
 
 
 def _first_element(value: Any) -> Any:

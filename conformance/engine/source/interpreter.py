@@ -8,6 +8,7 @@ from typing import Any
 from conformance.engine.source import portable
 
 _HELPERS = {name: value for name, value in vars(portable).items() if not name.startswith("_")}
+_HELPERS["__name__"] = "trial"  # A graph compiler may ask for the module of a trial's lambda.
 
 
 def new_scope(*names: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Bench:
         judge(trial, self.adapter.declarations)
         if side_effect and (side_effect.kind == "write out of bounds" or not trial.difference):
             trial.difference = side_effect
+        trial.is_misplaced = side_effect is not None and side_effect.kind == "placement"
         return trial
 
     def on_device(self) -> python_overrides:

@@ -20,6 +20,8 @@ class Trial:
     is_valid: bool
     outcome: Outcome | None  # What it is held against. None if it must raise.
     difference: Difference | None = None  # None if it passed.
+    # Kept apart, or junk that now and then holds the right values would hide and show it by turns.
+    is_misplaced: bool = False
     error: Exception | None = None
     was_set_up: bool = False
     poisoned: bool = False  # The device has not worked since.
@@ -31,6 +33,11 @@ class Trial:
     @property
     def kind(self) -> Kind | None:
         return self.difference.kind if self.difference else None
+
+    @property
+    def kinds(self) -> set[Kind]:
+        also: set[Kind] = {"placement"} if self.is_misplaced else set()
+        return also | {self.difference.kind} if self.difference else also
 
     @property
     def result_names(self) -> list[str]:
@@ -47,9 +54,9 @@ class Trial:
         ]
 
 
-def fail_alike(first: Trial, second: Trial) -> bool:
-    return (first.kind, first.was_set_up, type(first.error)) == (
-        second.kind,
-        second.was_set_up,
-        type(second.error),
+def fail_alike(simpler: Trial, trial: Trial) -> bool:
+    return (
+        trial.kinds <= simpler.kinds
+        and simpler.was_set_up == trial.was_set_up
+        and type(simpler.error) is type(trial.error)
     )

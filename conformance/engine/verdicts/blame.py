@@ -51,7 +51,7 @@ class Blame:
             cause = re.sub(r"\b\d+\b", "N", in_brief(trial.error))[:120]
             self.ledger.not_checked(f"cannot set up {what}: {cause}", is_plain=not trial.variation)
         elif (label(trial.variation), trial.difference.kind) in self.ledger.failing:
-            self.ledger.failed(trial, trial.difference.kind)
+            self.ledger.failed(trial, trial.kinds)
         elif not trial.poisoned and (cause := broken_copy(trial, self.bench)):
             self.ledger.not_checked(cause, is_plain=not trial.variation)
         elif self.bench.adapter.name != "cpu" and is_pytorchs_own_bug(trial):
@@ -71,7 +71,7 @@ class Blame:
         retries = (self._again(trial, trial.call) for _ in range(_RETRIES))
         is_flaky = any(again and not again.difference for again in retries)
         status: Status = "flaky" if is_flaky else "fail"
-        self.ledger.failed(trial, "not repeatable" if is_flaky else trial.kind)
+        self.ledger.failed(trial, ["not repeatable"] if is_flaky else trial.kinds)
         # The plain call's failure is the one to show, even if a variation failed before it.
         is_first_plain = not trial.variation and not self._has_shown_plain
         if status in self.ledger.messages and not is_first_plain:

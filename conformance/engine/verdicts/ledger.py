@@ -1,7 +1,7 @@
 """Adds up the checks of one case."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -52,10 +52,10 @@ class Ledger:
                 if freedom.topic not in self.observed and freedom.where.any():
                     self.observed[freedom.topic] = freedom.choice(trial.results[0].values)
 
-    def failed(self, trial: Trial, kind: Kind) -> None:
+    def failed(self, trial: Trial, kinds: Iterable[Kind]) -> None:
         self.checks += 1
         self.mismatches += 1
-        self.failing.add((label(trial.variation), kind))
+        self.failing.update((label(trial.variation), kind) for kind in kinds)
 
     def explain(self, status: Status, failure: Failure, repro: str) -> None:
         """Keep the case's first failure, unless this one is steady and that one was flaky."""
@@ -73,7 +73,6 @@ class Ledger:
             status=status,
             message=self.messages[status],
             checks=self.checks,
-            execution=least_native(self.aten_ops.values()),
             aten_ops=dict(sorted(self.aten_ops.items())),
             failure=self.failure,
             kinds=sorted({kind for _, kind in self.failing}),
