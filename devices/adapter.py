@@ -14,7 +14,7 @@ Feature = Literal[
     "eager",  # Tensors live on the device. Without it the adapter is a graph adapter.
     "own_memory",  # Its tensors are not CPU tensors, so mixing the two is an error.
     "current_card",  # torch.<type>.current_device, set_device and device
-    "device_method",  # Tensor.<type>() and Module.<type>()
+    "named_method",  # Tensor.<type>() and Module.<type>()
     "synchronize",  # torch.<type>.synchronize
     "rng_state",  # torch.<type>.manual_seed, get_rng_state and set_rng_state
     "generators",  # torch.Generator(device)

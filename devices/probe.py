@@ -73,7 +73,7 @@ def features(device_type: str, card: str) -> frozenset[Feature]:
 
     probes: dict[Feature, Callable[[], object]] = {
         "current_card": lambda: offers("set_device", "device") and module.current_device() >= 0,
-        "device_method": lambda: (
+        "named_method": lambda: (
             hasattr(torch.nn.Module, device_type) and getattr(one(), device_type)()
         ),
         "synchronize": lambda: module.synchronize() or True,

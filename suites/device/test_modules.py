@@ -34,7 +34,7 @@ def test_module_moves(device: Device, card: str) -> None:
 
 @each_card
 def test_named_method_moves_a_module(device: Device, card: str) -> None:
-    device.require("device_method")
+    device.require("named_method")
     home = card_of(device, card)
     assert_model_on(getattr(small_model(), device.type)(torch.device(home).index), home)
 

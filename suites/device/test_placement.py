@@ -46,7 +46,7 @@ def test_a_moved_tensor_is_independent(device: Device) -> None:
 @each_card
 def test_named_method(device: Device, card: str) -> None:
     """`Tensor.npu()` and its like."""
-    device.require("device_method")
+    device.require("named_method")
     where, x = torch.device(card_of(device, card)), sample(2, 3)
     move = getattr(x, device.type)
     for spelling in (where.index, where, str(where)):
