@@ -196,3 +196,22 @@ def test_canonical_forms_take_any_ties_and_no_wrong_index(op, args, right, wrong
 def test_a_call_that_the_cpu_rejects_is_invalid():
     with pytest.raises(InvalidCall, match="the CPU raised"):
         outcome_of(torch.mm, torch.ones(2, 3), torch.ones(2, 3))
+
+
+def test_a_widened_largest_norm_is_exact_so_its_gradient_keeps_its_conditioning():
+    def gradient(x):
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(torch.renorm(leaf, torch.inf, 0, 0.5).sum(), leaf)[0]
+
+    x = torch.ones(1, 1, dtype=torch.bfloat16)  # Two terms near 0.5 cancel, each with its rounding.
+    assert accepts(gradient(x), gradient, x)
+    assert not accepts(gradient(x) + 0.05, gradient, x)
+
+
+def test_a_result_that_no_replay_reaches_is_not_judged():
+    def cancels_behind_an_equality(x):
+        is_same = x.exp() == x.exp()  # Until each is disturbed.
+        return (x + 1e-7 - x) * is_same / is_same
+
+    with pytest.raises(Unjudgeable, match="error is unknown"):
+        outcome_of(cancels_behind_an_equality, torch.ones(1)).loosest()

@@ -90,6 +90,8 @@ def by_reference(
         is_last = index + 1 == len(_REPLAYS_BY_STAGE)
         if is_last and any(spread.is_lost(tape) for spread in spreads):
             raise Unjudgeable("the call is so ill-conditioned that no digit of it is certain")
+        if is_last and any(spread.has_no_measure(tape) for spread in spreads):
+            raise Unjudgeable("any rounding turns the result to NaN, so its error is unknown")
         return replace(outcome, parts=parts, looser=None if is_last else lambda: stage(index + 1))
 
     return stage(0)

@@ -126,11 +126,8 @@ def accuracy_of(
     accuracy = _ACCURACY.get(name, default)
     if is_view(op) or (name in ("_to_copy", "copy") and operands == {result}):
         return MOVES
-    if (
-        name == "linalg_vector_norm"
-        and abs(given.get("ord", 2)) == math.inf
-        and operands == {result}
-    ):
+    is_largest = name == "linalg_vector_norm" and abs(given.get("ord", 2)) == math.inf
+    if is_largest and all(torch.promote_types(dtype, result) == result for dtype in operands):
         return SELECTS
     if given.get("accumulate") or (name == "scatter" and given.get("reduce")):
         return ATOMIC

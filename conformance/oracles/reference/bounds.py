@@ -40,8 +40,10 @@ class Spread:
         self._native, self._center = native, center
         self._least = self._most = center
         self._is_unsettled = np.zeros(center.shape, bool)
+        self._is_unmeasured = np.isfinite(center)  # No replay has given a number there.
 
     def add(self, values: Array) -> None:
+        self._is_unmeasured &= np.isnan(values)
         if values.dtype.kind == "f":
             # The sign of an overflow may turn on a rounding, as that of a huge odd power does.
             self._is_unsettled |= np.isinf(values) & (values == -self._center)
@@ -65,6 +67,14 @@ class Spread:
         strayed, sizes = self._by_element(self._most - self._least), self._by_element(self._center)
         has_strayed = strayed.max(initial=0) > max(np.abs(sizes).max(initial=0), 1)
         return bool(has_strayed and self.expected(tape).values.misses(numbers(self._native)).any())
+
+    def has_no_measure(self, tape: Tape) -> bool:
+        """Whether the CPU misses a bound that no replay has had a part in."""
+        if not self._is_unmeasured.any():
+            return False
+        return bool(
+            (self._is_unmeasured & self.expected(tape).values.misses(numbers(self._native))).any()
+        )
 
     def _float_bounds(self, native: Array, dtype: torch.dtype, tape: Tape) -> Bounds:
         center, steps = self._center, tape.rounding_steps
