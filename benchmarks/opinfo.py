@@ -2,16 +2,19 @@
 
 OpInfo's samples, in every dtype, go to the emulator and to the CPU, and `assert_close` compares the
 results, or an invalid call must raise. Both sides start with torch imported, and stop at the first
-failure. OpInfo's import is timed once, and added to each of its times.
+failure. OpInfo's import is timed once, and added to each of its times. It is measured twice: with
+the `opinfo` suite's shortcut, which leaves out the compiler, and as PyTorch ships it.
 """
 
+import importlib
 import multiprocessing
 import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from math import inf
 from statistics import median
 from typing import Any
 
@@ -110,26 +113,33 @@ def seconds_for_the_suites(fault: Fault) -> float | None:
         return time.perf_counter() - start if blamed else None
 
 
+def seconds_for(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     faults = [fault for fault in FAULTS.values() if not fault.legal and fault.device != "ipu"]
     seconds_for_the_suites(faults[0])  # Starts the process that the runs are forked from.
-    start = time.perf_counter()
-    entries()
-    importing = time.perf_counter() - start
-    theirs = {f.name: taken + importing for f in faults if (taken := seconds_for_opinfo(f))}
-    ours = {name: seconds_for_the_suites(FAULTS[name]) for name in theirs}
-    missed = [name for name, seconds in ours.items() if seconds is None]
+    importing = seconds_for(entries)
+    quick = {f.name: taken + importing for f in faults if (taken := seconds_for_opinfo(f))}
+    importing += seconds_for(partial(importlib.import_module, "torch._inductor.utils"))
+    shipped = {name: (seconds_for_opinfo(FAULTS[name]) or inf) + importing for name in quick}
+    ours = {name: seconds_for_the_suites(FAULTS[name]) or inf for name in quick}
+    missed = [name for name, seconds in ours.items() if seconds == inf]
     print(
-        f"OpInfo catches {len(theirs)} of {len(faults)} faults. Of those, the suites miss {missed}."
+        f"OpInfo catches {len(quick)} of {len(faults)} faults. Of those, the suites miss {missed}."
     )
-    groups = {"all": list(theirs), "core ops": [n for n in theirs if not FAULTS[n].ops]}
-    groups["other ops"] = [name for name in theirs if FAULTS[name].ops]
-    for group, names in groups.items():
-        a, b = (median(side[name] or float("inf") for name in names) for side in (ours, theirs))
-        detail = f"{a:.1f} s against {b:.1f} s, at the median of {len(names)}"
-        show(f"Time to the first failure, {group}", a / b, "under 1x", detail)
+    groups = {"all": list(quick), "core ops": [n for n in quick if not FAULTS[n].ops]}
+    groups["other ops"] = [name for name in quick if FAULTS[name].ops]
+    for against, theirs in ("as shipped", shipped), ("with the shortcut", quick):
+        for group, names in groups.items():
+            a, b = (median(side[name] for name in names) for side in (ours, theirs))
+            detail = f"{a:.1f} s against {b:.1f} s, at the median of {len(names)}"
+            show(f"Time to the first failure, OpInfo {against}, {group}", a / b, "under 1x", detail)
 
 
 if __name__ == "__main__":

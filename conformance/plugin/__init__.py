@@ -9,6 +9,7 @@ import pytest
 from conformance.plugin import options
 from conformance.plugin.assignment import SUITES, assign, usage_errors
 from conformance.plugin.link import WorkerLink
+from conformance.plugin.thrift import Thrift
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,7 +56,6 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         from conformance.plugin.runner import Runner
         from conformance.plugin.survival import WorkerLife
-        from conformance.plugin.thrift import Thrift
         from conformance.plugin.vendor_tests import VendorTests
 
         link = WorkerLink(config.workerinput)
@@ -80,4 +80,5 @@ def pytest_configure(config: pytest.Config) -> None:
         from conformance.plugin.vendor_tests import VendorTests
 
         register(runner := Runner(assignment, recorder.receive, suspects=set()))
+        register(Thrift())
         register(VendorTests(runner, assignment.settings.seed))

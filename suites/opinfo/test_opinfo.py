@@ -36,6 +36,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test, cases = metafunc.function.__name__, []
     for entry in entries().values():
         aliases = entry.name, *entry.aliases
+        if not is_asked_for(metafunc.config, *aliases):
+            continue
         op = pytest.mark.op(*aliases)
         for values, level in _cases_of(test, entry):
             if is_asked_for(metafunc.config, *aliases, level=level):
