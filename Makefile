@@ -12,7 +12,7 @@ test: lint
 	.ci/install-browser
 	$(BIN)/pytest -n 2 --dist=worksteal tests
 
-# Every fault, each on its own suite or ops. About fifteen minutes.
+# Every fault, each on its own suite or ops. About ten minutes.
 selfcheck: $(READY)
 	$(BIN)/conformance selfcheck
 
@@ -27,7 +27,7 @@ seed-%: $(READY)
 	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
 
-# About half an hour, on an idle machine.
+# About twenty minutes, on an idle machine.
 BENCHMARKS ?= starting check opinfo scale suites merge report
 bench: $(READY)
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -71,7 +71,8 @@ class Device:
         """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
         __tracebackhide__ = True
         if not self.has("eager"):
-            pytest.skip("needs the feature `eager`")
+            self._checker.ledger.not_checked("needs the feature `eager`", is_plain=True)
+            return
         with python_overrides(enabled=False):
             on_cpu = {n: "cpu" if n == "device" else _copied(v) for n, v in kwargs.items()}
             try:

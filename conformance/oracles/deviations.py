@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,12 @@ def _narrowed(oracle: Oracle, arguments: Arguments) -> Expected:
     dtype = narrow(expected.dtype)
     if dtype == expected.dtype:
         return expected
+    ends = [expected.values.low, expected.values.high]
+    if not is_inexact(dtype):  # One value wraps, but a range would turn inside out.
+        limits, is_range = torch.iinfo(dtype), ends[0] != ends[1]
+        ends = [np.where(is_range, end.clip(limits.min, limits.max), end) for end in ends]
     with np.errstate(over="ignore"):
-        low, high = (
-            end.astype(numpy_dtype(dtype)).astype(end.dtype)
-            for end in (expected.values.low, expected.values.high)
-        )
+        low, high = (end.astype(numpy_dtype(dtype)).astype(end.dtype) for end in ends)
     return replace(expected, dtype=dtype, values=replace(expected.values, low=low, high=high))
 
 
@@ -135,7 +137,12 @@ MEANINGS: dict[DeviationName, Meaning] = {
     ),
     "saturates-float-overflow": Meaning(result=_saturated),
     "flushes-subnormals": Meaning(result=_flushed),
-    "narrows-64-bit-types": Meaning(result=_narrowed),
+    "narrows-64-bit-types": Meaning(
+        result=_narrowed,
+        within_functions=lambda oracle, given: _narrowed(
+            partial(oracle, recast={torch.float64: torch.float32}), given
+        ),
+    ),
 }
 
 

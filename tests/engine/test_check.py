@@ -335,3 +335,16 @@ def test_gradients_may_have_a_reference():
         return run(lambda device: device.check_gradients(kernel, x, reference=double)).case.status
 
     assert (status(lambda x: x + x), status(with_half_the_slope)) == ("pass", "fail")
+
+
+def test_a_graph_adapter_goes_on_past_a_gradient():
+    class Graph(Adapter):
+        def run(self, function, *tensors):
+            return function(*tensors)
+
+    def test(device):
+        device.check_gradients(double, X.clone().requires_grad_())
+        device.check(wrong_dtype, X, reference=double)
+
+    case = run(test, Graph(name="graph", type="cpu", features=frozenset())).case
+    assert (case.status, case.unchecked) == ("fail", {"needs the feature `eager`": 1})

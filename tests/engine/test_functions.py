@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.api import InvalidCall
-from conformance.devices import Adapter
+from conformance.devices import Adapter, open_device
 from conformance.engine.calls.functions import path_of
 from conformance.engine.case_run import CaseRun, Conditions
 from conformance.results import Case
@@ -209,3 +209,28 @@ def test_a_function_and_its_canonical_form_may_both_be_lambdas():
         device.check(lambda x: x.flip(0), X, canonical=lambda results, x: [results[0].sum()])
 
     assert run(test).case.status == "pass"
+
+
+def test_a_device_that_narrows_is_held_to_32_bits_in_any_function():
+    def status(function, *args, **kwargs):
+        case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+        running = CaseRun(
+            case, open_device("ipu", emulate="always"), Conditions(level="standard", seed=0)
+        )
+        running.run(lambda: running.device.check(function, *args, **kwargs), status, {})
+        return running.case.status
+
+    assert status(torch.sort, X, canonical=CANONICAL["sort"]) == "deviation"
+    assert status(torch.softmax, X.sin(), 0, dtype=torch.float64) == "deviation"
+    assert status(torch.add, torch.tensor([2**31 - 1]), 1) == "deviation"
+
+
+def test_a_canonical_form_that_fails_on_a_shrunk_call_loses_no_failure():
+    def corner(results, x):
+        return [results[0][5, 7]]
+
+    def test(device):
+        device.check(torch.neg, X, canonical=corner)
+
+    case = run(test, torch.neg, lambda x, **out: torch.abs(x, **out)).case
+    assert (case.status, case.kinds) == ("fail", ["value"])

@@ -106,6 +106,11 @@ class Blame:
                 again = self._again(trial, call)
             except (InvalidCall, Unjudgeable):
                 return False
+            except (
+                RuntimeError,
+                IndexError,
+            ):  # A suite's `canonical` need not take so small a call.
+                return False
             if again and fail_alike(again, trial) and not is_invalid_variation(again):
                 smallest = again
             return smallest is again
