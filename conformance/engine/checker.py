@@ -38,6 +38,9 @@ class Checker:
     def check(self, call: Call) -> Trial | None:
         """Returns the plain trial, unless the call cannot be judged."""
         __tracebackhide__ = True
+        if call.op.runs_on_cpu and not call.tensors and "=card" not in call.forms["plain"]:
+            self.ledger.not_checked("no argument puts the call on the device", is_plain=True)
+            return None
         is_small = sum(tensor.nbytes for tensor in call.tensors.values()) <= _MOST_BYTES_KEPT
         residents = Residents() if is_small else None
         try:

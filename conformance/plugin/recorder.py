@@ -22,6 +22,12 @@ DEATH_AT_START = "a worker died while it opened the device"
 _LETTERS = {"deviation": "d", "unsupported": "u"}
 
 
+def _interrupt_once(*_: object) -> None:
+    """`timeout` signals a process and then its group, and the report is still to be written."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 class Recorder:
     def __init__(self, config: pytest.Config, assignment: Assignment) -> None:
         self._config, self._assignment = config, assignment
@@ -41,7 +47,7 @@ class Recorder:
             with usage_errors():
                 previous.hide(self._folder)
         if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            before = signal.signal(signal.SIGTERM, _interrupt_once)
             restoring = ExitStack()
             restoring.callback(signal.signal, signal.SIGTERM, before)
             self._config.add_cleanup(restoring.close)

@@ -234,3 +234,9 @@ def test_a_canonical_form_that_fails_on_a_shrunk_call_loses_no_failure():
 
     case = run(test, torch.neg, lambda x, **out: torch.abs(x, **out)).case
     assert (case.status, case.kinds) == ("fail", ["value"])
+
+
+def test_a_call_that_never_reaches_the_device_is_not_judged():
+    case = run(lambda device: device.check(torch.div, 7.0, 2.0)).case
+    assert (case.status, case.message) == ("skipped", "no argument puts the call on the device")
+    assert run(lambda device: device.check(torch.ones, 2, device=device.card)).case.status == "pass"

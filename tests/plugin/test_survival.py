@@ -178,3 +178,22 @@ def test_a_stopped_run_is_incomplete_and_leaves_no_worker(project, how):
     assert results.run.incomplete
     assert [case.id for case in results.cases] == [case_of("ok_hang")]
     assert not any("an earlier run" in path.read_text() for path in folder.iterdir())
+
+
+def test_a_second_sigterm_does_not_cut_the_ending_short(project):
+    project.write(
+        "twice.py",
+        """
+        import os, signal
+
+        def pytest_runtest_logfinish():
+            if "PYTEST_XDIST_WORKER" not in os.environ:
+                signal.raise_signal(signal.SIGTERM)
+
+        def pytest_keyboard_interrupt():
+            signal.raise_signal(signal.SIGTERM)
+        """,
+    )
+    ran = project.pytest(*UNRULY, "-p", "twice", suite(project, "a", "b"))
+    assert ran.status == 2, ran.output
+    assert "Traceback" not in ran.output
