@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.api import InvalidCall
 from conformance.devices import Adapter, open_device
-from conformance.engine.calls.functions import path_of
+from conformance.engine.calls.call import bind
+from conformance.engine.calls.functions import Request, path_of
 from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.verdicts.shrinking import shrink
 from conformance.results import Case
 from conformance.suites.common.canonical import CANONICAL
 
@@ -240,3 +242,16 @@ def test_a_call_that_never_reaches_the_device_is_not_judged():
     case = run(lambda device: device.check(torch.div, 7.0, 2.0)).case
     assert (case.status, case.message) == ("skipped", "no argument puts the call on the device")
     assert run(lambda device: device.check(torch.ones, 2, device=device.card)).case.status == "pass"
+
+
+def test_shrinking_keeps_a_vector_as_long_as_its_axis():
+    def fails_with_two_channels(call):
+        x, weights = call.tensors.values()
+        if x.ndim == 2:
+            lengths.append((x.shape[1], len(weights)))
+        return x.ndim == 2 and x.shape[1] >= 2
+
+    lengths = []
+    shrink(bind(Request(torch.mul, (X, X[0]), {}), "mul", {}), fails_with_two_channels)
+    assert (2, 2) in lengths
+    assert all(channels == length for channels, length in lengths)

@@ -47,7 +47,11 @@ def _sliced(call: Call) -> Iterator[Call]:
         for dim, size in enumerate(tensor.shape):
             axes.setdefault(size, []).append((name, dim))
     for size, together in sorted(axes.items(), reverse=True):
-        groups = [together] if len(together) == 1 else [together, *([axis] for axis in together)]
+        # Some of PyTorch's kernels trust the length of a per-channel vector, and read past its end.
+        is_tied = call.op.function and any(call.tensors[name].ndim == 1 for name, _ in together)
+        groups = [together]
+        if len(together) > 1 and not is_tied:
+            groups += [[axis] for axis in together]
         for cut in _halvings(size):
             for group in groups:
                 for start in (0, cut):
