@@ -14,7 +14,7 @@ from pathlib import Path
 from playwright.sync_api import Browser, sync_playwright
 
 from conformance.declarations import DTYPES
-from conformance.gate import judge
+from conformance.gate import evaluate_run
 from conformance.reports.folder import PAGE, write_page
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
@@ -76,7 +76,7 @@ def make_results(size: int, folder: Path) -> Results:
         cases.append(make_fail(case, draw, folder) if number in failing else case)
     device, run = DeviceInfo(name="npu", emulated=False), Run(suites=list(CORE_SUITES))
     results = Results(device=device, run=run, cases=sorted(cases, key=lambda case: case.id))
-    results.gate = judge(results)
+    results.gate = evaluate_run(results)
     return results
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from conformance.errors import SetupError
 
 MEBIBYTE = 2**20
+TOML_SIZE_LIMIT = 16 * MEBIBYTE  # Many times the baseline of a run of 200,000 cases.
 
 
 @contextmanager
@@ -38,6 +40,13 @@ def read_text(path: Path, limit: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what `write_atomically` would raise later, and leave nothing behind."""
+    with explaining("write", path):
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

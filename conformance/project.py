@@ -1,9 +1,11 @@
 """Finds the `[tool.conformance]` table of a project."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conformance.errors import SetupError
+from conformance.files import TOML_SIZE_LIMIT, read_text
 
 if TYPE_CHECKING:
     from conformance.toml import TomlFile
@@ -12,17 +14,19 @@ if TYPE_CHECKING:
 def project_settings(
     start: Path, *, lenient: bool = False
 ) -> "tuple[TomlFile | None, dict[str, Any]]":
-    """The nearest pyproject.toml, if it has that table, and the table."""
-    paths = (folder / "pyproject.toml" for folder in (start, *start.parents))
-    try:
-        path = next(filter(Path.is_file, paths), None)
-        if path is None or b"conformance" not in path.read_bytes().lower():
-            return None, {}
-    except OSError:
-        return None, {}
-    from conformance.toml import TomlFile  # Not before it is needed: any pytest run gets here.
+    """The nearest pyproject.toml, if it has that table, and the table.
 
+    `lenient` takes a file that cannot be read for one with no table. It is for asking whether a
+    pytest run is ours at all.
+    """
+    paths = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    if (path := next(filter(os.path.lexists, paths), None)) is None:
+        return None, {}
     try:
+        if "conformance" not in read_text(path, TOML_SIZE_LIMIT).lower():
+            return None, {}
+        from conformance.toml import TomlFile  # Not before it is needed: any pytest run gets here.
+
         file = TomlFile.read(path)
         tools = file.parse().get("tool")
         for name, table in tools.items() if isinstance(tools, dict) else ():

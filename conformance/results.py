@@ -9,7 +9,17 @@ from conformance.declarations import Declarations
 
 FORMAT = 1
 
-Status = Literal["crash", "timeout", "fail", "flaky", "deviation", "pass", "unsupported", "skipped"]
+Status = Literal[
+    "crash",
+    "timeout",
+    "error",  # The test or the harness went wrong, which is no verdict on the device.
+    "fail",
+    "flaky",
+    "deviation",
+    "pass",
+    "unsupported",
+    "skipped",
+]
 Level = Literal["smoke", "standard", "exhaustive"]
 Execution = Literal["native", "fallback", "unknown"]
 Kind = Literal[
@@ -24,16 +34,21 @@ Kind = Literal[
     "state changed",
     "not repeatable",
     "assertion",
+    "broken copy",
 ]
 Category = Literal[  # Why a gate fails, in the order that reports show.
     "incomplete",
     "nothing judged",
+    "error",
+    "broken copy",
     "new failure",
     "changed outcome",
     "changed kind",
     "new variation",
+    "worse failure",
     "failure in a new case",
     "undeclared unsupported",
+    "stopped working",
     "unexpected pass",
     "vanished",
     "became skipped",
@@ -46,11 +61,8 @@ FAILING: tuple[Status, ...] = ("crash", "timeout", "fail", "flaky")
 LEVELS: tuple[Level, ...] = get_args(Level)  # Each includes those before it.
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 LENIENCY = "a vendor's assertion is lenient"  # A topic of `Case.observed`, and a warning.
+FIRST_RELEASE = "0.1.0"
 CORE_SUITES = ("bincount", "bucketize", "cast", "device", "histc")
-
-
-def worst(statuses: Iterable[Status]) -> Status:
-    return min(statuses, key=STATUSES.index)
 
 
 def least_native(executions: Iterable[Execution]) -> Execution:
@@ -83,6 +95,23 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     stderr: str = ""
 
 
+class FailingVariation(msgspec.Struct, kw_only=True, gc=False):
+    """One of the smallest variations in which a case fails."""
+
+    name: str
+    kinds: list[Kind]
+    since: str = FIRST_RELEASE  # The release of the harness that first had this variation.
+
+
+class Severity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How badly a case went wrong."""
+
+    checks: float = 0.0  # The share of its checks that failed.
+    elements: float = 0.0  # The share of elements that were wrong, on average over those checks.
+    error: int | None = None  # The relative error's power of ten: -4 for 0.01%, and at most 0.
+    refused: int = 0  # How many calls the device refused with no excuse.
+
+
 class Case(msgspec.Struct, kw_only=True, gc=False):
     """What happened to one pytest item, whatever the baseline expected."""
 
@@ -100,9 +129,12 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     failure: Failure | None = None
     kinds: list[Kind] = []  # Every kind of mismatch that was seen, sorted.
     variations: list[str] = []  # The smallest failing ones, sorted: "plain", "input=strided".
+    failing: list[FailingVariation] = []  # The same variations, each with its own kinds.
+    severity: Severity | None = None  # None unless a check failed, or only some were refused.
     is_property: bool = False  # Hypothesis draws its inputs.
     counterexample: str = ""  # A failing property case's arguments, to replay whatever the seed.
     excuse: str = ""  # Why `unsupported` passes the gate. Empty if nothing excuses it.
+    refused: dict[str, int] = {}  # Valid calls that the device refused, by its error.
     unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
     declared: dict[str, bool] = {}  # Declarations that spoke of this case, and whether each held.
     observed: dict[str, str] = {}  # What the device did where PyTorch leaves it free, by topic.
@@ -110,6 +142,18 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     @property
     def fallbacks(self) -> list[str]:
         return [name for name, execution in self.aten_ops.items() if execution == "fallback"]
+
+    @property
+    def has_verdict(self) -> bool:
+        """Whether it shows anything, good or bad, about the results that the device gives."""
+        if self.status == "unsupported":
+            return self.checks > 0
+        return self.status not in ("skipped", "error")
+
+    @property
+    def blames_a_copy(self) -> bool:
+        """Whether all that failed are copies to and from the device, and not the case's op."""
+        return self.status == "fail" and self.kinds == ["broken copy"]
 
 
 class DeviceInfo(msgspec.Struct, kw_only=True):
@@ -147,8 +191,28 @@ class Run(msgspec.Struct, kw_only=True):
     shard: tuple[int, int] | None = None  # I of N.
     selected: int = 0  # How many cases were to run.
     incomplete: str = ""  # Why the run did not finish. Empty if it did.
+    superseded: str = ""  # When a later run into the same folder failed to start, in ISO 8601.
+    build_id: str = ""  # The user's name for what was tested. All shards of a run share it.
     rerun: list[str] = []  # Options of `pytest` that, with `--case=ID`, run a case as it ran here.
     all_aten_ops: AtenOps | None = None  # For a run that goes beyond the core suites.
+
+    @property
+    def is_shard(self) -> bool:
+        return self.shard is not None and self.shard[1] > 1
+
+    @property
+    def why_partial(self) -> str:
+        """What narrowed the run to less than the core suites. Empty if nothing did."""
+        if self.shard and self.is_shard:
+            return "shard {}/{}".format(*self.shard)
+        if self.filters:
+            return " ".join(self.filters)
+        missing = [suite for suite in CORE_SUITES if suite not in self.suites]
+        if not self.suites or not missing:
+            return ""
+        if len(self.suites) < len(CORE_SUITES):
+            return f"only {', '.join(self.suites)}"
+        return f"without {', '.join(missing)}"
 
 
 class Finding(msgspec.Struct, kw_only=True):
@@ -157,6 +221,11 @@ class Finding(msgspec.Struct, kw_only=True):
     category: Category
     case: str = ""  # Its id. Empty for a finding about the run or the baseline.
     reason: str
+    others: list[str] = []  # Further cases that the same broken copy spoilt.
+
+    @property
+    def cases(self) -> list[str]:
+        return [self.case, *self.others]
 
 
 class Known(msgspec.Struct, kw_only=True):
@@ -193,3 +262,14 @@ class Results(msgspec.Struct, kw_only=True):
         self.summary = dict.fromkeys(STATUSES, 0)
         for case in self.cases:
             self.summary[case.status] += 1
+
+    @property
+    def why_incomplete(self) -> str:
+        """Why these are not the results of a whole, current run. Empty if they are."""
+        if self.run.superseded:
+            return f"superseded by a run that failed to start at {self.run.superseded}"
+        if self.run.incomplete:
+            return self.run.incomplete
+        if len(self.cases) < self.run.selected:
+            return f"only {len(self.cases)} of {self.run.selected} cases ran"
+        return ""

@@ -31,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     level: Level = "standard"
     seed: int = 0
     shard: str = ""
+    build_id: str = ""
     case_timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 120
     report_dir: str = "conformance-report"
     declarations: str = ""
@@ -105,6 +106,17 @@ def resolve(options: Mapping[str, Any], start: Path) -> Settings:
     if settings.update_baseline and not settings.baseline:
         raise SetupError("--update-baseline needs --baseline=FILE")
     return replace(settings, op=ops, **lists)
+
+
+def report_folder(options: Mapping[str, Any], start: Path) -> Path:
+    """Where the report was to go, even if some other setting is wrong."""
+    if options.get("report_dir"):
+        return Path(options["report_dir"])
+    file, table = project_settings(start, lenient=True)
+    for key, value in table.items():
+        if file and key.lower() == "report-dir" and isinstance(value, str):
+            return file.path.parent / value
+    return Path(Settings().report_dir)
 
 
 def _parse(name: str, value: Any) -> Any:

@@ -10,9 +10,7 @@ import tomli
 from msgspec import inspect
 
 from conformance.errors import SetupError, unknown
-from conformance.files import MEBIBYTE, read_text
-
-SIZE_LIMIT = 16 * MEBIBYTE
+from conformance.files import TOML_SIZE_LIMIT, read_text
 
 Model = TypeVar("Model")
 Location = tuple[str | int, ...]  # Keys and indices from the top of the document.
@@ -25,7 +23,7 @@ class TomlFile:
 
     @classmethod
     def read(cls, path: Path) -> "TomlFile":
-        return cls(path, read_text(path, SIZE_LIMIT))
+        return cls(path, read_text(path, TOML_SIZE_LIMIT))
 
     def parse(self) -> dict[str, Any]:
         try:

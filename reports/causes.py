@@ -25,9 +25,11 @@ _SYMPTOMS: dict[Kind, str] = {
     "state changed": "changes global state",
     "not repeatable": "results vary",
     "assertion": "an assertion fails",
+    "broken copy": "a copy is wrong",
 }
 _OUTCOMES = {
     "crash": "crashes",
+    "error": "an error in the test or the harness",
     "timeout": "hangs",
     "flaky": "results vary",
     "unsupported": "refused, but not declared unsupported",
@@ -48,6 +50,9 @@ _CONDITIONS = {
         "other calls came before": "again among_others",
         "deterministic mode is on": "deterministic",
         "a second card is used": "other_card other_card_current",
+        "tensors keep the layout that they were given": "as_given",
+        "a tensor does not go to the device and back intact": "transfer",
+        "a view of a tensor is wrong": "view",
         "a side stream is current": "side_stream",
         "the result is widened on the device": "widened",
     }.items()
@@ -79,6 +84,8 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
         symptom = symptoms[case.id]
         is_shared = symptom and len(ops[symptom]) >= (SHARED_BY if _raises(case) else many)
         sign = symptom if is_shared else (case.op, conditions[case.id] or _signature(case))
+        if case.blames_a_copy:
+            sign = conditions[case.id]
         groups[sign, case.status, _excuse(known.get(case.id))].append(case)
     found = [
         Cause(_title(group, conditions[group[0].id]), group, group[0].id not in known)
@@ -96,7 +103,7 @@ def leads(cases: list[Case], gate: Gate, listed: int) -> list[Section]:
 
 
 def _is_failure(case: Case) -> bool:
-    return case.status in FAILING or (case.status == "unsupported" and not case.excuse)
+    return case.status in (*FAILING, "error") or (case.status == "unsupported" and not case.excuse)
 
 
 def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
@@ -141,6 +148,8 @@ def _excuse(entry: Known | None) -> tuple[str, str] | None:
 
 def _title(cases: list[Case], when: Conditions) -> str:
     case = cases[0]
+    if case.blames_a_copy:
+        return f"Broken copy, and no fault of these cases' ops: {' and '.join(when)}"
     kinds = Counter(each.failure.kind for each in cases if each.failure and each.failure.kind)
     kind = kinds.most_common(1)[0][0] if kinds else None
     subject = ", ".join(first(sorted({_SUBJECTS.get(each.op, each.op) for each in cases}), 3))

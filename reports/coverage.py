@@ -4,12 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from conformance.gate.extent import why_incomplete, why_partial
 from conformance.reports.text import counted
 from conformance.results import AtenOps, Case, Execution, Results, least_native
 
-_FAILED = ("fail", "flaky")  # A crash or a hang leaves no result to judge.
-_JUDGED = ("pass", "deviation", *_FAILED)
 _PLACES: dict[Execution, str] = {
     "native": "ran natively",
     "fallback": "fell back",
@@ -45,7 +42,7 @@ class Coverage(NamedTuple):
 def coverage(results: Results) -> Coverage:
     scopes = _aten(results.cases, results.run.all_aten_ops) if results.run.all_aten_ops else []
     scopes.append(_opinfo(results.cases))
-    partial = why_incomplete(results) or why_partial(results.run)
+    partial = results.why_incomplete or results.run.why_partial
     return Coverage(partial, [scope for scope in scopes if scope.total])
 
 
@@ -74,10 +71,10 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
     ran: dict[str, Execution] = {}
     failed: set[str] = set()
     for case in cases:
-        if case.status in _JUDGED:
+        if _is_judged(case):
             for name, execution in case.aten_ops.items():
                 ran[name] = least_native([execution, ran.get(name, execution)])
-        if case.status in _FAILED:
+        if _fails_for_its_op(case):
             failed.update(case.aten_ops)
 
     def scope(title: str, ops: set[str]) -> Scope:
@@ -109,15 +106,23 @@ def _opinfo(cases: list[Case]) -> Scope:
     failed: Names = {}
     gaps: dict[str, Names] = {"left out": {}, "not judged": {}}
     for name, own in sorted(entries.items()):
-        if any(case.status in _JUDGED and case.checks for case in own):
+        if any(_is_judged(case) and case.checks for case in own):
             judged[name] = ""
-            if any(case.status in _FAILED for case in own):
+            if any(map(_fails_for_its_op, own)):
                 failed[name] = ""
         elif own[0].id.startswith("opinfo/left_out["):
             gaps["left out"][name] = own[0].message
         else:
             gaps["not judged"][name] = "; ".join(sorted(set(map(_why_unjudged, own))))
     return Scope("OpInfo entries", "opinfo", judged, {"with a failure": failed}, gaps)
+
+
+def _is_judged(case: Case) -> bool:
+    return case.has_verdict and case.status not in ("crash", "timeout")  # These leave no result.
+
+
+def _fails_for_its_op(case: Case) -> bool:
+    return case.status in ("fail", "flaky") and not case.blames_a_copy
 
 
 def _why_unjudged(case: Case) -> str:

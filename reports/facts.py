@@ -5,8 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from conformance.gate import judge
-from conformance.gate.extent import why_incomplete, why_partial
+from conformance.gate import evaluate_run
 from conformance.reports import portability
 from conformance.reports.text import counted, first
 from conformance.results import (
@@ -31,7 +30,7 @@ class Section(NamedTuple):
 
 
 def gate_of(results: Results) -> Gate:
-    return results.gate or judge(results)
+    return results.gate or evaluate_run(results)
 
 
 def known_by_case(gate: Gate) -> dict[str, Known]:
@@ -43,11 +42,12 @@ def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
     versions = device.versions | ({"harness": run.harness} if run.harness else {})
     state = "emulated" if device.emulated else "real"
     about = [state, device.chip.removeprefix(f"{state} "), counted(device.cards, "card")]
-    chosen = [f"level {run.level}", f"seed {run.seed}", why_partial(run)]
+    chosen = [f"level {run.level}", f"seed {run.seed}", run.why_partial]
     facts = {
         "device": f"{device.name} ({', '.join(filter(None, about))})",
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "run": ", ".join(filter(None, chosen)),
+        "build": run.build_id,
         "faults": ", ".join(device.faults),
     }
     return {name: text for name, text in facts.items() if text}
@@ -73,9 +73,9 @@ def percent(score: float) -> str:
 
 def why_no_score(results: Results) -> tuple[str, str]:
     """What stands in the score's place, and the cause if there is more to say."""
-    if cause := why_incomplete(results):
+    if cause := results.why_incomplete:
         return "incomplete run", cause
-    if cause := why_partial(results.run):
+    if cause := results.run.why_partial:
         return "partial run", cause
     return "nothing judged", ""
 
@@ -84,7 +84,7 @@ def totals(results: Results, gate: Gate) -> str:
     checks = counted(sum(case.checks for case in results.cases), "check")
     if gate.score is not None:
         score = f"Score: {percent(gate.score)} at level {results.run.level}."
-    elif why_partial(results.run):
+    elif results.run.why_partial:
         score = "No score: this is a partial run."
     else:
         score = "No score: the run is incomplete, or judged nothing."
@@ -102,6 +102,8 @@ def verdict(results: Results, gate: Gate) -> str:
 
 
 def describe(finding: Finding) -> str:
+    if finding.category == "broken copy":  # The copy is what to name, and no one case.
+        return f"{finding.reason}, which spoilt {counted(len(finding.cases), 'case')}"
     return ": ".join(filter(None, (finding.case, finding.reason)))
 
 
@@ -122,6 +124,7 @@ def notes(results: Results, gate: Gate) -> list[Section]:
             f"{counted(gate.entries_without_reason, 'entry', 'entries')} without a reason"
         )
     sections = [
+        Section("Refused", [f"{n.text}: {n.subject}" for n in portability.refused(results)]),
         Section("Not checked", [f"{n.text}: {n.subject}" for n in portability.unchecked(results)]),
         Section("Skipped", [f"{n.text}: {n.subject}" for n in portability.skipped(results)]),
         Section("Fell back to the CPU", [", ".join(first(fallback, 12))] if fallback else []),

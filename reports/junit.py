@@ -15,7 +15,8 @@ def render(results: Results) -> str:
     known = facts.known_by_case(gate)
     findings: dict[str, list[Finding]] = defaultdict(list)
     for finding in gate.findings:
-        findings[finding.case].append(finding)
+        for case_id in finding.cases:
+            findings[case_id].append(finding)
 
     # CI servers show little but names, so the names say what ran.
     prefix = results.device.name + ("-EMULATED" if results.device.emulated else "")

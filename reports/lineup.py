@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from conformance.gate.changes import Change, changes
+from conformance.gate.diff import Change, changes
 from conformance.reports.causes import causes
 from conformance.reports.coverage import coverage
 from conformance.reports.facts import gate_of

@@ -24,14 +24,18 @@ SCRIPTS = (  # Joined into one module, in this order.
 
 # What to call one finding of each category, what to call several, and what they mean.
 WORDING: dict[Category, tuple[str, str, str]] = {
-    "incomplete": ("incomplete run", "", "it stopped early"),
+    "incomplete": ("incomplete run", "", "it stopped early, or is not the latest"),
     "nothing judged": ("run with nothing judged", "", "no case gave a verdict"),
+    "error": ("error", "", "in a test or in the harness, and no verdict on the device"),
+    "broken copy": ("broken copy", "broken copies", "which spoilt the checks of other ops"),
     "new failure": ("new failure", "", "not in the baseline"),
     "changed outcome": ("changed outcome", "", "known, but now wrong in another way"),
     "changed kind": ("changed kind", "", "known, but with a new kind of mismatch"),
     "new variation": ("new variation", "", "known, but now in more variations"),
+    "worse failure": ("worse failure", "", "known, but now clearly more wrong"),
     "failure in a new case": ("failing new case", "", "never seen by the baseline"),
     "undeclared unsupported": ("undeclared refusal", "", "unsupported, and nothing declares it"),
+    "stopped working": ("case that stopped working", "cases that stopped working", "it did before"),
     "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),
     "vanished": ("vanished case", "", "in the baseline, but not in this run"),
     "became skipped": ("newly skipped case", "", "the baseline saw it run"),

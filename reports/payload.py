@@ -16,14 +16,15 @@ from conformance.reports.scripts import find_script
 from conformance.reports.storage import encode
 from conformance.results import FAILING, STATUSES, Case
 
-STATUS_ORDER = ("pass", "deviation", "unsupported", "skipped", *reversed(FAILING))  # In a bar.
+# From left to right, in a bar.
+STATUS_ORDER = ("pass", "deviation", "unsupported", "skipped", "error", *reversed(FAILING))
 SCRIPT_LIMIT = 2**20  # A larger repro script is named, but not embedded.
 BUDGET = 9_500_000  # In bytes, with the results. Scripts that do not fit are only named, too.
 _PACK_SIZE = 2**18  # Scripts share their helpers, so they are compressed many at a time.
 _USUAL_SIZE = 2**14
 _SHOWN = (  # The fields of a case that go to the page as they are.
     *("status", "checks", "message", "repro", "failure", "variations"),
-    *("excuse", "unchecked", "observed"),
+    *("excuse", "refused", "unchecked", "observed"),
 )
 
 Slot = tuple[int, int]  # Which pack holds a script, and where in it.
@@ -80,7 +81,7 @@ def _data(lineup: Lineup) -> dict[str, Any]:
     return {
         "statuses": STATUSES,
         "statusOrder": STATUS_ORDER,
-        "failing": FAILING,
+        "failing": (*FAILING, "error"),
         "dtypes": DTYPES,
         "ids": ids,
         "placeOf": [places.number(_place(cases[case_id])) for case_id in ids],
@@ -106,7 +107,8 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> dict[str, Any]:
     cause_of = {case.id: at for at, cause in enumerate(column.causes, 1) for case in cause.cases}
     findings: dict[str, dict[str, str]] = defaultdict(dict)
     for finding in column.gate.findings:
-        findings[finding.case][finding.category] = finding.reason
+        for case_id in finding.cases:
+            findings[case_id][finding.category] = finding.reason
 
     def outcome(case: Case) -> dict[str, Any]:
         entry = known.get(case.id)

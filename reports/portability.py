@@ -28,7 +28,7 @@ def topics(runs: Sequence[Results]) -> list[Topic]:
         for column, results in enumerate(runs):
             for note in notes_of(results):
                 rows[note.subject][column].append(note)
-        is_ranked = notes_of in (unchecked, skipped)
+        is_ranked = notes_of in (refused, unchecked, skipped)
         found.append(
             Topic(title, meaning, dict(rows.items() if is_ranked else sorted(rows.items())))
         )
@@ -56,18 +56,24 @@ def _unsupported(results: Results) -> Iterator[Note]:
     for declared in results.device.declarations.unsupported:
         seen = _sightings(held[declared.key])
         yield Note(declared.name, declared.reason, f"declared, and {seen}")
-    refused = (
+    undeclared = (
         case
         for case in results.cases
         if case.status == "unsupported" and not any(case.declared.values())
     )
-    yield from _grouped((case.op, case.excuse or "not declared", case) for case in refused)
+    yield from _grouped((case.op, case.excuse or "not declared", case) for case in undeclared)
 
 
 def _fallbacks(results: Results) -> Iterator[Note]:
     return _grouped(
         (name, "ran on the CPU", case) for case in results.cases for name in case.fallbacks
     )
+
+
+def refused(results: Results) -> Iterator[Note]:
+    """Only those that a case's status does not show."""
+    cases = (case for case in results.cases if case.has_verdict)
+    return _ranked(((*each, case) for case in cases for each in case.refused.items()), "call")
 
 
 def unchecked(results: Results) -> Iterator[Note]:
@@ -131,7 +137,8 @@ _TOPICS: list[tuple[str, str, Callable[[Results], Iterator[Note]]]] = [
         _choices,
     ),
     ("Unsupported", "Calls that the device refuses with a clean error.", _unsupported),
+    ("Refused", "Calls that the device refused, in cases where it made others.", refused),
     ("CPU fallback", "Ops that were seen to run on the host, and not on the device.", _fallbacks),
-    ("Not checked", "Checks that could not be made, in cases that ran.", unchecked),
+    ("Not checked", "Checks that the harness or PyTorch cannot settle.", unchecked),
     ("Skipped", "Cases that this run gives no evidence about.", skipped),
 ]

@@ -9,7 +9,8 @@ from conformance.reports.folder import PAGE
 from conformance.reports.text import first, one_line, visible
 from conformance.results import DeviceInfo, Results, Run
 
-MOST_ITEMS = 5
+MOST_ITEMS = 5  # In one section.
+MOST_ITEMS_IN_ALL = 50  # So that a run with every kind of finding still fits a few screens.
 
 
 def header(device: DeviceInfo, run: Run) -> list[str]:
@@ -25,8 +26,9 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     lines = [*_table(facts.table(results)), "", facts.totals(results, gate)]
     lines += coverage.lines(results)
     leads = causes.leads(results.cases, gate, MOST_ITEMS)
-    for section in [*facts.notes(results, gate), *facts.findings(gate), *leads]:
-        lines += section_lines(section, MOST_ITEMS)
+    sections = [*facts.notes(results, gate), *facts.findings(gate), *leads]
+    for section in sections:
+        lines += section_lines(section, min(MOST_ITEMS, MOST_ITEMS_IN_ALL // len(sections)))
     lines.append("")
     if case := facts.first_to_rerun(results, gate):
         lines.append(f"Rerun a case: {one_line(facts.rerun(results, case.id), 1000)}")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from conformance.gate.changes import Direction, changes
+from conformance.gate.diff import Direction, changes
 from conformance.reports import read_results, terminal
 from conformance.reports.facts import Section
 from conformance.reports.text import counted

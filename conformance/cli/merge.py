@@ -3,18 +3,21 @@
 import argparse
 from pathlib import Path
 
-from conformance.gate import conclude
-from conformance.gate.merging import merge
+from conformance.errors import SetupError
+from conformance.gate import finalize
+from conformance.gate.merge import merge
 from conformance.reports import Journal, read_results, terminal
+from conformance.reports.claim import FolderClaim, note_failed_start
 from conformance.reports.scripts import read_script, save_script
-from conformance.reports.storage import locate
-from conformance.settings import Settings, resolve
+from conformance.reports.storage import RESULTS, locate
+from conformance.settings import Settings, report_folder, resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shards", nargs="+", type=Path, metavar="RESULTS", help="a results.json, or its folder")
     add("--report-dir", metavar="DIR", help="default: conformance-report")
+    add("--build-id", metavar="TEXT", help="refuse any shard that was not run with this id")
     add("--baseline", metavar="FILE", help="known failures, in TOML")
     add("--update-baseline", action="store_true", help="make the baseline match these results")
     add("--require-reasons", action="store_true", help="fail on a baseline entry with no reason")
@@ -25,11 +28,21 @@ def run(options: argparse.Namespace) -> int:
     given = {
         name: value for name in Settings.__struct_fields__ if (value := vars(options).get(name))
     }
-    settings = resolve(given, Path.cwd())
-    folder = Path(settings.report_dir)
+    folder = report_folder(given, Path.cwd())
+    try:
+        return _merge(options.shards, resolve(given, Path.cwd()))
+    except SetupError:
+        # A shard's own folder is left as it is, or the merge could not be tried again.
+        inputs = {path.resolve() for path in options.shards}
+        if inputs.isdisjoint([folder.resolve(), folder.resolve() / RESULTS]):
+            note_failed_start(folder)
+        raise
 
-    shards = [(str(path), read_results(path)) for path in map(locate, options.shards)]
-    results = merge(shards)
+
+def _merge(paths: list[Path], settings: Settings) -> int:
+    folder = Path(settings.report_dir)
+    shards = [(str(path), read_results(path)) for path in map(locate, paths)]
+    results = merge(shards, settings.build_id)
     # Read before the folder is cleared, since it may be one of the shards' own.
     scripts = {
         case.id: read_script(case, Path(name).parent)
@@ -37,15 +50,15 @@ def run(options: argparse.Namespace) -> int:
         for case in shard.cases
         if case.repro
     }
-    results.gate = conclude(
-        results, settings.baseline_path, settings.policy, update=settings.update_baseline
-    )
-
-    journal = Journal(folder, results.device, results.run)
-    for case in results.cases:
-        if case.repro:
-            case.repro = save_script(case.id, scripts[case.id], folder)
-    journal.finish(results)
+    with FolderClaim(folder):
+        results.gate = finalize(
+            results, settings.baseline_path, settings.policy, update=settings.update_baseline
+        )
+        journal = Journal(folder, results.device, results.run)
+        for case in results.cases:
+            if case.repro:
+                case.repro = save_script(case.id, scripts[case.id], folder)
+        journal.finish(results)
     print(*terminal.header(results.device, results.run), "", sep="\n")
     print(*terminal.footer(results, folder), sep="\n")
     return 0 if results.gate.passed else 1

@@ -103,7 +103,7 @@ def blamed_cases(fault: Fault, folder: str, arguments: list[str]) -> list[Case]:
         raise SetupError(f"`pytest {' '.join(command)}` ended with status {status}")
     results = read_results(Path(folder))
     assert results.gate
-    at_fault = {finding.case for finding in results.gate.findings}
+    at_fault = {case_id for finding in results.gate.findings for case_id in finding.cases}
     return [case for case in results.cases if case.id in at_fault]
 
 

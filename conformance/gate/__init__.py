@@ -1,8 +1,16 @@
 """The gate: whether anything got worse, given a run's results and a baseline."""
 
 from conformance.gate.baseline import Baseline, Entry, load_baseline
-from conformance.gate.conclusion import conclude
-from conformance.gate.expectations import Expectations
-from conformance.gate.judgement import Policy, judge
+from conformance.gate.evaluation import Policy, evaluate_run
+from conformance.gate.matching import BaselineIndex
+from conformance.gate.update import finalize
 
-__all__ = ["Baseline", "Entry", "Expectations", "Policy", "conclude", "judge", "load_baseline"]
+__all__ = [
+    "Baseline",
+    "BaselineIndex",
+    "Entry",
+    "Policy",
+    "evaluate_run",
+    "finalize",
+    "load_baseline",
+]

@@ -1,31 +1,39 @@
 """The model of a baseline file: the failures that a vendor knows of."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 from conformance.errors import SetupError
 from conformance.files import explaining
 from conformance.gate import inventory
 from conformance.gate.inventory import SuiteInventory
 from conformance.gate.patterns import matcher
-from conformance.results import DeviceInfo, Kind, Level, Run
+from conformance.results import DeviceInfo, Kind, Level, Run, Severity
 from conformance.toml import TomlFile
 
 FORMAT = 1
 
-Outcome = Literal["fail", "crash", "timeout", "flaky", "unsupported"]
+ListedStatus = Literal["fail", "crash", "timeout", "flaky", "unsupported"]
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class CaseSeverity(Severity, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How badly one of an entry's cases went wrong when it was listed."""
+
+    case: str
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
     """Cases that are known to go wrong in one way."""
 
     cases: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # Ids or patterns.
     excluded: tuple[str, ...] = msgspec.field(default=(), name="except")  # Ids.
-    outcome: Outcome = "fail"
+    outcome: ListedStatus = "fail"
     kinds: tuple[Kind, ...] = ()  # Empty accepts any, here and in `variations`.
     variations: tuple[str, ...] = ()
     reason: str = ""
@@ -34,7 +42,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     run: bool = True
     level: Level | None = None  # This and `seed` default to the baseline's.
     seed: int | None = None
+    harness: str = ""  # The release that wrote it. Empty is the first, which did not say.
     counterexamples: dict[str, str] = {}  # By case id.
+    severity: tuple[CaseSeverity, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.run and not self.reason.strip():
@@ -44,6 +54,14 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 SpecifierSet(condition)
             except InvalidSpecifier:
                 raise ValueError(f"`when`: {condition!r} is no range like '>=2.9,<2.11'") from None
+        try:
+            Version(self.harness or "0")
+        except InvalidVersion:
+            raise ValueError(f"`harness`: {self.harness!r} is no version like '0.2.0'") from None
+
+    @cached_property
+    def severity_by_case(self) -> dict[str, CaseSeverity]:
+        return {each.case: each for each in self.severity}
 
     def applies_to(self, device: DeviceInfo) -> bool:
         facts = facts_of(device)
@@ -70,10 +88,10 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 f"{_describe(device.name, device.emulated)}. Keep a baseline file for each."
             )
 
-    def same_inputs(self, entry: Entry, run: Run) -> bool:
-        """Whether the run is at the entry's level and seed, and so repeats what the entry saw."""
-        level = entry.level or self.level
-        seed = self.seed if entry.seed is None else entry.seed
+    def same_inputs(self, entry: Entry | None, run: Run) -> bool:
+        """Whether the run is at the level and seed of the entry, or with none, of the baseline."""
+        level = entry.level if entry and entry.level else self.level
+        seed = entry.seed if entry and entry.seed is not None else self.seed
         return level in (None, run.level) and seed in (None, run.seed)
 
 
@@ -97,8 +115,8 @@ def parse_baseline(file: TomlFile) -> Baseline:
         cause = f"this version reads format {FORMAT}, not {version}. Upgrade device-conformance."
         raise file.error(("format",), cause)
     baseline = file.convert(data, Baseline)
-    if inventory.size(baseline.inventory) > inventory.MOST_CASES:
-        raise file.error(("inventory",), f"more than the limit of {inventory.MOST_CASES:,} cases")
+    if excess := inventory.exceeded_limit(baseline.inventory):
+        raise file.error(("inventory",), f"more than the limit of {excess}")
     return baseline
 
 

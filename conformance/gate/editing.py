@@ -7,6 +7,7 @@ into one block per table, and only the blocks that change go through tomlkit.
 import bisect
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +16,8 @@ import tomlkit
 from tomlkit.items import Array
 
 from conformance.errors import SetupError
-from conformance.gate.baseline import Baseline, Entry
+from conformance.files import MEBIBYTE, TOML_SIZE_LIMIT, write_atomically
+from conformance.gate.baseline import Baseline, Entry, parse_baseline
 from conformance.toml import TomlFile
 
 PREAMBLE = "# Known failures. Give each a reason: --update-baseline keeps reasons and comments.\n"
@@ -26,7 +28,19 @@ _HEADER = re.compile(r"""\s*\[\[?\s*["']?(known["']?\s*\]\]|inventory\b)""", re.
 _BLANK = msgspec.to_builtins(Entry(cases=("",)))
 
 
-def rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[int | None]) -> str:
+def save(path: Path, old: Baseline | None, new: Baseline, origins: list[int | None]) -> Baseline:
+    """Write `new` over `old`, and return it as read back. `origins` is as `revise` gives it."""
+    file = TomlFile.read(path) if path.exists() else TomlFile(path, "")
+    text = _rewrite(file, old, new, origins)
+    if len(text.encode()) > TOML_SIZE_LIMIT:
+        raise SetupError(f"{path} would outgrow the limit of {TOML_SIZE_LIMIT // MEBIBYTE} MiB")
+    written = parse_baseline(TomlFile(path, text))  # Never write what could not be read back.
+    if text != file.text:
+        write_atomically(path.resolve(), text)  # Resolved, so that a link stays a link.
+    return written
+
+
+def _rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[int | None]) -> str:
     head, *blocks = _blocks(file.text)
     entries = [block for block in blocks if "known" in map(str.lower, tomli.loads(block))]
     known = old.known if old else ()
@@ -104,7 +118,9 @@ def _edit(text: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str
         key = spelling.get(name, name)
         if before.get(name) == value:
             continue
-        if isinstance(array := table.get(key), Array) and "#" in array.as_string():
+        if name == "severity":
+            table[key] = _severity_item(value)
+        elif isinstance(array := table.get(key), Array) and "#" in array.as_string():
             _edit_array(array, value)
         else:
             table[key] = _item(value)
@@ -118,6 +134,16 @@ def _edit_array(array: Array, values: Sequence[str]) -> None:
     for value in values:
         if value not in array:
             array.insert(bisect.bisect(list(array), value), value)
+
+
+def _severity_item(severities: Sequence[Mapping[str, Any]]) -> Any:
+    """One case to a line, with its id first."""
+    lines = []
+    for severity in severities:
+        pairs = [f"case = {_string(severity['case']).as_string()}"]
+        pairs += [f"{name} = {value}" for name, value in severity.items() if name != "case"]
+        lines.append(f"    {{ {', '.join(pairs)} }},\n")
+    return tomlkit.value(f"[\n{''.join(lines)}]")
 
 
 def _item(value: Any) -> Any:

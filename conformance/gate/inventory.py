@@ -5,31 +5,41 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
 import msgspec
 
-from conformance.gate.extent import is_shard
 from conformance.gate.patterns import split
-from conformance.results import LEVELS, Level, Run
+from conformance.results import LEVELS, Case, Level, Run
 
+# Every id is held in memory. These limits keep that to about a gigabyte.
 MOST_CASES = 2_000_000
+MOST_CHARACTERS = 200_000_000
+
+# How well a case works that has no failure, best first.
+Standing = Literal["passed", "deviated", "partly_refused"]
+STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
 _CHOICE = re.compile(r"\{([^{}]*)\}")
 _RESERVED = str.maketrans({char: f"%{ord(char):02X}" for char in "%{|}"})
 
 
 class SuiteInventory(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One suite's cases, by the lowest level that runs them."""
+    """One suite's cases, by the lowest level that runs them, and again by how well they worked."""
 
     filters: tuple[str, ...] = ()  # Set if every run that it was taken from had just these.
     smoke: tuple[str, ...] = ()
     standard: tuple[str, ...] = ()
     exhaustive: tuple[str, ...] = ()
+    passed: tuple[str, ...] = ()
+    deviated: tuple[str, ...] = ()
+    partly_refused: tuple[str, ...] = ()
 
 
-class Place(NamedTuple):
+class Section(NamedTuple):
+    """Where a case lies in the inventory."""
+
     suite: str
     level: Level
 
@@ -37,36 +47,61 @@ class Place(NamedTuple):
 Inventory = Mapping[str, SuiteInventory]
 
 
-def places(inventory: Inventory) -> dict[str, Place]:
+def sections(inventory: Inventory) -> dict[str, Section]:
     """Every id in the inventory, with its suite and level."""
-    found: dict[str, Place] = {}
-    for place, lines in _sections(inventory):
-        found.update(dict.fromkeys(unpack(lines), place))
+    found: dict[str, Section] = {}
+    for suite, level in itertools.product(inventory, LEVELS):
+        found |= dict.fromkeys(unpack(getattr(inventory[suite], level)), Section(suite, level))
     return found
 
 
-def size(inventory: Inventory) -> int:
-    """How many ids there are, without making them."""
-    return sum(
-        math.prod(choice.count("|") + 1 for choice in _CHOICE.findall(line))
-        for _, lines in _sections(inventory)
-        for line in lines
-    )
+def standings(inventory: Inventory) -> dict[str, Standing]:
+    """Every id that the inventory says worked, with how well."""
+    found: dict[str, Standing] = {}
+    for suite, standing in itertools.product(inventory.values(), STANDINGS):
+        found |= dict.fromkeys(unpack(getattr(suite, standing)), standing)
+    return found
 
 
-def _sections(inventory: Inventory) -> Iterator[tuple[Place, tuple[str, ...]]]:
-    for suite, level in itertools.product(inventory, LEVELS):
-        yield Place(suite, level), getattr(inventory[suite], level)
+def standing_of(case: Case) -> Standing | None:
+    """None for a case that failed, or did not work at all."""
+    if case.status not in ("pass", "deviation"):
+        return None
+    # Results of release 0.1.0 count refusals among the checks that were not made.
+    if case.refused or any(" is refused for some " in reason for reason in case.unchecked):
+        return "partly_refused"
+    return "passed" if case.status == "pass" else "deviated"
 
 
-def covers(run: Run, place: Place, inventory: Inventory) -> bool:
+def exceeded_limit(inventory: Inventory) -> str:
+    """The limit that the ids would exceed, or "". It is worked out without making them."""
+    for keys in (LEVELS, STANDINGS):
+        lines = [line for suite in inventory.values() for k in keys for line in getattr(suite, k)]
+        counts = list(map(_count_of_ids, lines))
+        if sum(counts) > MOST_CASES:
+            return f"{MOST_CASES:,} cases"
+        lengths = map(_average_length_of_ids, lines)
+        if sum(n * length for n, length in zip(counts, lengths, strict=True)) > MOST_CHARACTERS:
+            return f"{MOST_CHARACTERS:,} characters in all its ids"
+    return ""
+
+
+def _count_of_ids(line: str) -> int:
+    return math.prod(piece.count("|") + 1 for piece in _CHOICE.split(line))
+
+
+def _average_length_of_ids(line: str) -> float:
+    return sum(len(piece) / (piece.count("|") + 1) for piece in _CHOICE.split(line))
+
+
+def covers(run: Run, section: Section, inventory: Inventory) -> bool:
     """Whether the run was bound to hold every inventoried case of this suite and level."""
-    taken_with = inventory.get(place.suite, SuiteInventory()).filters
+    taken_with = inventory.get(section.suite, SuiteInventory()).filters
     return (
-        not is_shard(run)
+        not run.is_shard
         and (not run.filters or tuple(run.filters) == taken_with)
-        and (not run.suites or place.suite in run.suites)
-        and LEVELS.index(place.level) <= LEVELS.index(run.level)
+        and (not run.suites or section.suite in run.suites)
+        and LEVELS.index(section.level) <= LEVELS.index(run.level)
     )
 
 

@@ -1,17 +1,69 @@
-"""What a baseline should say after a run: the logic of `--update-baseline`, with no I/O."""
+"""What a baseline should say after a run: the logic of `--update-baseline`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Set
+from pathlib import Path
 from typing import NamedTuple, cast
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from conformance.gate import inventory
-from conformance.gate.baseline import Baseline, Entry, Outcome
-from conformance.gate.comparison import Comparison
-from conformance.gate.inventory import Place, SuiteInventory
+from conformance.gate import editing, inventory
+from conformance.gate.baseline import Baseline, CaseSeverity, Entry, ListedStatus, load_baseline
+from conformance.gate.evaluation import LENIENT, Policy, evaluate_run, run_findings
+from conformance.gate.inventory import Section, SuiteInventory
+from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
-from conformance.results import LEVELS, Case, Results
+from conformance.gate.rules import how_worse
+from conformance.results import FAILING, FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
+
+
+def finalize(
+    results: Results, path: Path | None = None, policy: Policy = LENIENT, *, update: bool = False
+) -> Gate:
+    """End a run or a merge: update the baseline at `path` if asked, and return the gate."""
+    baseline = load_baseline(path, missing_ok=update) if path else None
+    if not (update and path):
+        return evaluate_run(results, baseline, policy)
+    if problem := next(run_findings(results), None):
+        gate = evaluate_run(results, baseline)
+        return replace(gate, update=f"{path} not written: {problem.reason}")
+    blank = Baseline(device=results.device.name, emulated=results.device.emulated)
+    new = editing.save(path, baseline, *revise(results, baseline or blank))
+    outcome = "is up to date" if new == baseline else "updated" if baseline else "created"
+    # An update accepts the run as it is, so the policy does not apply.
+    return replace(evaluate_run(results, new), update=f"{path} {outcome}")
+
+
+def baseline_of(results: Results, for_device: DeviceInfo) -> Baseline:
+    """A baseline that says what an update would say of this run, with an entry for each case."""
+    comparison, run = Comparison(results, None), results.run
+    return Baseline(
+        device=for_device.name,
+        emulated=for_device.emulated,
+        level=run.level,
+        seed=run.seed,
+        known=tuple(
+            _entry([case.id], [case], run.harness) for case in results.cases if _needs_entry(case)
+        ),
+        inventory=_inventory(comparison),
+    )
+
+
+def _needs_entry(case: Case) -> bool:
+    return case.status in FAILING or (case.status == "unsupported" and not case.excuse)
+
+
+def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
+    """For cases that all go wrong in the same way."""
+    return Entry(
+        cases=tuple(names),
+        outcome=cast(ListedStatus, cases[0].status),
+        kinds=tuple(cases[0].kinds),
+        variations=tuple(cases[0].variations),
+        harness=harness,
+        counterexamples=_counterexamples(cases),
+        severity=_in_order(_severities(cases)),
+    )
 
 
 class Revision(NamedTuple):
@@ -36,6 +88,8 @@ def revise(results: Results, old: Baseline) -> tuple[Baseline, list[int | None]]
 
 
 class _Reviser:
+    """Sorts the run's cases by what becomes of their entries, and then rewrites each entry."""
+
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = comparison
         self.run = comparison.results.run
@@ -45,36 +99,37 @@ class _Reviser:
         self.changed: dict[int, list[Case]] = defaultdict(list)
         self.unlisted: dict[str, list[Case]] = defaultdict(list)  # By subject.
         for case in comparison.results.cases:
-            if case.status != "skipped":
+            if case.status not in ("skipped", "error"):
                 self._sort_out(case)
 
     def _sort_out(self, case: Case) -> None:
-        expectations = self.comparison.expectations
-        candidates = expectations.candidates(case.id)
-        fine = self.comparison.verdict(case, None).passes
-        first = expectations.choose(case, candidates)
-        while entry := expectations.choose(case, candidates):
-            if self.comparison.verdict(case, entry).category == "known":
+        index = self.comparison.index
+        candidates = index.candidates(case.id)
+        is_fine = not _needs_entry(case)
+        first = index.choose(case, candidates)
+        while entry := index.choose(case, candidates):
+            context = self.comparison.context(case, entry)
+            category, warning = self.comparison.classify(case, entry)
+            if category == "known" and not (warning and context.same_inputs):
                 self.staying[id(entry)][case.id] = case
                 return
-            context = self.comparison.context(case, entry)
-            if fine and (entry.outcome == "flaky" or not entry.run):
+            if is_fine and (entry.outcome == "flaky" or not entry.run):
                 return
             if context.same_inputs or context.inventoried is False:
                 self.leaving[id(entry)].add(case.id)
-            elif not fine:
+            elif not is_fine:
                 break
             candidates = [each for each in candidates if each is not entry]
-        if not fine:
+        if not is_fine:
             (self.changed[id(first)] if first else self.unlisted[_subject(case)]).append(case)
 
     def revisions(self) -> Iterable[Revision]:
         fresh = {
-            (self._look(entry), subject): entry
+            (self._likeness(entry), subject): entry
             for subject, cases in self.unlisted.items()
             for entry in self._entries_for(cases)
         }
-        applicable = set(map(id, self.comparison.expectations.entries))
+        applicable = set(map(id, self.comparison.index.entries))
         for origin, old in enumerate(self.comparison.baseline.known):
             if id(old) not in applicable or not old.run:
                 yield Revision(old, origin)
@@ -82,10 +137,11 @@ class _Reviser:
             kept = self._remainder(old)
             # A new failure joins an entry like it, unless that would lend it a reason.
             subject = min(map(_subject, self.staying[id(old)].values()), default="")
-            if kept and (twin := fresh.pop((self._look(kept), subject), None)):
+            if kept and (twin := fresh.pop((self._likeness(kept), subject), None)):
                 cases = tuple(sorted({*kept.cases, *twin.cases}))
                 examples = kept.counterexamples | twin.counterexamples
-                kept = replace(kept, cases=cases, counterexamples=examples)
+                severity = _in_order(kept.severity_by_case | twin.severity_by_case)
+                kept = replace(kept, cases=cases, counterexamples=examples, severity=severity)
             heirs = [
                 replace(entry, reason=old.reason, link=old.link, when=old.when)
                 for entry in self._entries_for(self.changed[id(old)])
@@ -95,14 +151,15 @@ class _Reviser:
         yield from (Revision(entry, None) for entry in fresh.values())
 
     @staticmethod
-    def _look(entry: Entry) -> str:
-        """All of an entry but its cases, and their suite."""
-        return repr(replace(entry, cases=(suite_of(entry.cases[0]),), counterexamples={}))
+    def _likeness(entry: Entry) -> str:
+        """The entry's suite, and all of it that is not about one case."""
+        suite = suite_of(entry.cases[0])
+        return repr(replace(entry, cases=(suite,), counterexamples={}, severity=()))
 
     def _remainder(self, old: Entry) -> Entry | None:
         """The entry without the cases that it no longer describes."""
         comparison, leaving, staying = self.comparison, self.leaving[id(old)], self.staying[id(old)]
-        same_inputs = comparison.expectations.same_inputs(old)
+        same_inputs = comparison.index.same_inputs(old)
         names, members, excluded = list[str](), set[str](), set(old.excluded)
         for name in old.cases:
             matched = set(matching(name, comparison.ids)).difference(old.excluded)
@@ -124,11 +181,28 @@ class _Reviser:
             cases=old.cases if tuple(names) == old.cases else tuple(sorted(set(names))),
             excluded=old.excluded if excluded == set(old.excluded) else tuple(sorted(excluded)),
             counterexamples=_counterexamples(staying.values()) | examples,
+            severity=self._revised_severity(old),
         )
+        if not (same_inputs and members and members == staying.keys()):
+            return kept
+        if self.run.harness != (old.harness or FIRST_RELEASE):  # It has seen all of the cases.
+            kept = replace(kept, harness=self.run.harness)
         seen_whole = all(self._sees_all_of(suite_of(name)) for name in names)
-        if same_inputs and seen_whole and members == staying.keys() and old.outcome == "fail":
-            return _tightened(kept, staying.values())
-        return kept
+        return _tightened(kept, staying.values()) if seen_whole and old.outcome == "fail" else kept
+
+    def _revised_severity(self, old: Entry) -> tuple[CaseSeverity, ...]:
+        """A figure is replaced only by a clearly better one, so noise leaves the file alone."""
+        gone = self.leaving[id(old)] | self.comparison.vanished
+        listed = {each.case: each for each in old.severity if each.case not in gone}
+        if not self.comparison.index.same_inputs(old):
+            return _in_order(listed)
+        for case_id, now in _severities(self.staying[id(old)].values()).items():
+            before = listed.get(case_id)
+            if before is None or (
+                old.outcome != "flaky" and how_worse(before, now, on_the_same_inputs=True)
+            ):
+                listed[case_id] = now
+        return _in_order(listed)
 
     def _entries_for(self, cases: Iterable[Case]) -> Iterable[Entry]:
         """An entry for each way in which the cases of a suite go wrong."""
@@ -137,14 +211,10 @@ class _Reviser:
             groups[case.suite, case.status, tuple(case.kinds), tuple(case.variations)].append(case)
         baseline = self.comparison.baseline
         for group in groups.values():
-            yield Entry(
-                cases=tuple(self._names_for({case.id for case in group})),
-                outcome=cast(Outcome, group[0].status),
-                kinds=tuple(group[0].kinds),
-                variations=tuple(group[0].variations),
+            yield replace(
+                _entry(self._names_for({case.id for case in group}), group, self.run.harness),
                 level=None if baseline.level in (None, self.run.level) else self.run.level,
                 seed=None if baseline.seed in (None, self.run.seed) else self.run.seed,
-                counterexamples=_counterexamples(group),
             )
 
     def _names_for(self, ids: Set[str]) -> list[str]:
@@ -153,12 +223,20 @@ class _Reviser:
         return abbreviate(ids, self.comparison.ids) if whole else sorted(ids)
 
     def _sees_all_of(self, suite: str) -> bool:
-        return "*" not in suite and inventory.covers(self.run, Place(suite, "smoke"), {})
+        return "*" not in suite and inventory.covers(self.run, Section(suite, "smoke"), {})
 
 
 def _subject(case: Case) -> str:
-    """In a suite of many ops, each op's bug needs a reason of its own. Refusals can share one."""
-    return "" if case.status == "unsupported" else case.params.get("op", "")
+    """Each op's bug needs a reason of its own. Refusals can share one, as can a broken copy."""
+    return "" if case.status == "unsupported" or case.blames_a_copy else case.params.get("op", "")
+
+
+def _severities(cases: Iterable[Case]) -> dict[str, CaseSeverity]:
+    return {c.id: CaseSeverity(case=c.id, **asdict(c.severity)) for c in cases if c.severity}
+
+
+def _in_order(severities: dict[str, CaseSeverity]) -> tuple[CaseSeverity, ...]:
+    return tuple(severities[case_id] for case_id in sorted(severities))
 
 
 def _counterexamples(cases: Iterable[Case]) -> dict[str, str]:
@@ -177,21 +255,35 @@ def _tightened(entry: Entry, cases: Iterable[Case]) -> Entry:
 
 
 def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
-    places = {key: at for key, at in comparison.places.items() if key not in comparison.vanished}
+    """The old inventory, with what this run showed of each of its cases."""
+    sections = {
+        key: at for key, at in comparison.sections.items() if key not in comparison.vanished
+    }
+    standings = dict(comparison.standings)
+    same_inputs = comparison.index.same_inputs(None)
     for case in comparison.results.cases:
-        if case.status != "skipped":
-            places[case.id] = Place(case.suite, case.level)
-        elif not (entry := comparison.expectations.entry(case.id)) or entry.run:
-            places.pop(case.id, None)
-    ids: dict[Place, list[str]] = defaultdict(list)
-    for case_id, place in places.items():
-        ids[place].append(case_id)
+        if case.status == "skipped":
+            if comparison.index.may_run(case.id):
+                sections.pop(case.id, None)
+        elif case.status != "error":
+            sections[case.id] = Section(case.suite, case.level)
+            if (standing := inventory.standing_of(case)) is None:
+                if same_inputs or case.status == "unsupported":
+                    standings.pop(case.id, None)
+            elif same_inputs or case.id not in standings:
+                standings[case.id] = standing
+
+    ids: dict[tuple[str, str], list[str]] = defaultdict(list)  # By suite, and level or standing.
+    for case_id, section in sections.items():
+        ids[section].append(case_id)
+        if case_id in standings:
+            ids[section.suite, standings[case_id]].append(case_id)
     filters = tuple(comparison.results.run.filters)
     ran = {case.suite for case in comparison.results.cases}
     revised = {}
-    for suite in sorted({place.suite for place in ids}):
+    for suite in sorted({suite for suite, _ in ids}):
         before = comparison.baseline.inventory.get(suite, SuiteInventory(filters)).filters
-        levels = {level: inventory.pack(ids[Place(suite, level)]) for level in LEVELS}
-        mixed = suite in ran and before != filters
-        revised[suite] = SuiteInventory(() if mixed else before, *levels.values())
+        lines = {key: inventory.pack(ids[suite, key]) for key in (*LEVELS, *inventory.STANDINGS)}
+        is_mixed = suite in ran and before != filters
+        revised[suite] = SuiteInventory(filters=() if is_mixed else before, **lines)
     return revised

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from conformance.declarations import UNSUPPORTED, short_name
 from conformance.gate.baseline import facts_of
-from conformance.gate.comparison import Comparison
-from conformance.gate.extent import why_incomplete, why_partial
+from conformance.gate.matching import Comparison
 from conformance.gate.patterns import matching, suite_of
 from conformance.results import CORE_SUITES, LENIENCY, Case, Results
 
@@ -44,7 +43,7 @@ def _misspelt_ops(results: Results) -> Iterator[str]:
     """A declared op with no case may just lie outside the run, so only a near miss is reported."""
     run, declarations = results.run, results.device.declarations
     declared = {op for d in (*declarations.unsupported, *declarations.tolerances) for op in d.ops}
-    has_every_op = "opinfo" in run.suites and not (why_partial(run) or why_incomplete(results))
+    has_every_op = "opinfo" in run.suites and not (run.why_partial or results.why_incomplete)
     ops = {c.op for c in results.cases if has_every_op or c.suite in _SUITES_OF_DISTINCT_OPS}
     matched = set(map(short_name, {case.op for case in results.cases}))
     for name in sorted(op for op in declared if short_name(op) not in matched):
@@ -55,7 +54,7 @@ def _misspelt_ops(results: Results) -> Iterator[str]:
 
 
 def _idle_entries(comparison: Comparison) -> Iterator[str]:
-    for entry in comparison.expectations.entries:
+    for entry in comparison.index.entries:
         for name in entry.cases:
             if comparison.is_idle(name, entry) or _misspelt_suite(name, comparison):
                 yield f"the baseline entry {name} matches no case"
@@ -69,8 +68,8 @@ def _misspelt_suite(name: str, comparison: Comparison) -> bool:
     """Whether neither a full run nor the inventory knows a case by this name."""
     results = comparison.results
     return (
-        bool(comparison.places)
+        bool(comparison.sections)
         and suite_of(name) not in results.run.suites
-        and not (why_partial(results.run) or why_incomplete(results))
+        and not (results.run.why_partial or results.why_incomplete)
         and not any(matching(name, comparison.ids))
     )

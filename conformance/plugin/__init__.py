@@ -8,11 +8,14 @@ import pytest
 
 from conformance.plugin import options
 from conformance.plugin.assignment import SUITES, assign, usage_errors
-from conformance.plugin.link import WorkerLink
-from conformance.plugin.thrift import Thrift
+from conformance.plugin.failed_start import watch_for_a_failed_start
+from conformance.plugin.messages import WorkerLink
+from conformance.plugin.worker_tuning import WorkerTuning
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    if isinstance(config := pluginmanager.get_plugin("pytestconfig"), pytest.Config):
+        watch_for_a_failed_start(config)
     group = parser.getgroup("conformance", "device conformance")
     for flag, attributes in options.flags():
         with suppress(ValueError, argparse.ArgumentError):  # A vendor's conftest keeps its own.
@@ -61,7 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
         link = WorkerLink(config.workerinput)
         runner = Runner(link.assignment, link.send, link.suspects)
         register(runner)
-        register(Thrift())
+        register(WorkerTuning())
         register(WorkerLife(link, runner))
         register(VendorTests(runner, link.assignment.settings.seed))
         return
@@ -80,5 +83,5 @@ def pytest_configure(config: pytest.Config) -> None:
         from conformance.plugin.vendor_tests import VendorTests
 
         register(runner := Runner(assignment, recorder.receive, suspects=set()))
-        register(Thrift())
+        register(WorkerTuning())
         register(VendorTests(runner, assignment.settings.seed))

@@ -13,6 +13,7 @@ import pytest
 from conformance import __version__
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
+from conformance.files import check_writable
 from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
 from conformance.reports.text import one_line
@@ -70,18 +71,18 @@ def assign(config: pytest.Config) -> Assignment:
         suites=[] if paths else suites,
         filters=[*paths, *_filters(config, settings)],
         shard=settings.shard_of,
+        build_id=settings.build_id,
         rerun=[*_rerun(settings), *paths],
     )
     declared, baseline = settings.declarations, settings.baseline_path
+    if baseline and settings.update_baseline:
+        check_writable(baseline)
     return Assignment(
         settings=settings,
         run=run,
         declarations=load_declarations(Path(declared)) if declared else Declarations(),
         baseline=load_baseline(baseline, missing_ok=settings.update_baseline) if baseline else None,
-        writes_report=not (
-            config.option.collectonly or config.option.setuponly or config.option.setupplan
-        )
-        and (not settings.case or "report_dir" in given),
+        writes_report=options.writes_report(config, given),
     )
 
 

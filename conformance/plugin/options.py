@@ -10,6 +10,10 @@ from conformance.project import project_settings
 
 _PREFIX = "conformance_"
 _REPEATABLE = {"--device-import", "--suite", "--op", "--case", "--fault"}
+_RUN_NO_CASE = (  # pytest's own options, by their names in `config.option`.
+    *("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow"),
+    *("collectonly", "setuponly", "setupplan"),
+)
 _OPTIONS = {
     "--device=NAME[:INDEX]": "the device to test: npu, cuda, ipu, cpu, or any that torch knows",
     "--device-import=MODULE[:FUNC]": "import, and call, this before the device is opened",
@@ -20,6 +24,7 @@ _OPTIONS = {
     "--level=smoke|standard|exhaustive": "how deep to go. Default: standard",
     "--seed=N": "the same seed gives the same inputs. Default: 0",
     "--shard=I/N": "run part I of N. Join the parts with `conformance merge`",
+    "--build-id=TEXT": "names what is tested. `conformance merge` refuses shards that differ",
     "--case-timeout=SECONDS": "a case that runs longer is a timeout. Default: 120",
     "--report-dir=DIR": "default: conformance-report",
     "--declarations=FILE": "what the device lacks and how it deviates, in TOML",
@@ -43,8 +48,17 @@ def flags() -> Iterator[tuple[str, dict[str, Any]]]:
 
 def given(config: pytest.Config) -> dict[str, Any]:
     """The options that the command line has, by the name of their setting."""
+    return _by_setting(config.option)
+
+
+def parse(args: list[str]) -> dict[str, Any]:
+    """The same, for a command line that pytest has refused."""
+    return _by_setting(_split(args)[0])
+
+
+def _by_setting(parsed: argparse.Namespace) -> dict[str, Any]:
     names = (attributes["dest"] for _, attributes in flags())
-    values = {name.removeprefix(_PREFIX): getattr(config.option, name, None) for name in names}
+    values = {name.removeprefix(_PREFIX): getattr(parsed, name, None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -53,12 +67,23 @@ def is_active(config: pytest.Config) -> bool:
     return "device" in given(config) or "device" in project_settings(start, lenient=True)[1]
 
 
+def writes_report(config: pytest.Config, given: dict[str, Any]) -> bool:
+    """Not if pytest is only to show something, nor for a `--case` with no `--report-dir`."""
+    if any(getattr(config.option, name, None) for name in _RUN_NO_CASE):
+        return False
+    return "case" not in given or "report_dir" in given
+
+
 def other_arguments(args: list[str]) -> list[str]:
     """Without these options, whose values pytest would take for paths until it knows them."""
+    return _split(args)[1]
+
+
+def _split(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag, attributes in flags():
         parser.add_argument(flag, **attributes)
     try:
-        return parser.parse_known_args(args)[1]
+        return parser.parse_known_args(args)
     except argparse.ArgumentError:  # pytest will say so.
-        return args
+        return argparse.Namespace(), args

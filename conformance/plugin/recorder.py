@@ -11,14 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.gate import conclude
-from conformance.plugin import previous
+from conformance.gate import finalize
 from conformance.plugin.assignment import Assignment, usage_errors
-from conformance.plugin.link import Finished, Message, Ready
+from conformance.plugin.failed_start import HAS_STARTED
+from conformance.plugin.messages import Finished, Message, Ready
 from conformance.reports import Journal, terminal
+from conformance.reports.claim import FolderClaim
 from conformance.results import Case, DeviceInfo, Results
 
-DEATH_AT_START = "a worker died while it opened the device"
 _LETTERS = {"deviation": "d", "unsupported": "u"}
 
 
@@ -29,23 +29,27 @@ def _interrupt_once(*_: object) -> None:
 
 
 class Recorder:
+    """The controller's plugin: it writes each finished case to the report folder."""
+
     def __init__(self, config: pytest.Config, assignment: Assignment) -> None:
         self._config, self._assignment = config, assignment
         self._run = replace(assignment.run)
         self._folder = Path(assignment.settings.report_dir).absolute()
+        self._claim: FolderClaim | None = None
         self._journal: Journal | None = None
         self._cases: list[Case] = []
         self._start = time.monotonic()
         self._footer: list[str] = []
         self._passed = False
-        self._device_died = False
         self.device: DeviceInfo | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         if self._assignment.writes_report:
             with usage_errors():
-                previous.hide(self._folder)
+                self._claim = FolderClaim(self._folder)
+                self._config.add_cleanup(self._claim.release)
+                self._claim.hide_last_report()
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, _interrupt_once)
             restoring = ExitStack()
@@ -67,8 +71,9 @@ class Recorder:
                 raise SetupError("the workers differ in device or versions. Run each host apart.")
             return
         self.device, self._run.selected = device, selected
-        if self._assignment.writes_report:
-            previous.restore(self._folder)  # For the journal to clear, scripts and all.
+        self._config.stash[HAS_STARTED] = True
+        if self._claim:
+            self._claim.restore_last_report()  # For the journal to clear, scripts and all.
             self._journal = Journal(self._folder, device, self._run)
         self.say(*terminal.header(device, self._run), f"cases: {selected:,}")
 
@@ -87,7 +92,6 @@ class Recorder:
         try:
             return (yield)
         except pytest.UsageError as error:
-            self._device_died = str(error).startswith(DEATH_AT_START)
             if not self._cases:
                 raise
             self._run.incomplete = f"the run could not go on: {error}"
@@ -106,8 +110,6 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self.device is None:
-            if exitstatus == pytest.ExitCode.USAGE_ERROR and not self._device_died:
-                previous.restore(self._folder)
             return
         option = self._config.option
         if option.collectonly or option.setuponly or option.setupplan:
@@ -121,7 +123,7 @@ class Recorder:
         try:
             try:
                 path, update = settings.baseline_path, settings.update_baseline
-                results.gate = conclude(results, path, settings.policy, update=update)
+                results.gate = finalize(results, path, settings.policy, update=update)
             finally:
                 if self._journal:
                     self._journal.finish(results)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 from conformance.errors import SetupError
-from conformance.gate import Entry, Expectations
-from conformance.gate.verdict import Context, verdict
+from conformance.gate import BaselineIndex, Entry
+from conformance.gate.rules import Context, classify_case
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
-from conformance.plugin.link import Calling, Finished, Message, Probing, Ready, Started
+from conformance.plugin.messages import Calling, Finished, Message, Probing, Ready, Started
 from conformance.results import CORE_SUITES, FAILING, Case, DeviceInfo
 from conformance.settings import SETTINGS
 
@@ -34,7 +34,7 @@ class Runner:
     ) -> None:
         self.assignment, self._settings = assignment, assignment.settings
         self._send, self._suspects = send, suspects
-        self._expectations: Expectations | None = None
+        self._index: BaselineIndex | None = None
         self._entry: Entry | None = None
         self._has_chosen = False
 
@@ -61,7 +61,7 @@ class Runner:
             self.adapter = self._open()
             self.info = _describe(self.adapter)
             if baseline := self.assignment.baseline:
-                self._expectations = Expectations(baseline, self.info, self.assignment.run)
+                self._index = BaselineIndex(baseline, self.info, self.assignment.run)
 
     def _open(self) -> Adapter:
         from conformance.devices import open_device, probe
@@ -121,7 +121,7 @@ class Runner:
         from conformance.plugin.selection import CASE
 
         case = item.stash[CASE]
-        self._entry = self._expectations.entry(case.id) if self._expectations else None
+        self._entry = self._index.entry(case.id) if self._index else None
         self.current = CaseRun(case, self.adapter, self._conditions(case, item))
         self._send(Started(item.nodeid, case))
         start = time.perf_counter()
@@ -205,10 +205,8 @@ class Runner:
         from conformance.engine.verdicts.explanation import in_words
 
         vars(report)["conformance_status"] = case.status
-        is_same = not (self._entry and self._expectations) or self._expectations.same_inputs(
-            self._entry
-        )
-        category = verdict(case, self._entry, Context(is_same)).category
+        is_same = not (self._entry and self._index) or self._index.same_inputs(self._entry)
+        category = classify_case(case, self._entry, Context(is_same)).category
         if case.status not in (*FAILING, "unsupported", "skipped"):
             return
         if category == "known" and self._entry:

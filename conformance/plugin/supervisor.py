@@ -12,11 +12,11 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from conformance.gate import Expectations
+from conformance.gate import BaselineIndex
 from conformance.plugin import options, postmortem
 from conformance.plugin.assignment import Assignment
-from conformance.plugin.link import Born, Calling, Finished, Probing, Started, pack, unpack
-from conformance.plugin.recorder import DEATH_AT_START, Recorder
+from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
+from conformance.plugin.recorder import Recorder
 from conformance.reports.text import one_line
 from conformance.results import FAILING, Case
 
@@ -139,7 +139,7 @@ class Supervisor:
             last_words = failure.stderr.strip().splitlines()[-3:] or failure.stack.splitlines()[:3]
             if not worker.black_box:
                 last_words = str(error).splitlines()[-1:]
-            cause = f"{DEATH_AT_START}: {failure.detail}"
+            cause = f"a worker died while it opened the device: {failure.detail}"
             raise pytest.UsageError(one_line(". ".join([cause, *last_words]), 1000))
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
@@ -174,7 +174,7 @@ class Supervisor:
         ]
         report.when, report.longrepr = "call", "\n".join(filter(None, parts))
         if baseline:
-            entry = Expectations(baseline, self._recorder.device, self._assignment.run).entry(
+            entry = BaselineIndex(baseline, self._recorder.device, self._assignment.run).entry(
                 case.id
             )
             if entry and entry.outcome == case.status:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.plugin.link import Born, WorkerLink
+from conformance.plugin.messages import Born, WorkerLink
 from conformance.plugin.runner import Runner
 
 _PR_SET_PDEATHSIG = 1

@@ -37,7 +37,8 @@ const withCode = (text) =>
 
 function facts(outcome, failure) {
   const { known, findings, variations } = outcome;
-  const unchecked = Object.entries(outcome.unchecked ?? {});
+  const tally = (counts, noun) =>
+    Object.entries(counts ?? {}).map(([why, count]) => `${counted(count, noun)}: ${why}`).join("\n");
   // These repeat the message.
   const { "new failure": _, "failure in a new case": __, ...news } = findings ?? {};
   const entries = {
@@ -49,7 +50,8 @@ function facts(outcome, failure) {
     Baseline: known && [known.reason || "No reason given.", " ", ticket(known.link)],
     Excused: outcome.excuse,
     Observed: pairs(outcome.observed, ": ").join("\n"),
-    "Not checked": unchecked.map(([why, count]) => `${counted(count, "check")}: ${why}`).join("\n"),
+    Refused: tally(outcome.refused, "call"),
+    "Not checked": tally(outcome.unchecked, "check"),
     "ATen ops": outcome.aten?.join(", "),
     Checks: number(outcome.checks ?? 0) + (outcome.fellBack ? ", with a fallback to the CPU" : ""),
   };

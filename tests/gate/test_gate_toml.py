@@ -1,8 +1,8 @@
 import pytest
 
-from conformance import toml
 from conformance.declarations import Unsupported, load_declarations
 from conformance.errors import SetupError
+from conformance.files import TOML_SIZE_LIMIT
 from conformance.gate import load_baseline
 
 READERS = {"baseline-1.toml": load_baseline, "declarations.toml": load_declarations}
@@ -83,6 +83,6 @@ def test_a_missing_baseline_is_an_error_unless_it_is_to_be_made(baseline, is_emp
 
 def test_an_oversized_file_is_refused(baseline):
     with baseline.open("wb") as file:
-        file.truncate(toml.SIZE_LIMIT + 1)
+        file.truncate(TOML_SIZE_LIMIT + 1)
     with pytest.raises(SetupError, match="limit of 16 MiB"):
         load_baseline(baseline)

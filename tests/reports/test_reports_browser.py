@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from conformance.cli import main
 from conformance.declarations import Declarations, Deviation
-from conformance.gate import judge
+from conformance.gate import evaluate_run
 from conformance.reports import payload, write_reports
 from conformance.reports.scripts import save_script
 from conformance.results import (
@@ -87,7 +87,7 @@ def troubled():
     results = Results(
         device=device, run=Run(suites=list(CORE_SUITES), all_aten_ops=aten), cases=cases
     )
-    results.gate = judge(results)
+    results.gate = evaluate_run(results)
     results.gate.findings = [each for each in results.gate.findings if each.case != BINS]
     results.gate.known = [Known(cases=[BINS], reason="Edges.", link="https://bugs.example/7")]
     return results
@@ -314,7 +314,7 @@ def test_markup_stays_text(visit, tmp_path, link):
     bad.message, bad.observed = HOSTILE, {HOSTILE: HOSTILE}
     results = Results(device=DeviceInfo(name=HOSTILE, emulated=False, chip=HOSTILE), cases=[bad])
     results.run.all_aten_ops = AtenOps(core=[HOSTILE], left_out={HOSTILE: HOSTILE})
-    results.gate = judge(results)
+    results.gate = evaluate_run(results)
     results.gate.known = [Known(cases=[HOSTILE], reason=HOSTILE, link=link)]
     page = visit(publish(tmp_path, results, results), "#q=img")
     for _ in each_view(page):

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.gate import judge
+from conformance.gate import evaluate_run
 from conformance.reports import Journal, read_results, schema, storage, write_reports
 from conformance.reports.scripts import script_name
 
@@ -67,7 +67,7 @@ def test_a_killed_run_keeps_its_finished_cases_and_never_passes(sample, tmp_path
         file.write('{"id": "bincount/to')
     results = read_results(tmp_path)
     assert results.cases == finished
-    assert [finding.category for finding in judge(results).findings] == ["incomplete"]
+    assert [finding.category for finding in evaluate_run(results).findings] == ["incomplete"]
 
 
 @pytest.mark.parametrize("finished", [True, False])

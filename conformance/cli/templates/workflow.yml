@@ -24,7 +24,7 @@ jobs:
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       # Build and install your backend here.
       - name: Run the suites
-        run: pytest --device=@DEVICE@ --emulate=never --baseline=@BASELINE@
+        run: pytest --device=@DEVICE@ --emulate=never --baseline=@BASELINE@ --build-id="$GITHUB_RUN_ID"
       - name: Show the summary
         if: ${{ always() && hashFiles('conformance-report/summary.md') != '' }}
         run: cat conformance-report/summary.md >> "$GITHUB_STEP_SUMMARY"

@@ -8,7 +8,20 @@ import msgspec
 
 from conformance.engine.calls.variations import label
 from conformance.engine.trials.trial import Trial
-from conformance.results import FAILING, Case, Execution, Failure, Kind, Status, least_native, worst
+from conformance.results import (
+    FAILING,
+    STATUSES,
+    Case,
+    Execution,
+    Failure,
+    Kind,
+    Status,
+    least_native,
+)
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=STATUSES.index)
 
 
 @dataclass

@@ -1,14 +1,14 @@
 """The gate over a whole run."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
 
 from conformance.gate.baseline import Baseline
-from conformance.gate.comparison import Comparison
-from conformance.gate.extent import has_verdict, run_findings, why_partial
+from conformance.gate.matching import Comparison
 from conformance.gate.warnings import warnings
-from conformance.results import CATEGORIES, Finding, Gate, Known, Results
+from conformance.results import CATEGORIES, Case, Finding, Gate, Known, Results
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,19 +21,28 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
 LENIENT = Policy()
 
 
-def judge(results: Results, baseline: Baseline | None = None, policy: Policy = LENIENT) -> Gate:
+def evaluate_run(
+    results: Results, baseline: Baseline | None = None, policy: Policy = LENIENT
+) -> Gate:
     """Decide whether a run passes. Raises a `SetupError` if the baseline is another device's."""
     comparison = Comparison(results, baseline)
     findings = [*run_findings(results), *_policy_findings(comparison, policy)]
-    known: dict[int, Known] = {}
+    known: dict[int, Known] = {}  # By the identity of an entry.
+    spoilt_by_a_copy: list[tuple[Case, str]] = []
+    case_warnings = []
     for case in sorted(results.cases, key=lambda case: case.id):
-        entry = comparison.expectations.choose(case, comparison.expectations.candidates(case.id))
-        category, reason = comparison.verdict(case, entry)
-        if category != "ok" and category != "known":
+        entry = comparison.entry_for(case)
+        category, reason = comparison.classify(case, entry)
+        if category == "broken copy":
+            spoilt_by_a_copy.append((case, reason))
+        elif category != "ok" and category != "known":
             findings.append(Finding(category=category, case=case.id, reason=reason))
-        elif category == "known" and entry:
+        elif reason:
+            case_warnings.append(f"{case.id}: {reason}")
+        if category == "known" and entry:
             group = Known(cases=[], reason=entry.reason, link=entry.link)
             known.setdefault(id(entry), group).cases.append(case.id)
+    findings += _copy_findings(spoilt_by_a_copy)
     findings += [
         Finding(category="vanished", case=case_id, reason="in the baseline, but not in this run")
         for case_id in comparison.vanished
@@ -42,16 +51,35 @@ def judge(results: Results, baseline: Baseline | None = None, policy: Policy = L
     return Gate(
         passed=not findings,
         findings=findings,
-        warnings=warnings(comparison),
+        warnings=[*warnings(comparison), *case_warnings],
         known=list(known.values()),
         entries_without_reason=len(comparison.entries_without_reason),
         score=_score(results),
     )
 
 
+def run_findings(results: Results) -> Iterator[Finding]:
+    """What makes a run worthless as evidence, whatever the baseline says."""
+    if reason := results.why_incomplete:
+        yield Finding(category="incomplete", reason=reason)
+    elif not any(case.has_verdict for case in results.cases):
+        reason = "every case was skipped or unsupported" if results.cases else "no case ran"
+        yield Finding(category="nothing judged", reason=reason)
+
+
+def _copy_findings(spoilt: list[tuple[Case, str]]) -> Iterator[Finding]:
+    """One for each kind of copy that is broken, however many cases relied on it."""
+    groups: dict[str, list[tuple[Case, str]]] = defaultdict(list)
+    for case, reason in spoilt:
+        groups[min(case.variations, default="")].append((case, reason))
+    for (first, reason), *others in groups.values():
+        other_ids = [case.id for case, _ in others]
+        yield Finding(category="broken copy", case=first.id, reason=reason, others=other_ids)
+
+
 def _score(results: Results) -> float | None:
     """The share of all cases that pass with no help from a declaration."""
-    if why_partial(results.run) or any(run_findings(results)):
+    if results.run.why_partial or any(run_findings(results)):
         return None
     passes = sum(
         case.status == "pass" and not any(case.declared.values()) for case in results.cases
@@ -65,6 +93,6 @@ def _policy_findings(comparison: Comparison, policy: Policy) -> Iterator[Finding
             yield Finding(category="no reason", reason=f"the baseline entry for {entry.cases[0]}")
     if policy.forbid_fallback:
         for case in comparison.results.cases:
-            if case.fallbacks and has_verdict(case):
+            if case.fallbacks and case.has_verdict:
                 reason = f"{', '.join(case.fallbacks)} ran on the CPU"
                 yield Finding(category="fallback", case=case.id, reason=reason)

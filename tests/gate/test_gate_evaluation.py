@@ -6,7 +6,7 @@ import pytest
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import torch_private
 from conformance.errors import SetupError
-from conformance.gate import Baseline, Expectations, Policy, conclude, judge, load_baseline
+from conformance.gate import Baseline, BaselineIndex, Policy, evaluate_run, finalize, load_baseline
 from conformance.reports import read_results
 from conformance.results import CORE_SUITES
 
@@ -28,7 +28,7 @@ def without(*ids):
 
 @pytest.fixture
 def recorded(results_of, baseline):
-    conclude(results_of(CASES), baseline, update=True)
+    finalize(results_of(CASES), baseline, update=True)
     return load_baseline(baseline)
 
 
@@ -44,14 +44,14 @@ def recorded(results_of, baseline):
 def test_a_run_that_proves_nothing_fails_and_updates_nothing(
     results_of, baseline, cases, run, category
 ):
-    gate = conclude(results_of(cases, **run), baseline, update=True)
+    gate = finalize(results_of(cases, **run), baseline, update=True)
     assert (gate.passed, found(gate), gate.score) == (False, [(category, "")], None)
     assert not baseline.exists()
 
 
 def test_names_what_vanished_was_skipped_or_is_new(results_of, recorded):
     cases = without("cast/a") | {"cast/c": "skipped", "cast/e": "fail", "histc/d": "fail"}
-    assert found(judge(results_of(cases), recorded)) == [
+    assert found(evaluate_run(results_of(cases), recorded)) == [
         ("new failure", "histc/d"),
         ("failure in a new case", "cast/e"),
         ("vanished", "cast/a"),
@@ -70,13 +70,13 @@ def test_names_what_vanished_was_skipped_or_is_new(results_of, recorded):
     ],
 )
 def test_a_narrower_or_different_run_raises_no_alarm(results_of, recorded, cases, run):
-    gate = judge(results_of(cases, **run), recorded)
+    gate = evaluate_run(results_of(cases, **run), recorded)
     assert (gate.findings, gate.warnings) == ([], [])
 
 
 def test_a_baseline_taken_with_a_filter_notices_a_loss_under_that_filter(results_of, baseline):
-    conclude(results_of(CASES, suites=[], filters=["mine/"]), baseline, update=True)
-    gate = conclude(results_of(without("cast/a"), suites=[], filters=["mine/"]), baseline)
+    finalize(results_of(CASES, suites=[], filters=["mine/"]), baseline, update=True)
+    gate = finalize(results_of(without("cast/a"), suites=[], filters=["mine/"]), baseline)
     assert found(gate) == [("vanished", "cast/a")]
 
 
@@ -85,26 +85,26 @@ def test_the_policy_adds_rules(results_of, recorded):
         CASES
         | {"cast/a": {"status": "pass", "aten_ops": {"_to_copy": "native", "stack": "fallback"}}}
     )
-    assert judge(results, recorded).passed
-    strict = judge(results, recorded, Policy(require_reasons=True, forbid_fallback=True))
+    assert evaluate_run(results, recorded).passed
+    strict = evaluate_run(results, recorded, Policy(require_reasons=True, forbid_fallback=True))
     assert found(strict) == [("fallback", "cast/a"), ("no reason", "")]
     assert strict.findings[0].reason == "stack ran on the CPU"
 
 
 def test_only_a_plain_pass_scores(results_of, recorded):
-    assert judge(results_of(CASES), recorded).score == 0.75
+    assert evaluate_run(results_of(CASES), recorded).score == 0.75
     excused = {"status": "unsupported", "excuse": "declared"}
     tolerated = {"status": "pass", "declared": {"tolerance: to": True}}
     for dodge in ("fail", "skipped", "deviation", excused, tolerated):
-        assert judge(results_of(CASES | {"cast/b": dodge})).score == 0.75
+        assert evaluate_run(results_of(CASES | {"cast/b": dodge})).score == 0.75
     for partial in ({"filters": ["-k a"]}, {"shard": (1, 2)}, {"suites": ["cast"]}):
-        assert judge(results_of(CASES, **partial)).score is None
+        assert evaluate_run(results_of(CASES, **partial)).score is None
 
 
 def test_warns_of_untrue_declarations(results_of):
     first = {"status": "pass", "declared": {"never": False, "once": False, "unsupported: x": False}}
     second = {"status": "pass", "declared": {"once": True, "unsupported: x": True}}
-    gate = judge(results_of({"a/1": first, "a/2": second}))
+    gate = evaluate_run(results_of({"a/1": first, "a/2": second}))
     assert gate.passed
     assert [warning.split("'")[1] for warning in gate.warnings] == ["never", "unsupported: x"]
 
@@ -117,7 +117,7 @@ ALL = {"suites": [*CORE_SUITES, "opinfo"]}
 def warnings_of(results_of):
     def run_with(declarations, ids=(*CORE_OPS, "opinfo/sin"), **run):
         cases = {name: {"status": "pass", "op": name.partition("/")[2]} for name in ids}
-        gate = judge(results_of(cases, {"declarations": declarations}, **run))
+        gate = evaluate_run(results_of(cases, {"declarations": declarations}, **run))
         assert [finding.category for finding in gate.findings] in ([], ["incomplete"])
         return gate.warnings
 
@@ -178,14 +178,14 @@ def test_warns_of_entries_that_match_nothing(results_of, write_baseline):
         '[[known]]\ncases = "cast/a"\nwhen = { drivr = "1" }\n'
         '[inventory.cast]\nsmoke = "cast/a"'
     )
-    gone, misspelt, condition = conclude(results_of(CASES), path).warnings
+    gone, misspelt, condition = finalize(results_of(CASES), path).warnings
     assert "cast/gone*" in gone and "csat/b" in misspelt and "drivr" in condition
 
 
 @pytest.mark.parametrize("device", [{"emulated": True}, {"name": "cuda"}])
 def test_refuses_a_baseline_for_another_device(results_of, recorded, device):
     with pytest.raises(SetupError, match="the baseline is for a real npu"):
-        judge(results_of(CASES, device), recorded)
+        evaluate_run(results_of(CASES, device), recorded)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_worker_can_look_up_a_case_before_it_runs(samples, chip, driver, runs)
     sent = msgspec.to_builtins(load_baseline(samples / "baseline-1.toml"))
     results = read_results(samples / "results-1.json")
     results.device.chip, results.device.versions["driver"] = chip, driver
-    expected = Expectations(msgspec.convert(sent, Baseline), results.device, results.run)
+    expected = BaselineIndex(msgspec.convert(sent, Baseline), results.device, results.run)
     assert (expected.entry("histc/huge[dtype=float32]") is None) == runs
     assert expected.entry("bincount/any_input").counterexamples == {
         "bincount/any_input": "x=[0, 1]"

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.gate import Entry
-from conformance.gate.baseline import Outcome
-from conformance.gate.verdict import Context, verdict
+from conformance.gate.baseline import ListedStatus
+from conformance.gate.rules import Context, classify_case
 from conformance.results import FAILING, STATUSES, Case
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 kinds = st.lists(st.sampled_from(["value", "shape"]), unique=True)
 variations = st.lists(st.sampled_from(["plain", "a=b", "a=b+c=d"]), unique=True)
-contexts = st.builds(Context, st.booleans(), st.none() | st.booleans())
+contexts = st.builds(Context, st.booleans(), st.none() | st.booleans(), st.none())
 
 
 def case(status, **fields):
@@ -29,7 +29,7 @@ def cases(statuses=STATUSES):
 
 entries = st.builds(
     entry,
-    outcome=st.sampled_from(get_args(Outcome)),
+    outcome=st.sampled_from(get_args(ListedStatus)),
     kinds=kinds.map(tuple),
     variations=variations.map(tuple),
 )
@@ -39,28 +39,28 @@ entries = st.builds(
 @given(cases(FAILING), st.none() | entries, contexts)
 def test_a_failure_passes_only_if_its_outcome_is_listed(case, entry, context):
     listed = entry and (entry.outcome, case.status) in {(case.status,) * 2, ("flaky", "fail")}
-    assert listed or not verdict(case, entry, context).passes
+    assert listed or not classify_case(case, entry, context).passes
 
 
 @quick
 @given(cases(FAILING), contexts)
 def test_a_failure_is_known_to_an_entry_made_from_it(case, context):
     own = entry(outcome=case.status, kinds=tuple(case.kinds), variations=tuple(case.variations))
-    assert verdict(case, own, context).category == "known"
+    assert classify_case(case, own, context).category == "known"
 
 
 @quick
 @given(cases(), entries, st.none() | st.booleans())
 def test_other_inputs_are_never_judged_more_harshly(case, entry, inventoried):
-    other = verdict(case, entry, Context(False, inventoried))
+    other = classify_case(case, entry, Context(False, inventoried))
     assert other.category not in ("unexpected pass", "changed kind", "new variation")
-    assert other.passes or not verdict(case, entry, Context(True, inventoried)).passes
+    assert other.passes or not classify_case(case, entry, Context(True, inventoried)).passes
 
 
 @quick
 @given(cases(["pass", "deviation", "fail", "flaky"]), contexts)
 def test_a_flaky_entry_accepts_a_pass_or_a_failure(case, context):
-    assert verdict(case, entry(outcome="flaky", kinds=("dtype",)), context).passes
+    assert classify_case(case, entry(outcome="flaky", kinds=("dtype",)), context).passes
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_a_flaky_entry_accepts_a_pass_or_a_failure(case, context):
     ],
 )
 def test_each_rule(result, listed, category):
-    assert verdict(result, listed, Context(inventoried=True)).category == category
+    assert classify_case(result, listed, Context(inventoried=True)).category == category

@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.gate.extent import why_incomplete
 from conformance.results import Results
 
 Named = tuple[str, Results]  # A shard, and what to call it in an error.
 
 
-def merge(shards: Sequence[Named]) -> Results:
+def merge(shards: Sequence[Named], build_id: str = "") -> Results:
     """The results that one run would have given. Refuses shards that do not make up one run."""
+    for name, results in shards:
+        if build_id not in ("", results.run.build_id):
+            found = results.run.build_id or "none"
+            raise SetupError(f"cannot merge: the build id of {name} is {found}, not {build_id}")
     _check_alike(shards)
     _check_numbers(shards)
     parts = sorted((results for _, results in shards), key=_number)
@@ -24,13 +27,14 @@ def merge(shards: Sequence[Named]) -> Results:
     unfinished = [
         "shard {}/{}: {}".format(*_number(part), why)
         for part in parts
-        if (why := why_incomplete(part))
+        if (why := part.why_incomplete)
     ]
     run = replace(
         parts[0].run,
         started=min(part.run.started for part in parts),
         seconds=max(part.run.seconds for part in parts),  # They ran side by side.
         shard=None,
+        superseded="",  # It is among the reasons why the whole is incomplete.
         selected=sum(part.run.selected for part in parts),
         incomplete="; ".join(unfinished),
     )
@@ -45,6 +49,7 @@ def _traits(results: Results) -> Mapping[str, object]:
     """What all the shards of a run have in common."""
     device, run = results.device, results.run
     return {
+        "build id": run.build_id or "none",
         "device": device.name,
         "emulation": "emulated" if device.emulated else "real",
         "chip": device.chip,

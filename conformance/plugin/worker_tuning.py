@@ -11,7 +11,7 @@ import pytest
 _LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
 
 
-class Thrift:
+class WorkerTuning:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """glibc keeps the pages of freed tensors for as long as any small object lies past them."""
         is_due = report.duration > _LONG_CASE and sys.platform == "linux"

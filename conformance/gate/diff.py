@@ -1,0 +1,45 @@
+"""What changed between two runs: the gate's verdict on the new, with the old as its baseline."""
+
+from typing import Literal, NamedTuple
+
+from conformance.gate.evaluation import run_findings
+from conformance.gate.matching import Comparison
+from conformance.gate.rules import Verdict
+from conformance.gate.update import baseline_of
+from conformance.results import Case, Results
+
+Direction = Literal["regression", "failure in a new case", "fix", "other"]
+
+
+class Change(NamedTuple):
+    direction: Direction
+    case: str  # Empty for a change in the run as a whole.
+    description: str
+
+
+def changes(old: Results, new: Results) -> list[Change]:
+    comparison = Comparison(new, baseline_of(old, for_device=new.device))
+    before = {case.id: case for case in old.cases}
+    found = [Change("regression", "", f"{f.category}: {f.reason}") for f in run_findings(new)]
+    for case in new.cases:
+        verdict = comparison.classify(case, comparison.entry_for(case))
+        if change := _change(before.get(case.id), case, verdict):
+            found.append(change)
+    for case_id in comparison.vanished:
+        found.append(Change("regression", case_id, f"{before[case_id].status} -> vanished"))
+    return sorted(found, key=lambda change: change.case)
+
+
+def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
+    step = ": ".join(filter(None, (f"{old.status if old else 'new'} -> {new.status}", new.message)))
+    if not verdict.passes and verdict.category != "unexpected pass":
+        if old is None:
+            return Change("failure in a new case", new.id, step)
+        is_explained = old.status == new.status or verdict.category == "changed outcome"
+        return Change("regression", new.id, verdict.reason if is_explained else step)
+    if old is None or old.status == new.status:
+        return None
+    is_fixed = old.status != "skipped" and (
+        new.status == "pass" or (new.status == "deviation" and old.status != "pass")
+    )
+    return Change("fix" if is_fixed else "other", new.id, step)

@@ -1,0 +1,131 @@
+"""Matches the cases of a run with what a baseline says about each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from conformance.gate import inventory
+from conformance.gate.baseline import Baseline, Entry
+from conformance.gate.inventory import Section
+from conformance.gate.patterns import matcher, matching, stem, suite_of
+from conformance.gate.rules import Context, Verdict, classify_case
+from conformance.results import CORE_SUITES, Case, DeviceInfo, Results, Run
+
+_ANY_STEM = "*"
+
+
+class BaselineIndex:
+    """A baseline as it applies to one run on one device. Refuses a baseline for another."""
+
+    def __init__(self, baseline: Baseline, device: DeviceInfo, run: Run) -> None:
+        baseline.check_device(device)
+        self.baseline = baseline
+        self.run = run
+        self.entries = [entry for entry in baseline.known if entry.applies_to(device)]
+        self._exact: dict[str, list[Entry]] = defaultdict(list)
+        self._patterns: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
+        for entry in self.entries:
+            for name in entry.cases:
+                if "*" in name:
+                    key = _ANY_STEM if "*" in stem(name) else stem(name)
+                    self._patterns[key].append((name, entry))
+                else:
+                    self._exact[name].append(entry)
+
+    def entry(self, case_id: str) -> Entry | None:
+        """The entry that speaks for a case that is about to run."""
+        return next(iter(self.candidates(case_id)), None)
+
+    def may_run(self, case_id: str) -> bool:
+        entry = self.entry(case_id)
+        return entry is None or entry.run
+
+    def candidates(self, case_id: str) -> list[Entry]:
+        """Every entry that matches, strongest first."""
+        patterns = [*self._patterns.get(stem(case_id), ()), *self._patterns.get(_ANY_STEM, ())]
+        if not patterns and case_id not in self._exact:
+            return []
+        found = [(case_id, entry) for entry in self._exact.get(case_id, ())]
+        found += [(name, entry) for name, entry in patterns if matcher(name)(case_id)]
+        found.sort(key=lambda match: self._rank(*match))
+        return [entry for _, entry in found if case_id not in entry.excluded]
+
+    def choose(self, case: Case, candidates: Sequence[Entry]) -> Entry | None:
+        """The entry to judge a case by. Of those from other seeds, any that agrees will do."""
+        if not candidates:
+            return None
+        best = candidates[0]
+        if not best.run or self.same_inputs(best):
+            return best
+        return next((entry for entry in candidates if entry.outcome == case.status), best)
+
+    def same_inputs(self, entry: Entry | None) -> bool:
+        return self.baseline.same_inputs(entry, self.run)
+
+    def names(self, case_id: str, entry: Entry) -> bool:
+        """Whether the entry gives this id in full, and not only through a pattern."""
+        return any(each is entry for each in self._exact.get(case_id, ()))
+
+    def _rank(self, name: str, entry: Entry) -> tuple[int, ...]:
+        return entry.run, not self.same_inputs(entry), "*" in name, not entry.when, -len(name)
+
+
+class Comparison:
+    """A finished run beside its baseline: what the gate, `diff` and an update all start from."""
+
+    def __init__(self, results: Results, baseline: Baseline | None) -> None:
+        device = results.device
+        self.results = results
+        self.baseline = baseline or Baseline(device=device.name, emulated=device.emulated)
+        self.index = BaselineIndex(self.baseline, device, results.run)
+        self.sections = inventory.sections(self.baseline.inventory)
+        self.standings = inventory.standings(self.baseline.inventory)
+        self.entries_without_reason = [
+            entry for entry in self.baseline.known if not entry.reason.strip()
+        ]
+
+    def entry_for(self, case: Case) -> Entry | None:
+        return self.index.choose(case, self.index.candidates(case.id))
+
+    def context(self, case: Case, entry: Entry | None) -> Context:
+        inventoried = case.id in self.sections if self.sections else None
+        if entry and not inventoried and self.index.names(case.id, entry):
+            inventoried = None  # Someone listed it by hand, so it is not news to the baseline.
+        return Context(
+            same_inputs=self.index.same_inputs(entry),
+            inventoried=inventoried,
+            standing=self.standings.get(case.id),
+            harness=self.results.run.harness,
+        )
+
+    def classify(self, case: Case, entry: Entry | None) -> Verdict:
+        return classify_case(case, entry, self.context(case, entry))
+
+    def covers(self, section: Section) -> bool:
+        """Whether the run is bound to hold every inventoried case of this suite and level."""
+        if self.results.why_incomplete:
+            return False
+        return inventory.covers(self.results.run, section, self.baseline.inventory)
+
+    @cached_property
+    def vanished(self) -> set[str]:
+        """The inventoried cases that the run should hold, and does not."""
+        covered = set(filter(self.covers, set(self.sections.values())))
+        expected = {case_id for case_id, section in self.sections.items() if section in covered}
+        missing = expected.difference(case.id for case in self.results.cases)
+        return {case_id for case_id in missing if self.index.may_run(case_id)}
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """Every case that exists, as far as the run and the inventory can tell. Sorted."""
+        return sorted((self.sections.keys() - self.vanished) | {c.id for c in self.results.cases})
+
+    def is_idle(self, name: str, entry: Entry) -> bool:
+        """Whether an id or a pattern matches nothing, in a run that would have shown it."""
+        run = self.results.run
+        section = Section(suite_of(name), entry.level or self.baseline.level or run.level)
+        if "*" in section.suite:
+            section = section._replace(suite=CORE_SUITES[0])
+            if run.why_partial:
+                return False
+        return self.covers(section) and not any(matching(name, self.ids))

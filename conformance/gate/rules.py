@@ -1,0 +1,178 @@
+"""The one function that decides what a case's result means for the gate, and for `diff`."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from packaging.version import Version
+
+from conformance.gate.baseline import Entry
+from conformance.gate.inventory import STANDINGS, Standing, standing_of
+from conformance.results import FIRST_RELEASE, Case, Category, Severity
+
+
+class Context(NamedTuple):
+    """What the rest of the run and the baseline say about one case."""
+
+    same_inputs: bool = True  # The run is at the entry's level and seed.
+    inventoried: bool | None = None  # The baseline saw it judged. None if there is no inventory.
+    standing: Standing | None = None  # How well it worked in the baseline's run, if it did.
+    harness: str = ""  # The release that made this run.
+
+
+class Verdict(NamedTuple):
+    """What the gate makes of one case. A reason that comes with "ok" or "known" is a warning."""
+
+    category: Category | Literal["ok", "known"]
+    reason: str = ""
+
+    @property
+    def passes(self) -> bool:
+        return self.category in ("ok", "known")
+
+
+OK = Verdict("ok")
+KNOWN = Verdict("known")
+
+
+class _Margin(NamedTuple):
+    """How far a severity may move and still be the same bug."""
+
+    factor: float  # A share may grow to `factor * share + offset`.
+    offset: float
+    powers_of_ten: int  # The error may grow by this many.
+
+
+# On the same inputs only races and unwritten memory move a severity. An error that lies near a
+# power of ten can be rounded to either side of it, so one power is no change.
+_ON_THE_SAME_INPUTS = _Margin(factor=2, offset=0.1, powers_of_ten=1)
+# Other inputs meet the same bug more or less often, and at other values.
+_ON_OTHER_INPUTS = _Margin(factor=4, offset=0.5, powers_of_ten=2)
+# A failure counts as steady when it comes three times running. One that strikes a tenth of all
+# checks at random does that by chance in any variation, once in a hundred times.
+_OFTEN = 0.1
+
+
+def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
+    if case.status == "error":
+        return Verdict("error", case.message)
+    if entry and not entry.run:
+        return OK if standing_of(case) else KNOWN
+    if case.status == "skipped":
+        return Verdict("became skipped", case.message) if context.inventoried else OK
+    if standing_of(case):
+        return _of_lost_ground(case, context) or _of_a_pass(entry, context)
+    if case.status == "unsupported" and case.excuse:
+        is_listed = entry is not None and entry.outcome == "unsupported"
+        return OK if is_listed else _of_lost_ground(case, context) or OK
+    if entry:
+        return _of_a_listed_failure(case, entry, context)
+    if case.status == "unsupported":
+        return Verdict("undeclared unsupported", case.message)
+    if case.blames_a_copy:
+        return Verdict("broken copy", case.message.removeprefix("broken copy: "))
+    category: Category = "failure in a new case" if context.inventoried is False else "new failure"
+    return Verdict(category, f"{case.status}: {case.message}" if case.message else case.status)
+
+
+def _of_lost_ground(case: Case, context: Context) -> Verdict | None:
+    """No excuse or declaration covers the loss of what worked in the baseline's run."""
+    before, now = context.standing, standing_of(case)
+    if before is None:
+        return None
+    if now is None:
+        return Verdict("stopped working", f"it worked, and is now unsupported: {case.message}")
+    # Whether a case meets a deviation or a refusal depends on its inputs.
+    if context.same_inputs and STANDINGS.index(now) > STANDINGS.index(before):
+        if now == "deviated":
+            return Verdict("stopped working", f"it passed, and now deviates {case.message}")
+        return Verdict("stopped working", f"it worked, and now {min(case.refused, default='')}")
+    return None
+
+
+def _of_a_pass(entry: Entry | None, context: Context) -> Verdict:
+    if not entry or not context.same_inputs:
+        return OK
+    if entry.outcome == "flaky":
+        return Verdict("ok", "it is listed as flaky, and passed. Remove its entry if it is fixed")
+    if context.inventoried is False:  # A pattern has caught a case that is newer than it.
+        return OK
+    return Verdict("unexpected pass", f"was {entry.outcome}. Run with --update-baseline")
+
+
+def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
+    listed = entry.severity_by_case.get(case.id)
+    if entry.outcome == "flaky" and case.status in ("flaky", "fail"):
+        return _of_a_flaky_case(case, entry, listed) if listed else KNOWN
+    if case.status != entry.outcome:
+        return Verdict("changed outcome", f"was {entry.outcome}, now {case.status}: {case.message}")
+
+    # The entry cannot have spoken of variations that its release did not have.
+    release = Version(entry.harness or FIRST_RELEASE)
+    later = [each.name for each in case.failing if Version(each.since) > release]
+    kinds = set(case.kinds)
+    if later:
+        kinds = {kind for each in case.failing if each.name not in later for kind in each.kinds}
+    warnings = []
+
+    if entry.kinds and not kinds <= set(entry.kinds):
+        was, now = " and ".join(entry.kinds), " and ".join(case.kinds)
+        reason = f"was {was}, now {now} ({case.message})"
+        if context.same_inputs or listed:
+            return Verdict("changed kind", reason)
+        warnings.append(f"at this level and seed it {reason}")
+
+    if entry.variations and (new := _new_variations(case.variations, entry.variations)):
+        reason = f"now fails with {'; '.join(new)} too"
+        if not context.same_inputs:  # Other inputs are put through other variations.
+            warnings.append(f"at this level and seed it {reason}")
+        elif set(new) <= set(later):
+            warnings.append(f"it {reason}, which release {release} of the harness did not try")
+        else:
+            return Verdict("new variation", reason)
+
+    if listed and case.severity:
+        is_exact = context.same_inputs and entry.harness == context.harness
+        if reason := how_worse(case.severity, listed, on_the_same_inputs=is_exact):
+            return Verdict("worse failure", f"{reason} ({case.message})")
+    return Verdict("known", "; ".join(warnings))
+
+
+def _of_a_flaky_case(case: Case, entry: Entry, listed: Severity) -> Verdict:
+    """A flaky bug may strike several times running, but its entry must not hide a steady one."""
+    if case.status == "fail":
+        is_elsewhere = not set(case.variations) <= set(entry.variations)
+        if is_elsewhere and listed.checks < _OFTEN:
+            return Verdict("changed outcome", f"was flaky, now fail: {case.message}")
+        if case.severity and (reason := how_worse(case.severity, listed, on_the_same_inputs=True)):
+            return Verdict("worse failure", f"{reason} ({case.message})")
+    return KNOWN
+
+
+def how_worse(now: Severity, before: Severity, *, on_the_same_inputs: bool) -> str:
+    """In what `now` is clearly worse than `before`, or "" if the difference may be noise."""
+    margin = _ON_THE_SAME_INPUTS if on_the_same_inputs else _ON_OTHER_INPUTS
+    if now.refused > before.refused and (on_the_same_inputs or not before.refused):
+        return f"{now.refused} calls are refused, and {before.refused} were"
+    if now.checks > margin.factor * before.checks + margin.offset:
+        return f"{now.checks:.0%} of its checks fail, and {before.checks:.1%} did"
+    if now.elements > margin.factor * before.elements + margin.offset:
+        return f"{now.elements:.0%} of the elements are wrong, and {before.elements:.1%} were"
+    if now.error is None or before.error is None:
+        return ""
+    if now.error > before.error + margin.powers_of_ten:
+        return f"the relative error is about 1e{now.error}, and was about 1e{before.error}"
+    return ""
+
+
+def _new_variations(now: Sequence[str], before: Sequence[str]) -> list[str]:
+    """A case lists only its smallest, so a fix may uncover ones that they hid."""
+    fixed = [_conditions(name) for name in before if name not in now]
+    return [
+        name
+        for name in now
+        if name not in before and not any(smaller < _conditions(name) for smaller in fixed)
+    ]
+
+
+def _conditions(variation: str) -> set[str]:
+    return set(variation.split("+")) - {"plain"}
