@@ -3,7 +3,7 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test lint selfcheck seeds bench
+.PHONY: run test quick lint selfcheck seeds versions wheels bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
@@ -26,6 +26,28 @@ seeds: $(SWEEP)
 seed-%: $(READY)
 	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
+
+# Installs the harness beside each of these torches and numpys, from conda-forge, checks that pip
+# has changed neither, and runs every suite on the CPU. It needs micromamba.
+VERSIONS := 2.7.1+1.26 2.9.1+2 2.14.1+2
+versions: $(VERSIONS:%=version-%)
+version-%:
+	.ci/try-version $(subst +, ,$*)
+
+# A folder of wheels for a machine with no network. It holds no torch and no numpy.
+PYTHON_VERSION ?= 3.11
+MACHINE ?= x86_64
+WHEELS ?= build/wheels
+PLATFORMS ?= $(foreach glibc,2_28 2_27 2_24 2_17,manylinux_$(glibc)_$(MACHINE)) manylinux2014_$(MACHINE)
+wheels:
+	rm -rf build/lib
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) .
+	# pip reads markers for the Python that runs it, so what only Python 3.10 needs is named too.
+	$(PYTHON) -m pip download --quiet --only-binary=:all: --python-version $(PYTHON_VERSION) \
+		$(PLATFORMS:%=--platform %) --dest $(WHEELS) $(WHEELS)/device_conformance-*.whl \
+		exceptiongroup typing_extensions
+	rm -f $(WHEELS)/numpy-*.whl
+	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
 # About twenty minutes, on an idle machine.
 BENCHMARKS ?= starting check opinfo scale suites merge report

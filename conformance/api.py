@@ -9,9 +9,7 @@ from conformance.dtypes import (
     REAL_DTYPES,
     STANDARD_DTYPES,
 )
-from conformance.engine.calls.functions import function_named
 from conformance.engine.device import Device
-from conformance.engine.source.portable import assert_same, home_of, rejected
 from conformance.inputs import (
     SHAPES,
     SIZES,
@@ -23,6 +21,8 @@ from conformance.inputs import (
     tensors,
 )
 from conformance.oracles.expected import InvalidCall
+from conformance.program.helpers import assert_same, home_of, rejected
+from conformance.program.naming import function_named
 from conformance.settings import is_asked_for
 
 __all__ = [

@@ -1,6 +1,7 @@
 """What a vendor says about a device, as data: what it lacks, and how it knowingly differs."""
 
 import re
+from collections.abc import Set
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -18,6 +19,7 @@ DeviationName = Literal[
     "narrows-64-bit-types",
     "saturates-float-overflow",
     "flushes-subnormals",
+    "scans-in-16-bits",
     "bincount-length-is-minlength",
     "bincount-keeps-weights-dtype",
     "histc-out-takes-any-dtype",
@@ -54,7 +56,7 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
         force_setattr(self, "ops", tuple(map(_op, self.ops)))
         force_setattr(self, "dtypes", tuple(map(_dtype, self.dtypes)))
 
-    def covers(self, op: str, dtypes: set[str]) -> bool:
+    def covers(self, op: str, dtypes: Set[str]) -> bool:
         """Whether this speaks of a call of `op` that involves these dtypes."""
         return (not self.ops or short_name(op) in map(short_name, self.ops)) and (
             not self.dtypes or not dtypes.isdisjoint(self.dtypes)

@@ -138,6 +138,7 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
     declared: dict[str, bool] = {}  # Declarations that spoke of this case, and whether each held.
     observed: dict[str, str] = {}  # What the device did where PyTorch leaves it free, by topic.
+    warnings: list[str] = []  # For the gate to pass on, as of a script that may not run.
 
     @property
     def fallbacks(self) -> list[str]:

@@ -15,6 +15,8 @@ from conformance.project import project_settings
 from conformance.results import CORE_SUITES, LEVELS, Level
 
 Emulate = Literal["auto", "never", "always"]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**6)]
+_FORMER_KEYS = {"case-timeout": "call-timeout"}
 _PATHS = ("report_dir", "baseline", "declarations")
 
 
@@ -32,13 +34,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     seed: int = 0
     shard: str = ""
     build_id: str = ""
-    case_timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 120
+    call_timeout: Seconds = 120
     report_dir: str = "conformance-report"
     declarations: str = ""
     baseline: str = ""
     update_baseline: bool = False
     require_reasons: bool = False
     forbid_fallback: bool = False
+    skip_unsafe_calls: bool = False
 
     @property
     def policy(self) -> Policy:
@@ -89,6 +92,7 @@ def resolve(options: Mapping[str, Any], start: Path) -> Settings:
     file, table = project_settings(start)
     settings = Settings()
     if file:
+        table = {_FORMER_KEYS.get(key.lower(), key): value for key, value in table.items()}
         settings = file.convert(table, Settings)
         named = (name for name in _PATHS if name.replace("_", "-") in map(str.lower, table))
         paths = {

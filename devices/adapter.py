@@ -1,8 +1,10 @@
 """The one interface behind which every device stands."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -23,6 +25,11 @@ Feature = Literal[
     "pinned_memory",
     "non_blocking",  # Copies with non_blocking=True, both ways.
 ]
+
+_Kernel = tuple[Callable[[Any], Any], int]  # A function, and what it multiplies its argument by.
+_KERNELS: tuple[_Kernel, ...] = (lambda x: x + x, 2), (torch.neg, -1)
+_COPY: _Kernel = (lambda x: x), 1
+_PROBE_NUMBERS = itertools.cycle(range(1, 128))  # Even bfloat16 holds each, and its double.
 
 
 @dataclass
@@ -50,6 +57,9 @@ class Adapter:
     # Python that readies the device in a repro script, after `import torch`. A graph adapter's
     # also defines `run`, to do what its method of that name does.
     setup_source: str = ""
+    # "cuda", "rocm", "xpu" or "mps", if PyTorch lists each op's dtypes for this device.
+    pytorch_backend: str = ""
+    other_card_problem: str = ""  # Why the second card cannot be used just now, if it cannot.
 
     @property
     def module(self) -> Any:
@@ -80,10 +90,26 @@ class Adapter:
             self.module.synchronize()
 
     def is_healthy(self) -> bool:
-        """Whether the device still works. A device-side assert can poison it for good."""
+        """Whether the device still works.
+
+        A device-side assert can poison it for good. After a failed launch, some stacks go on
+        copying and drop every kernel, so this runs one, whose answer is new each time.
+        """
+        if not self._probe_kernels:
+            return self._gives(*_COPY)
+        return any(self._gives(*kernel) for kernel in self._probe_kernels)
+
+    @cached_property
+    def _probe_kernels(self) -> list[_Kernel]:
+        """Those that work on the fresh device. A young backend may have none of them."""
+        return [kernel for kernel in _KERNELS if self._gives(*kernel)]
+
+    def _gives(self, kernel: Callable[[Any], Any], factor: int) -> bool:
+        number = float(next(_PROBE_NUMBERS))
         try:
             self.synchronize()
-            return torch.tensor([1.0]).to(self.card(self.index)).cpu().tolist() == [1.0]
+            answer = kernel(torch.tensor([number]).to(self.card(self.index)))
+            return bool(answer.cpu().tolist() == [factor * number])
         except Exception:
             return False
 

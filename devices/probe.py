@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 import torch
 
 from conformance.devices.adapter import Feature
-from conformance.errors import SetupError
+from conformance.errors import SetupError, in_brief
+
+_ROOM_FOR_A_CASE = 2**26  # Bytes: the largest input that is varied, in complex128.
+_BUSY = re.compile(r"out of memory|\bbusy\b|unavailable|in use|occupied", re.IGNORECASE)
 
 # Asked before each probe, since one can kill the process. A supervisor that replaces this learns
 # which one did, and rules it out for the next process.
@@ -55,6 +59,17 @@ def require_card(name: str, index: int, cards: int) -> None:
     if index >= cards:
         choice = "0" if cards == 1 else f"0 to {cards - 1}"
         raise SetupError(f"{name} has no card {index}: it has {cards}. Use index {choice}.")
+
+
+def why_busy(card: str) -> str:
+    """Why a card cannot be used while another job has it, or "" if it can."""
+    try:
+        torch.empty(_ROOM_FOR_A_CASE, dtype=torch.uint8, device=card)
+        torch.tensor([1.0]).to(card).cpu()
+    except Exception as error:  # Any other error is the device's own, for the suites to find.
+        if isinstance(error, torch.OutOfMemoryError) or _BUSY.search(str(error)):
+            return f"the second card, {card}, is busy or full ({in_brief(error)[:100]})"
+    return ""
 
 
 def features(device_type: str, card: str) -> frozenset[Feature]:

@@ -17,7 +17,7 @@ from conformance.devices.eager import EagerAdapter, open_backend
 from conformance.errors import SetupError, in_brief, unknown
 
 _EMULATED = ("npu", "cuda", "ipu")
-_BUILT_IN = (*_EMULATED, "cpu")
+_BUILT_IN = (*_EMULATED, "cpu", "mps", "rocm", "xpu")
 
 State = Literal["real", "emulated", "unavailable"]
 
@@ -117,6 +117,8 @@ def _decide(name: str, emulate: str) -> tuple[bool, str]:
     if not _is_built_in(name):
         return False, "torch knows this device type"
     installed, why = _vendor(name).find_stack()
+    if not installed and name not in _EMULATED:
+        raise SetupError(f"there is no {name} here: {why}. Install a torch that is built for it.")
     if not installed and emulate == "never":
         remedy = "Use" if name == "ipu" else "Install the vendor's software, or use"
         raise SetupError(f"there is no real {name}: {why}. {remedy} --emulate=auto to emulate it.")
@@ -148,6 +150,8 @@ def _open_plugin(plugin: EntryPoint, index: int) -> Adapter:
             "Repair or uninstall the package that registers it."
         ) from error
     probe.require_card(plugin.name, index, adapter.cards)
+    if "eager" not in adapter.features and type(adapter).run is Adapter.run:
+        raise SetupError(f"the adapter {plugin.value} needs the feature `eager`, or its own `run`.")
     return adapter
 
 
@@ -179,7 +183,9 @@ def _plugin(name: str) -> EntryPoint | None:
 
 def _vendor(name: str) -> Any:
     """The module with `find_stack` and `open_real`."""
-    return importlib.import_module(".cpu" if name == "cpu" else f".{name}.real", __package__)
+    return importlib.import_module(
+        f".{name}.real" if name in _EMULATED else f".{name}", __package__
+    )
 
 
 def _emulator(name: str) -> Any:

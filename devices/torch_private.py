@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -9,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device, _python_dispatch, backend_registration
+from torch.utils import _device, _python_dispatch, _pytree, backend_registration
 
 Op = Any  # An overload, such as `torch.ops.aten.histc.default`.
 
@@ -88,6 +90,44 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
+
+
+def flatten_registered(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """If its class is a registered pytree: its leaves, and what makes such a value of others."""
+    if type(value) not in _pytree.SUPPORTED_NODES:
+        return None
+    leaves, structure = _pytree.tree_flatten(value)
+    return leaves, structure.unflatten
+
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+
+
+def module_state(module: torch.nn.Module) -> dict[str, Any]:
+    """What pickling would save of a module, but for what any new module has."""
+    blank = vars(torch.nn.Module())
+    state: dict[str, Any] = module.__getstate__()
+    return {key: value for key, value in state.items() if key not in blank or blank[key] != value}
+
+
+def custom_op_name(function: object) -> str:
+    """As "acme.histogram", if the function is an op that torch itself does not register."""
+    op = getattr(function, "_opoverload", function)  # What `torch.library.custom_op` wraps.
+    is_op = type(op).__module__ == "torch._ops"
+    return str(op) if is_op and not str(op).startswith("aten.") else ""
+
+
+def files_that_register(namespace: str) -> list[str]:
+    """The source files that, as far as torch knows, define this namespace's ops and kernels."""
+    prefix = f"{namespace}::"
+    names = [name for name in _C._dispatch_get_all_op_names() if name.startswith(prefix)]
+    dumps = "\n".join(map(_C._dispatch_dump, names))
+    files = re.findall(r"registered at (.+?):\d+", dumps)
+    for name, definition in torch._library.custom_ops.OPDEFS.items():
+        if name.startswith(prefix):
+            kernels = [definition._init_fn, *definition._backend_fns.values()]
+            files += [inspect.unwrap(kernel).__code__.co_filename for kernel in kernels]
+    return list(dict.fromkeys(files))
 
 
 @cache

@@ -134,6 +134,16 @@ def test_lengths(device: Device, source: torch.dtype, target: torch.dtype) -> No
         device.check(cast, ordinary(size, source, target), target)
 
 
+@pytest.mark.parametrize("dtype", COMMON)
+@pytest.mark.level("standard", smoke={"dtype": [torch.float32]})
+def test_large_tensors_arrive(device: Device, dtype: torch.dtype) -> None:
+    """A device may store these in tiles, and so copy them in another way than small ones."""
+    device.require("eager")
+    for shape in ((64, 64), (65, 129), (1025, 257), (3, 128, 96), (2, 64, 17, 33)):
+        x = ordinary(shape, dtype, dtype)
+        assert_same(x.to(device.card, copy=True), x)
+
+
 @pytest.mark.parametrize("dtype", STANDARD_DTYPES)
 @pytest.mark.level("standard", smoke={"dtype": [torch.float32]})
 def test_copy_broadcasts(device: Device, dtype: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 import argparse
 
 from conformance.reports.text import one_line
+from conformance.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if warning := check_versions():
+        print(warning)
     from conformance.devices import survey  # Only now, since `--help` has no use for torch.
 
     devices = survey()

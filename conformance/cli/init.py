@@ -1,6 +1,7 @@
 """`conformance init`: the files that a vendor's repository needs."""
 
 import argparse
+import json
 import os
 import re
 from importlib import resources
@@ -22,31 +23,51 @@ PYPROJECT = Path("pyproject.toml")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", required=True, metavar="NAME", help="such as npu or cuda")
+    parser.add_argument(
+        "--device-import",
+        action="append",
+        default=[],
+        metavar="MODULE[:FUNC]",
+        help="what loads the device, if torch does not. Repeatable",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     device = options.device
     if not re.fullmatch(r"[A-Za-z][\w-]*(:\d+)?", device, re.ASCII):
         raise SetupError(f"{device!r} is not a device name, such as npu or cuda:1")
-    print(_add_settings(_template("settings.toml", device)))
-    for template, path in FILES.items():
+    for target in options.device_import:
+        if not re.fullmatch(r"[\w.]+(:[\w.]+)?", target, re.ASCII):
+            raise SetupError(f"bad --device-import={target}. Give MODULE or MODULE:FUNC.")
+    name = device.partition(":")[0]
+    files = FILES | ({"baseline-cuda.toml": Path(BASELINE)} if name == "cuda" else {})
+    print(_add_settings(_template("settings.toml", device, options.device_import)))
+    for template, path in files.items():
         if os.path.lexists(path):
             print(f"kept {path}, which exists")
         else:
-            _append(path, _template(template, device))
+            _append(path, _template(template, device, options.device_import))
             print(f"wrote {path}")
     print(
         "\nNext, on a machine with the device, record what fails today:\n"
-        f"  pytest --device={device} --baseline={BASELINE} --update-baseline\n"
-        "Then commit these files, and set the repository variable CONFORMANCE_SOURCE to the\n"
-        "wheel, folder or git+https address that pip is to install the harness from."
+        f"  pytest --device={device} --suite=all -n 2 --baseline={BASELINE} --update-baseline\n"
+        "Then commit these files, and set two repository variables:\n"
+        "  CONFORMANCE_ENVIRONMENT  a script that activates your torch and your vendor's toolkit\n"
+        "  CONFORMANCE_SOURCE       the wheel, folder or git+https address of the harness"
     )
     return 0
 
 
-def _template(name: str, device: str) -> str:
+def _template(name: str, device: str, imports: list[str]) -> str:
     text = (resources.files("conformance.cli") / "templates" / name).read_text(encoding="utf-8")
-    return text.replace("@DEVICE@", device).replace("@BASELINE@", BASELINE)
+    setting = f"device-import = {json.dumps(imports or ['my_backend'])}"
+    blanks = {
+        "@DEVICE@": device,
+        "@BASELINE@": BASELINE,
+        "@IMPORT_SETTING@": setting if imports else f"# {setting}",
+        "@IMPORT_OPTIONS@": "".join(f" --device-import={target}" for target in imports),
+    }
+    return re.sub(r"@[A-Z_]+@", lambda blank: blanks[blank[0]], text)
 
 
 def _add_settings(settings: str) -> str:

@@ -1,1 +1,1 @@
-"""The check: puts one call through its variations, judges each, and explains what failed."""
+"""Runs a test's checks on the device, judges each, and adds them up to a case."""

@@ -7,33 +7,46 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from conformance.call import Call
 from conformance.devices import Adapter
 from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties
-from conformance.engine.calls.planning import Planner
-from conformance.engine.checker import Checker
-from conformance.engine.device import Device, NoResult
-from conformance.engine.examples import Examples, Test
-from conformance.engine.source.portable import Mismatch
-from conformance.engine.trials.bench import Bench
-from conformance.engine.trials.trial import Trial
-from conformance.engine.verdicts import repro
-from conformance.engine.verdicts.assertions import is_the_tests_own
-from conformance.engine.verdicts.blame import Blame, Poisoned
-from conformance.engine.verdicts.explanation import running
-from conformance.engine.verdicts.ledger import Ledger
-from conformance.engine.verdicts.refusals import (
-    declared_excuse,
-    dtypes_refused_with,
-    says_an_op_is_missing,
+from conformance.engine.check import Checker
+from conformance.engine.check_results import (
+    CheckResult,
+    Errored,
+    Explanation,
+    Extent,
+    Failed,
+    NotChecked,
+    Passed,
 )
+from conformance.engine.device import Device, NoResult, StopAtFailure
+from conformance.engine.examples import Examples, Test
+from conformance.engine.executors import executor_for
+from conformance.engine.explanation import running
+from conformance.engine.raised_by_test import as_refusal, is_the_tests_own
+from conformance.engine.refusals import Refusals
+from conformance.engine.summary import shown_explanation, summarize
+from conformance.engine.triage import Triage, out_of_memory
+from conformance.engine.trial import POISONED, TrialRunner
 from conformance.errors import in_brief
-from conformance.results import Case, Failure, Kind, Level
+from conformance.oracles.expected import InvalidCall
+from conformance.program.data import Program
+from conformance.program.helpers import Mismatch, is_out_of_memory
+from conformance.repro.frame import Frame
+from conformance.repro.scripts import ScriptWriter
+from conformance.results import FAILING, Case, Failure, Kind, Level
+from conformance.variations.planner import Planner
+from conformance.variations.variation import Variation
+from conformance.wording import in_words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,167 +55,226 @@ class Conditions:
 
     level: Level
     seed: int
-    is_light: bool = False  # It repeats another case in another dtype, so it samples variations.
+    samples_variations: bool = False  # It repeats another case in another dtype.
     shrinks: bool = True  # False for a known failure.
     # A backend's global modes see CPU tensors too, and may break them. This keeps the modes
     # out of the test's own code, until `device.require` says that it uses the device directly.
     shields_inputs: bool = False
     stops_at_failure: bool = False  # For a debugger.
+    skips_unsafe_calls: bool = False
     counterexample: str = ""  # Replayed before any example is drawn.
+    on_progress: Callable[[], None] = lambda: None  # Called before each call on the device.
     # Told of each call before it is made, with its repro, in case the process dies or hangs.
     journal: Callable[[Failure, str], None] | None = None
-    timeout: float = 60  # How long such a repro waits for the call.
+    timeout: float = 60  # How many seconds such a repro waits for the call.
 
 
 class CaseRun:
-    _examples: Examples
+    """One case while it runs. It gathers results, and `summarize` makes the case of them."""
 
     def __init__(self, case: Case, adapter: Adapter, conditions: Conditions) -> None:
         self._case, self._adapter, self._conditions = case, adapter, conditions
         self._seed = zlib.crc32(f"{conditions.seed} {case.id}".encode())
-        self.ledger = Ledger()
-        self.raised: BaseException | None = None  # By the test, and already in the ledger.
+        self._results: list[CheckResult] = []
+        self._examples: Examples | None = None
+        self._shield = ExitStack()
+        self._is_shielded = False
+        self.raised: BaseException | None = None  # By the test, and already among the results.
         # Writes the repro script of a test whose source cannot stand alone.
         self.script_by_rerun: Callable[[Failure], str] = lambda failure: ""
-        bench = Bench(adapter, self._journal_trial if conditions.journal else None)
+
+        self._runner = TrialRunner(executor_for(adapter), self._before_each_trial)
+        self._scripts = ScriptWriter(case.id, self._runner.executor)
+        self._refusals = Refusals(self._runner)
         checker = Checker(
-            Blame(case.id, bench, self.ledger, conditions.shrinks, conditions.stops_at_failure),
-            Planner(
-                case.id, conditions.level, by_input=case.is_property, is_light=conditions.is_light
+            self._runner,
+            self._refusals,
+            Triage(self._runner, self._refusals, self._scripts, shrinks=conditions.shrinks),
+            partial(
+                Planner,
+                case.id,
+                conditions.level,
+                by_input=case.is_property,
+                samples_variations=conditions.samples_variations,
             ),
+            self._record,
+            caches_inputs=conditions.journal is None,  # Each call's script must stand alone.
         )
-        self._on_the_cpu = ExitStack()
-        self.device = Device(checker, case.op, on_direct_use=self._on_the_cpu.close)
+        self.device = Device(
+            checker,
+            case.op,
+            on_direct_use=self._drop_shield,
+            on_progress=conditions.on_progress,
+            skips_unsafe_calls=conditions.skips_unsafe_calls,
+        )
+
+    @property
+    def results(self) -> list[CheckResult]:
+        return [*self._results, *self._refusals.in_doubt]
 
     @property
     def case(self) -> Case:
-        return self.ledger.into(self._case)
+        case = summarize(self._case, self.results)
+        if self._examples and case.status in FAILING:
+            case.counterexample = self._examples.counterexample
+        return case
+
+    @property
+    def script(self) -> str:
+        explanation = shown_explanation(self._results)
+        return explanation.script if explanation else ""
+
+    @property
+    def is_poisoned(self) -> bool:
+        return self._runner.is_poisoned
 
     def run(self, call: Callable[[], object], test: Test, arguments: Mapping[str, Any]) -> None:
         """`call` runs `test` with `arguments`. Raises the test's own exception, if it has one."""
         __tracebackhide__ = True
-        self._examples = Examples(test, arguments, self.device, self.ledger)
+        on_progress = self._conditions.on_progress
+        self._examples = examples = Examples(
+            test, arguments, self.device, self._results, on_progress
+        )
         if self._conditions.journal:
             failure = Failure(call=f"{test.__name__}()")
-            script = self._script(failure, isolated_for=self._conditions.timeout)
-            self._conditions.journal(failure, script)
+            frame = Frame(hang_limit=self._conditions.timeout)
+            self._conditions.journal(failure, self._explain(failure, examples, frame).script)
+        attempt = partial(self._attempt, call, examples, uses_the_fixture="device" in arguments)
         try:
-            self._attempt(call, arguments)
+            attempt()
         except unittest.SkipTest:
             raise
-        except Poisoned:
-            pass
         except (Exception, pytest.fail.Exception) as error:
             self.raised = error
-            if not (self._conditions.stops_at_failure and self.ledger.failure):
-                self._record(error, test, lambda: self._attempt(call, arguments))
+            if result := self._result_of_error(error, test, examples, attempt):
+                self._results.append(result)
             raise
-        else:
-            # An invalid call that the test caught itself may have poisoned the device.
-            self.ledger.poisoned = not self._adapter.is_healthy()
-            # A test that made no check is judged by its own assertions.
-            if not self.ledger.messages:
-                self.ledger.note("pass")
+        # An invalid call that the test caught itself may have poisoned the device.
+        self._runner.is_poisoned = self.is_poisoned or not self._adapter.is_healthy()
+        if all(isinstance(r, NotChecked) and r.extent is Extent.VARIATION for r in self.results):
+            self._results.append(Passed(is_by_the_test=True))  # It made no check, and asserted.
 
     def skipped(self, reason: str) -> None:
-        if self.ledger.messages:
-            self.ledger.unchecked[reason] += 1
-        self.ledger.note("skipped", reason or "skipped with no reason")
+        self._results.append(
+            NotChecked(reason or "skipped with no reason", Extent.REST_OF_THE_TEST)
+        )
 
     def expected_to_fail(self, reason: str) -> None:
         """A vendor's own xfail mark: nothing was shown, either way."""
-        self.ledger = Ledger(poisoned=self.ledger.poisoned)
-        self.ledger.note("skipped", f"the test is marked to fail: {reason}")
+        self._results.clear()
+        self.skipped(f"the test is marked to fail: {reason}")
 
     def errored(self, error: BaseException) -> None:
-        """For an error outside the test function, in a fixture."""
-        self.ledger.failing.add(("plain", "unexpected error"))
+        """For an error outside the test function, in a fixture, which may have used the device."""
+        if is_out_of_memory(error):
+            self._results.append(out_of_memory())
+            return
         failure = Failure(kind="unexpected error", detail=in_brief(error))
-        self.ledger.explain("fail", failure, self.script_by_rerun(failure))
+        explanation = Explanation(failure=failure, script=self.script_by_rerun(failure))
+        kinds = frozenset[Kind](["unexpected error"])
+        self._results.append(Failed(kinds=kinds, explanation=explanation, is_by_the_test=True))
 
-    def _attempt(self, call: Callable[[], object], arguments: Mapping[str, Any]) -> None:
+    def observe(self, topic: str, text: str) -> None:
+        self._case = replace(self._case, observed={**self._case.observed, topic: text})
+
+    def _record(self, result: CheckResult) -> None:
         __tracebackhide__ = True
+        self._results.append(result)
+        if self._conditions.stops_at_failure and isinstance(result, Failed) and result.explanation:
+            raise StopAtFailure(in_words(result.explanation.failure))
+
+    def _before_each_trial(self, call: Call, variation: Variation, program: Program) -> None:
+        if journal := self._conditions.journal:
+            failure = running(call, variation, program, self._runner.executor)
+            limit = self._conditions.timeout
+            journal(
+                failure,
+                self._scripts.of_call_about_to_run(failure, call, variation, program, limit),
+            )
+        self._conditions.on_progress()
+
+    def _attempt(
+        self, call: Callable[[], object], examples: Examples, *, uses_the_fixture: bool
+    ) -> None:
+        __tracebackhide__ = True
+        self._conditions.on_progress()
         torch.default_generator.manual_seed(self._seed)
-        with (
-            properties.seeded(self._seed),
-            self._examples.watched() as inner,
-            warnings.catch_warnings(),
-        ):
-            if "device" in arguments:  # Odd layouts and lossy casts are on purpose.
+        with properties.seeded(self._seed), examples.watched() as inner, warnings.catch_warnings():
+            if uses_the_fixture:  # Odd layouts and lossy casts are on purpose.
                 warnings.filterwarnings("ignore", category=UserWarning)
             try:
-                with suppress(NoResult), self._on_the_cpu:
+                with suppress(NoResult), self._shield:
                     if self._conditions.shields_inputs:
-                        self._on_the_cpu.enter_context(python_overrides(enabled=False))
+                        self._shield.enter_context(python_overrides(enabled=False))
+                        self._is_shielded = True
                     if self._conditions.counterexample:
-                        self._examples.replay(self._conditions.counterexample, inner)
+                        examples.replay(self._conditions.counterexample, inner)
                     call()
             finally:
                 self._restore_card()
+
+    def _drop_shield(self) -> None:
+        self._shield.close()
+        self._is_shielded = False
 
     def _restore_card(self) -> None:
         if "current_card" in self._adapter.features:
             with suppress(Exception):  # A poisoned device is found by its probe.
                 self._adapter.module.set_device(self._adapter.index)
 
-    def _record(self, error: BaseException, test: Test, retry: Callable[[], None]) -> None:
-        """A test raised, from an assertion of its own or from the device."""
-        self.ledger.poisoned = not self._adapter.is_healthy()
-        asserted = isinstance(error, Mismatch) or is_the_tests_own(error, test)
-        if not (asserted or self.ledger.poisoned) and self._is_refusal(error):
-            return
-        if isinstance(error, Mismatch):
-            failure = Failure(kind=cast(Kind, error.kind), detail=str(error))
-        else:
-            kind: Kind = "assertion" if asserted else "unexpected error"
-            failure = Failure(kind=kind, detail=in_brief(error))
+    def _result_of_error(
+        self, error: BaseException, test: Test, examples: Examples, attempt: Callable[[], None]
+    ) -> CheckResult | None:
+        """What it means that the test raised. None if the results say so already."""
+        if isinstance(error, StopAtFailure) or any(isinstance(r, Errored) for r in self._results):
+            return None
+        if self.is_poisoned:
+            return NotChecked(POISONED, Extent.REST_OF_THE_TEST)
+        is_asserted = isinstance(error, Mismatch) or is_the_tests_own(error, test)
+        if not is_asserted and (self._is_shielded or isinstance(error, InvalidCall)):
+            return Errored(f"in the test: {in_brief(error)}")  # It had not touched the device.
+        self._runner.is_poisoned = not self._adapter.is_healthy()
+        rerun = None if self.is_poisoned else partial(self._rerun, attempt)
+        if not is_asserted:
+            if is_out_of_memory(error):
+                return out_of_memory()
+            if refused := as_refusal(error, self._case, self._adapter, rerun):
+                return refused
+
         # Hypothesis has already run its last example twice, and says so if they disagreed.
-        is_flaky = properties.is_flaky(error) or (
-            not (self._case.is_property or self.ledger.poisoned) and self._passes(retry)
-        )
+        is_flaky = properties.is_flaky(error)
         if self._case.is_property:
-            self._examples.keep_latest()
-        failure.kind = "not repeatable" if is_flaky else failure.kind or "assertion"
-        self.ledger.failing.add(("plain", failure.kind))
-        script = self._script(failure, is_flaky=is_flaky)
-        self.ledger.explain("flaky" if is_flaky else "fail", failure, script)
+            examples.keep_latest()
+        elif rerun:
+            with suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                rerun()
+                is_flaky = True
+        kind: Kind = "assertion" if is_asserted else "unexpected error"
+        detail = in_brief(error)
+        if isinstance(error, Mismatch):
+            kind, detail = cast(Kind, error.kind), str(error)
+        kind = "not repeatable" if is_flaky else kind
+        explanation = self._explain(
+            Failure(kind=kind, detail=detail), examples, Frame(is_flaky=is_flaky)
+        )
+        return Failed(
+            kinds=frozenset([kind]), is_flaky=is_flaky, explanation=explanation, is_by_the_test=True
+        )
 
-    def _is_refusal(self, error: BaseException) -> bool:
-        """Whether the test needs a dtype or an op that the device lacks. If so, records that."""
-        dtypes = dtypes_refused_with(error, self._adapter)
-        if not dtypes and not says_an_op_is_missing(error):
-            return False
-        self.ledger.note("unsupported", in_brief(error))
-        op, declared = "to" if dtypes else self._case.op, self._adapter.declarations
-        dtypes = dtypes or set(self._case.params.values())
-        self.ledger.excuses.append(declared_excuse(declared, op, dtypes, self.ledger))
-        return True
-
-    def _passes(self, retry: Callable[[], None]) -> bool:
-        checks = self.ledger.checks
+    def _rerun(self, attempt: Callable[[], None]) -> None:
+        """Run the test again, without counting its checks a second time."""
+        count = len(self._results)
         try:
-            retry()
-        except (Exception, Poisoned, pytest.fail.Exception, pytest.skip.Exception):
-            self.ledger.poisoned = not self._adapter.is_healthy()
-            return False
+            attempt()
         finally:
-            self.ledger.checks = checks
-        return True
+            del self._results[count:]
+            self._runner.is_poisoned = self.is_poisoned or not self._adapter.is_healthy()
 
-    def _script(self, failure: Failure, **how: Any) -> str:
-        test, arguments = self._examples.latest
-        if (
-            arguments.get("device") is not self.device
-            or "self" in arguments
-            or inspect.ismethod(test)
-        ):
-            return self.script_by_rerun(failure)
-        return repro.of_test(
-            self._case.id, failure, test, arguments, self._adapter, self._seed, **how
-        ) or self.script_by_rerun(failure)
-
-    def _journal_trial(self, trial: Trial) -> None:
-        assert self._conditions.journal
-        failure, seconds = running(trial), self._conditions.timeout
-        script = repro.of_trial(self._case.id, failure, trial, self._adapter, isolated_for=seconds)
-        self._conditions.journal(failure, script)
+    def _explain(self, failure: Failure, examples: Examples, frame: Frame) -> Explanation:
+        """With a script that runs the test itself."""
+        test, arguments = examples.latest
+        is_a_plain_function = "self" not in arguments and not inspect.ismethod(test)
+        explanation = None
+        if is_a_plain_function and arguments.get("device") is self.device:
+            explanation = self._scripts.of_test(failure, test, arguments, self._seed, frame)
+        return explanation or Explanation(failure=failure, script=self.script_by_rerun(failure))

@@ -1,39 +1,57 @@
 """The `device` fixture: all that a suite can ask of the device under test."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, get_args
 
 import pytest
 import torch
 
+from conformance.call import Call, call_of, gradient_call_of
 from conformance.devices import Feature
 from conformance.devices.torch_private import map_leaves, python_overrides
-from conformance.engine.calls.call import Call, Misplaced, bind
-from conformance.engine.calls.functions import Request
-from conformance.engine.calls.ops import OPS
-from conformance.engine.checker import Checker
-from conformance.engine.source.portable import results_in
-from conformance.engine.trials import coverage
-from conformance.engine.trials.trial import Trial
-from conformance.errors import unknown
-from conformance.inputs import random_tensor
-
-Function = Callable[..., Any]
+from conformance.engine import coverage
+from conformance.engine.check import Checker
+from conformance.engine.check_results import Errored, Extent, NotChecked, Notes, Passed
+from conformance.engine.trial import POISONED
+from conformance.engine.unsafe_calls import why_unsafe
+from conformance.errors import in_brief, unknown
+from conformance.oracles.expected import InvalidCall, Unjudgeable
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program.building import Misplaced, ProgramBuilder
+from conformance.program.data import Function, Place
+from conformance.program.helpers import results_in
+from conformance.program.transforms import forward_call
 
 
 class NoResult(Exception):
-    """`Device.run` has nothing to return. The reason is already in the ledger."""
+    """`Device.run` or `Device.draw` has nothing to return. The reason is already recorded."""
+
+
+class StopAtFailure(AssertionError):
+    """Raised at a case's first failure when a debugger is to see it."""
 
 
 class Device:
-    """Checks take CPU tensors. A mismatch is recorded, and the case goes on."""
+    """The device under test. Checks take CPU tensors, and the test goes on after a mismatch."""
 
-    def __init__(self, checker: Checker, op: str, on_direct_use: Callable[[], None]) -> None:
-        self._on_direct_use = on_direct_use
-        self._checker = checker
-        self._adapter = adapter = checker.bench.adapter
-        self._op = op
-        self._controls: dict[Function, Call] = {}
+    def __init__(
+        self,
+        checker: Checker,
+        op: str,
+        *,
+        on_direct_use: Callable[[], None],
+        on_progress: Callable[[], None],
+        skips_unsafe_calls: bool = False,
+    ) -> None:
+        self._checker, self._op = checker, op
+        self._adapter = adapter = checker.runner.adapter
+        self._on_direct_use, self._on_progress = on_direct_use, on_progress
+        self._skips_unsafe_calls = skips_unsafe_calls
+        self._controls: dict[
+            Hashable, Call
+        ] = {}  # The last call of each function that was checked.
         self._drawn: set[Function] = set()
         self.type = adapter.type
         """The torch device type, as in "npu"."""
@@ -63,7 +81,8 @@ class Device:
         of tensors that are. `device=device.card` stands for whichever card a variation uses.
         """
         __tracebackhide__ = True
-        self._check(Request(function, args, kwargs, reference, canonical))
+        with self._checking():
+            self._check(self._call(function, args, kwargs, reference, canonical))
 
     def check_gradients(
         self, function: Function, /, *args: Any, reference: Function | None = None, **kwargs: Any
@@ -71,36 +90,29 @@ class Device:
         """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
         __tracebackhide__ = True
         if not self.has("eager"):
-            self._checker.ledger.not_checked("needs the feature `eager`", is_plain=True)
+            self._checker.record(NotChecked("needs the feature `eager`", Extent.CALL))
             return
-        with python_overrides(enabled=False):
-            on_cpu = {n: "cpu" if n == "device" else _copied(v) for n, v in kwargs.items()}
-            try:
-                results = results_in((reference or function)(*_copied(args), **on_cpu))
-            except Exception as error:
-                raise self._checker.rejects(f"the CPU raised {error!r}") from None
-            upstream = [
-                random_tensor(tuple(result.shape), result.dtype, -2, 2)
-                if result.requires_grad
-                else None
-                for result in results
-            ]
-        if all(gradient is None for gradient in upstream):
-            raise self._checker.rejects("no result has a gradient. An argument must require one")
-        self._check(Request(function, args, kwargs, reference, upstream=upstream))
+        with self._checking():
+            oracle, builder = self._oracle(reference, None), self._builder()
+            self._check(gradient_call_of(function, args, kwargs, self._op, oracle, builder))
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`check`, and return the plain result on the CPU. With no right result, the test ends."""
         __tracebackhide__ = True
-        plain = self._check(Request(function, args, kwargs))
-        if plain is None or plain.difference:
+        result = None
+        with self._checking():
+            result = self._check(self._call(function, args, kwargs))
+        if result is None:
             raise NoResult
-        return plain.actual[0]
+        return result
 
     def draw(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Call a random op on the device, and bring its result back for the test to judge."""
         __tracebackhide__ = True
         self.require("eager")
+        if self._checker.runner.is_poisoned:
+            self._checker.record(NotChecked(POISONED, Extent.REST_OF_THE_TEST))
+            raise NoResult
 
         def call() -> torch.Tensor:
             moved = map_leaves(lambda tensor: tensor.to(self.card, copy=True), args)
@@ -109,31 +121,37 @@ class Device:
         result = call().cpu()
         if function not in self._drawn:
             self._drawn.add(function)
-            self._checker.ledger.reached(coverage.observe(call, function, self._adapter))
+            notes = Notes(aten_ops=coverage.observe(call, function, self._adapter))
+            self._checker.record(Passed(notes=notes, is_by_the_test=True))
         return result
 
     def check_raises(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
         """The call must raise. That counts only if a valid call of the function works.
 
-        For a function that has no oracle, `check` a valid call first.
+        For a function that is no core op, `check` a valid call first.
         """
         __tracebackhide__ = True
-        call = self._bind(Request(function, args, kwargs))
-        control = call.simplest() if function in OPS else self._controls.get(function)
-        if control is None:
-            raise ValueError("check_raises needs a control: check a valid call of it first")
-        with python_overrides(enabled=False):
-            self._checker.check_raises(call, control)
+        with self._checking():
+            call = replace(self._call(function, args, kwargs), is_valid=False)
+            control = call.simplest() if call.is_core else self._controls.get(call.function_key)
+            if control is None:
+                raise ValueError("check_raises needs a control: check a valid call of it first")
+            if call.given_layouts and call.runs_on_cpu and call.oracle.accepts(call.program):
+                call = call.as_given()  # Its strides or its aliasing are what is invalid.
+            if self._skips_unsafe_calls and (reason := why_unsafe(call)):
+                self._checker.record(NotChecked(reason, Extent.CALL))
+            else:
+                self._checker.check_raises(call, control)
 
     def on_host(self, tensor: torch.Tensor) -> Misplaced:
         """An argument for `check_raises` that is left on the CPU."""
         self.require("own_memory")
-        return Misplaced(tensor, "host")
+        return Misplaced(tensor, Place.HOST)
 
     def on_other_card(self, tensor: torch.Tensor) -> Misplaced:
         """An argument for `check_raises` that is put on a second card."""
         self.require("eager", cards=2)
-        return Misplaced(tensor, "other card")
+        return Misplaced(tensor, Place.OTHER_CARD)
 
     @property
     def other_index(self) -> int:
@@ -155,26 +173,68 @@ class Device:
         """Skip the case, with the reason, unless the device has all this."""
         __tracebackhide__ = True
         self._on_direct_use()
+        self._on_progress()
         for feature in features:
             if not self.has(feature):
                 pytest.skip(f"needs the feature `{feature}`")
         if self.cards < cards:
             pytest.skip(f"needs {cards} cards")
+        if cards > 1 and self._adapter.other_card_problem:
+            pytest.skip(self._adapter.other_card_problem)
         if gigabytes and (self._adapter.free_memory() or 0) < gigabytes * 2**30:
             pytest.skip(f"needs {gigabytes} GB of device memory that is known to be free")
 
-    def _bind(self, request: Request) -> Call:
-        return bind(request, self._op, self._adapter.operand_bits())
-
-    def _check(self, request: Request) -> Trial | None:
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        """A device's errors end inside a check, so any that comes out is the test's or our own."""
         __tracebackhide__ = True
-        with python_overrides(enabled=False):  # Oracles work on the CPU. A trial switches back.
-            call = self._bind(request)
-            if "out" in request.kwargs or call.places:
-                raise ValueError("check places its arguments and supplies `out` itself")
-            self._controls[request.function] = call
-            return self._checker.check(call)
+        try:
+            with python_overrides(enabled=False):  # Oracles work on the CPU. Executors switch back.
+                yield
+        except InvalidCall as error:
+            # A suite may go on from this, but a case that makes no valid call must not pass.
+            self._checker.record(
+                NotChecked("PyTorch has no such call for these dtypes", Extent.CALL)
+            )
+            remedy = "An invalid one goes to check_raises."
+            raise InvalidCall(f"check needs a valid call, but {error}. {remedy}") from None
+        except Unjudgeable as reason:
+            self._checker.record(NotChecked(str(reason), Extent.CALL))
+        except StopAtFailure:
+            raise
+        except Exception as error:
+            self._checker.record(Errored(f"in the test or the harness: {in_brief(error)}"))
+            raise
 
+    def _oracle(self, reference: Function | None, canonical: Function | None) -> ReferenceOracle:
+        bits = self._adapter.operand_bits()
+        return ReferenceOracle(reference=reference, canonical=canonical, operand_bits=bits)
 
-def _copied(value: Any) -> Any:
-    return map_leaves(torch.clone, value)
+    def _builder(self) -> ProgramBuilder:
+        return ProgramBuilder(() if self.card == "cpu" else (self.card, self.type))
+
+    def _call(
+        self,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        reference: Function | None = None,
+        canonical: Function | None = None,
+    ) -> Call:
+        oracle = self._oracle(reference, canonical)
+        return call_of(function, args, kwargs, self._op, oracle, self._builder())
+
+    def _check(self, call: Call) -> torch.Tensor | None:
+        """Returns the plain call's first result, if that was right."""
+        __tracebackhide__ = True
+        is_placed = any(spec.place is not Place.CARD for spec in call.program.inputs.values())
+        if is_placed or "out" in forward_call(call.program).kwargs:
+            raise ValueError("check places its arguments and supplies `out` itself")
+        self._controls[call.function_key] = call
+        try:
+            plain = self._checker.check(call)
+        except InvalidCall:
+            if call.is_core or not call.given_layouts:
+                raise
+            plain = self._checker.check(call.as_given())  # It may need the strides that it has.
+        return plain.right_result if plain else None

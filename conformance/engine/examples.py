@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from conformance.engine import properties
+from conformance.engine.check_results import CheckResult, Failed, NotChecked
 from conformance.engine.device import Device, NoResult
-from conformance.engine.verdicts.ledger import Ledger
 
 Test = Callable[..., Any]
 
@@ -17,9 +17,16 @@ class Examples:
     """A parametrized test has one, and a property test as many as Hypothesis draws."""
 
     def __init__(
-        self, test: Test, arguments: Mapping[str, Any], device: Device, ledger: Ledger
+        self,
+        test: Test,
+        arguments: Mapping[str, Any],
+        device: Device,
+        results: list[CheckResult],
+        on_progress: Callable[[], None],
     ) -> None:
-        self._test, self._device, self._ledger = test, device, ledger
+        self._test, self._device, self._results = test, device, results
+        self._on_progress = on_progress
+        self.counterexample = ""  # The arguments of the first example that failed.
         self._latest = test, arguments
 
     @property
@@ -31,10 +38,10 @@ class Examples:
 
     def keep_latest(self) -> None:
         """As the case's counterexample, unless it has one."""
-        if not self._ledger.counterexample:
+        if not self.counterexample:
             function, arguments = self.latest
             drawn = {name: value for name, value in arguments.items() if name != "device"}
-            self._ledger.counterexample = properties.encode_example(function.__name__, drawn)
+            self.counterexample = properties.encode_example(function.__name__, drawn)
 
     @contextmanager
     def watched(self) -> Iterator[Test]:
@@ -49,12 +56,13 @@ class Examples:
         def watched(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
             self._latest = inner, signature.bind(*args, **kwargs).arguments
-            before = self._ledger.mismatches
+            self._on_progress()
+            start = len(self._results)
             try:
                 with suppress(NoResult):
                     inner(*args, **kwargs)
             finally:
-                if self._ledger.mismatches > before:
+                if any(isinstance(result, Failed) for result in self._results[start:]):
                     self.keep_latest()
 
         handle.inner_test = watched
@@ -73,7 +81,9 @@ class Examples:
                 raise KeyError(name)
             inspect.signature(function).bind(device=self._device, **arguments)
         except (ValueError, KeyError, TypeError, AttributeError):
-            self._ledger.unchecked["the baseline's counterexample no longer fits its case"] += 1
+            self._results.append(
+                NotChecked("the baseline's counterexample no longer fits its case")
+            )
             return
         self._device.replay = None if function is test else (function, arguments)
         function(device=self._device, **arguments)

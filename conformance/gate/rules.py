@@ -130,6 +130,10 @@ def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
         else:
             return Verdict("new variation", reason)
 
+    if listed and case.status == "unsupported" and not case.checks:
+        return Verdict(
+            "worse failure", f"only some calls were refused, and now all are ({case.message})"
+        )
     if listed and case.severity:
         is_exact = context.same_inputs and entry.harness == context.harness
         if reason := how_worse(case.severity, listed, on_the_same_inputs=is_exact):

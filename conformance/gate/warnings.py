@@ -21,6 +21,7 @@ def warnings(comparison: Comparison) -> list[str]:
         *_misspelt_ops(comparison.results),
         *_idle_entries(comparison),
         *sorted(f"{c.id}: {c.observed[LENIENCY]}" for c in cases if LENIENCY in c.observed),
+        *sorted(f"{case.id}: {warning}" for case in cases for warning in case.warnings),
     ]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,155 +9,250 @@ import torch
 
 from conformance.declarations import DeviationName
 from conformance.dtypes import Array, from_numbers, is_inexact, numbers, numpy_dtype
-from conformance.oracles.cast import cast
-from conformance.oracles.expected import Bounds, Expected, InvalidCall, Oracle
+from conformance.oracles.exact.cast import cast
+from conformance.oracles.expected import (
+    ACTUAL,
+    USUAL,
+    Arithmetic,
+    Bounds,
+    Expected,
+    ExpectedTensor,
+    InvalidCall,
+    Oracle,
+)
 from conformance.oracles.rounding import format_of
+from conformance.program.data import Node, Program, arguments_in, evaluate
+from conformance.program.helpers import flush_subnormals
+from conformance.program.transforms import substituted, with_arguments
 
-Arguments = Mapping[str, Any]
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
-@dataclass(frozen=True)
-class Meaning:
-    ops: tuple[str, ...] = ()  # Empty means every op.
-    # The declared result, given the oracle that it overrides. InvalidCall declares an error.
-    result: Callable[[Oracle, Arguments], Expected] = lambda oracle, arguments: oracle(**arguments)
-    accepts: Callable[[Arguments], bool] = lambda arguments: False  # Invalid calls let through.
-    # The same for a function that has no oracle of its own, and may call the op among others.
-    within_functions: Callable[[Oracle, Arguments], Expected] | None = None
+def _unchanged(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    return oracle.expect(program, arithmetic)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviationRule:
+    """The meaning of one deviation's name."""
+
+    # Whether it can concern a call, given the name of its core op, or "" for any other function.
+    concerns: Callable[[str, Program], bool] = lambda core_op, program: True
+    # The declared result, given the oracle that it wraps. `InvalidCall` declares an error.
+    expect: Callable[[Oracle, Program, Arithmetic], Expected] = _unchanged
+    accepts_invalid: Callable[[Program], bool] = lambda program: False
     spares_copies: bool = False  # `copy_` and transfers behave as in PyTorch.
 
 
-def _float32_for_float64(oracle: Oracle, arguments: Arguments) -> Expected:
-    if arguments["dtype"] == torch.float64 != arguments["input"].dtype:
-        return oracle(input=arguments["input"], dtype=torch.float32)
-    return oracle(**arguments)
+@dataclass(frozen=True)
+class DeviatingOracle:
+    """An oracle, as one deviation changes it."""
+
+    inner: Oracle
+    rule: DeviationRule
+
+    def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        return self.rule.expect(self.inner, program, arithmetic)
 
 
-def _narrowed(oracle: Oracle, arguments: Arguments) -> Expected:
-    def narrow(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.dtype in _NARROWER:
-            return cast(value, _NARROWER[value.dtype]).example()
-        return _NARROWER.get(value, value) if isinstance(value, torch.dtype) else value
-
-    expected = oracle(**{name: narrow(value) for name, value in arguments.items()})
-    dtype = narrow(expected.dtype)
-    if dtype == expected.dtype:
-        return expected
-    ends = [expected.values.low, expected.values.high]
-    if not is_inexact(dtype):  # One value wraps, but a range would turn inside out.
-        limits, is_range = torch.iinfo(dtype), ends[0] != ends[1]
-        ends = [np.where(is_range, end.clip(limits.min, limits.max), end) for end in ends]
-    with np.errstate(over="ignore"):
-        low, high = (end.astype(numpy_dtype(dtype)).astype(end.dtype) for end in ends)
-    return replace(expected, dtype=dtype, values=replace(expected.values, low=low, high=high))
+def _only(name: str) -> Callable[[str, Program], bool]:
+    return lambda core_op, program: core_op == name
 
 
-def _map_floats(expected: Expected, change: Callable[[Array], Array]) -> Expected:
-    if not is_inexact(expected.dtype):
-        return expected
-    values = Bounds(change(expected.values.low), change(expected.values.high))
-    return replace(expected, values=replace(values, or_nan=expected.values.or_nan))
+def _keywords(program: Program) -> Mapping[str, Any]:
+    keywords: dict[str, Any] = evaluate(dict(program.call.kwargs), program.values)
+    return keywords
 
 
-def _saturated(oracle: Oracle, arguments: Arguments) -> Expected:
-    expected = oracle(**arguments)
-
-    def saturate(values: Array) -> Array:
-        largest = format_of(expected.dtype).largest
-        return np.nan_to_num(values, posinf=largest, neginf=-largest)
-
-    return _either(expected, _map_floats(expected, saturate))
+def _with_inputs(program: Program, change: Callable[[torch.Tensor], torch.Tensor]) -> Program:
+    """The very same program if `change` leaves each tensor alone, so its result is reused."""
+    changed = {name: change(values) for name, values in program.values.items()}
+    changed = {name: new for name, new in changed.items() if new is not program.inputs[name].values}
+    return program.with_values(changed) if changed else program
 
 
-def _flushed(oracle: Oracle, arguments: Arguments) -> Expected:
-    def flush(values: Array, dtype: torch.dtype) -> Array:
-        subnormal = np.abs(values) < format_of(dtype).smallest_normal
-        return np.where(subnormal, np.copysign(0.0, values), values)
-
-    def flush_argument(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and is_inexact(value.dtype):
-            return from_numbers(flush(numbers(value), value.dtype), value.dtype, tuple(value.shape))
-        return value
-
-    flushed = oracle(**{name: flush_argument(value) for name, value in arguments.items()})
-    return _either(oracle(**arguments), _map_floats(flushed, lambda v: flush(v, flushed.dtype)))
+def _with_parts(expected: Expected, change: Callable[[ExpectedTensor], ExpectedTensor]) -> Expected:
+    alternative = expected.alternative and _with_parts(expected.alternative, change)
+    return replace(expected, parts=tuple(map(change, expected.parts)), alternative=alternative)
 
 
-def _either(first: Expected, second: Expected) -> Expected:
+def _with_floats(part: ExpectedTensor, change: Callable[[Array], Array]) -> ExpectedTensor:
+    if not is_inexact(part.dtype):
+        return part
+    values = replace(part.values, low=change(part.values.low), high=change(part.values.high))
+    return replace(part, values=values)
+
+
+def _either(first: ExpectedTensor, second: ExpectedTensor) -> ExpectedTensor:
     """For a mode of the arithmetic units, which a plain copy does not pass through."""
     a, b = first.values, second.values
     values = Bounds(np.fmin(a.low, b.low), np.fmax(a.high, b.high), a.nan_mask() | b.nan_mask())
     return replace(first, values=values, running_totals=None)
 
 
-def _exactly_minlength(oracle: Oracle, arguments: Arguments) -> Expected:
-    length = arguments.get("minlength", 0)
+def _may_cast_to_float64(core_op: str, program: Program) -> bool:
+    if not core_op:
+        return True
+    return any(value is torch.float64 for value in arguments_in(program.nodes))
+
+
+def _float32_for_float64(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    return oracle.expect(program, replace(arithmetic, casts_to_float32=True))
+
+
+def _scans_in_16_bits(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    return oracle.expect(program, replace(arithmetic, rounds_partial_sums=True))
+
+
+def _narrowed(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    def narrow_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in _NARROWER:
+            return tensor
+        return cast(tensor, _NARROWER[tensor.dtype]).example()
+
+    def narrow_dtype(value: Any) -> Any:
+        return _NARROWER.get(value, value) if isinstance(value, torch.dtype) else value
+
+    narrow = with_arguments(_with_inputs(program, narrow_tensor), narrow_dtype)
+    return _with_parts(_float32_for_float64(oracle, narrow, arithmetic), _narrowed_part)
+
+
+def _narrowed_part(part: ExpectedTensor) -> ExpectedTensor:
+    if part.dtype not in _NARROWER:
+        return part
+    dtype, ends = _NARROWER[part.dtype], [part.values.low, part.values.high]
+    if not is_inexact(dtype):  # One value wraps, but a range would turn inside out.
+        limits, is_range = torch.iinfo(dtype), ends[0] != ends[1]
+        ends = [np.where(is_range, end.clip(limits.min, limits.max), end) for end in ends]
+    with np.errstate(over="ignore"):
+        low, high = (end.astype(numpy_dtype(dtype)).astype(end.dtype) for end in ends)
+    return replace(part, dtype=dtype, values=replace(part.values, low=low, high=high))
+
+
+def _saturated(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    def or_saturated(part: ExpectedTensor) -> ExpectedTensor:
+        def saturate(values: Array) -> Array:
+            largest = format_of(part.dtype).largest
+            return np.nan_to_num(values, posinf=largest, neginf=-largest)
+
+        return _either(part, _with_floats(part, saturate))
+
+    return _with_parts(oracle.expect(program, arithmetic), or_saturated)
+
+
+def _flush(values: Array, dtype: torch.dtype) -> Array:
+    is_subnormal = np.abs(values) < format_of(dtype).smallest_normal
+    return np.where(is_subnormal, np.copysign(0.0, values), values)
+
+
+def _flush_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_inexact(tensor.dtype):
+        return tensor
+    values = numbers(tensor)
+    flushed = _flush(values, tensor.dtype)
+    if np.array_equal(flushed, values, equal_nan=True):
+        return tensor
+    return from_numbers(flushed, tensor.dtype, tuple(tensor.shape))
+
+
+def _flushed(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    """Each element is PyTorch's, or what it would be with subnormal operands and results as 0."""
+    usual = oracle.expect(program, arithmetic)
+    with_zeros = _with_inputs(program, _flush_tensor)
+    flushed = _with_parts(
+        oracle.expect(with_zeros, arithmetic),
+        lambda part: _with_floats(part, lambda values: _flush(values, part.dtype)),
+    )
+    if flushed.why_unjudged:  # As when the zeros are ties.
+        return flushed
+    if [part.shape for part in usual.parts] == [part.shape for part in flushed.parts]:
+        usual = replace(usual, parts=tuple(map(_either, usual.parts, flushed.parts)))
+        flushed = replace(flushed, parts=usual.parts)
+    if with_zeros is program or not usual.aten:
+        return usual
+    return replace(usual, alternative=_with_subnormals_for_zeros(flushed))
+
+
+def _with_subnormals_for_zeros(flushed: Expected) -> Expected:
+    """An op such as `sort` compares subnormal numbers as zeros, and then moves them as they are."""
+
+    def widen(part: ExpectedTensor) -> ExpectedTensor:
+        if not is_inexact(part.dtype):
+            return part
+        low, high = part.values.low, part.values.high
+        largest = np.nextafter(format_of(part.dtype).smallest_normal, 0)
+        low, high = np.where(low == 0, -largest, low), np.where(high == 0, largest, high)
+        return replace(part, values=replace(part.values, low=low, high=high))
+
+    canonical = substituted(flushed.canonical, {ACTUAL.name: Node(flush_subnormals, (ACTUAL,))})
+    return replace(_with_parts(flushed, widen), canonical=canonical)
+
+
+def _exactly_minlength(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    length = _keywords(program).get("minlength", 0)
     if length <= 0:
         raise InvalidCall("the device is declared to need a positive minlength")
-    expected = oracle(**arguments)
-    if expected.shape == (length,):
+    expected = oracle.expect(program, arithmetic)
+    (part,) = expected.parts
+    if part.shape == (length,):
         return expected
-    inexact = is_inexact(expected.dtype)
+    inexact = is_inexact(part.dtype)
     most = np.inf if inexact else 2**31 - 1  # Survives narrowing.
     anything = Bounds(np.full(length, -most - 1), np.full(length, most), np.full(length, inexact))
-    return Expected(expected.dtype, (length,), anything)
+    return replace(expected, parts=(ExpectedTensor(part.dtype, (length,), anything),))
 
 
-def _has_a_value_with_no_bin(arguments: Arguments) -> bool:
-    values, length = numbers(arguments["input"]), arguments.get("minlength", 0)
+def _has_a_value_with_no_bin(program: Program) -> bool:
+    values, length = numbers(program.values["input"]), _keywords(program).get("minlength", 0)
     return length > 0 and bool(((values < 0) | (values >= length)).any())
 
 
-def _in_weights_dtype(oracle: Oracle, arguments: Arguments) -> Expected:
-    weights = arguments.get("weights")
-    return oracle(**arguments, sum_dtype=None if weights is None else weights.dtype)
+def _in_weights_dtype(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    if (weights := _keywords(program).get("weights")) is not None:
+        call = program.call
+        keywords = {**call.kwargs, "sum_dtype": weights.dtype}
+        program = program.with_call(replace(call, kwargs=keywords))
+    return oracle.expect(program, arithmetic)
 
 
-# Innermost first: each overrides the oracle that those before it make.
-MEANINGS: dict[DeviationName, Meaning] = {
-    "bincount-keeps-weights-dtype": Meaning(("bincount",), _in_weights_dtype),
-    "bincount-length-is-minlength": Meaning(
-        ("bincount",),
-        _exactly_minlength,
-        accepts=_has_a_value_with_no_bin,
+def _has_out_of_another_dtype(program: Program) -> bool:
+    tensors = program.values
+    return "out" in tensors and tensors["out"].dtype != tensors["input"].dtype
+
+
+# Innermost first: each wraps the oracle that those before it make.
+RULES: dict[DeviationName, DeviationRule] = {
+    "bincount-keeps-weights-dtype": DeviationRule(
+        concerns=_only("bincount"), expect=_in_weights_dtype
     ),
-    "histc-out-takes-any-dtype": Meaning(
-        ("histc",),
-        accepts=lambda given: "out" in given and given["out"].dtype != given["input"].dtype,
+    "bincount-length-is-minlength": DeviationRule(
+        concerns=_only("bincount"),
+        expect=_exactly_minlength,
+        accepts_invalid=_has_a_value_with_no_bin,
     ),
-    "float64-cast-gives-float32": Meaning(
-        ("to",),
-        _float32_for_float64,
-        within_functions=lambda oracle, given: oracle(
-            **given, recast={torch.float64: torch.float32}
-        ),
-        spares_copies=True,
+    "histc-out-takes-any-dtype": DeviationRule(
+        concerns=_only("histc"), accepts_invalid=_has_out_of_another_dtype
     ),
-    "saturates-float-overflow": Meaning(result=_saturated),
-    "flushes-subnormals": Meaning(result=_flushed),
-    "narrows-64-bit-types": Meaning(
-        result=_narrowed,
-        within_functions=lambda oracle, given: _narrowed(
-            partial(oracle, recast={torch.float64: torch.float32}), given
-        ),
+    "float64-cast-gives-float32": DeviationRule(
+        concerns=_may_cast_to_float64, expect=_float32_for_float64, spares_copies=True
     ),
+    "scans-in-16-bits": DeviationRule(concerns=_only(""), expect=_scans_in_16_bits),
+    "saturates-float-overflow": DeviationRule(expect=_saturated),
+    "flushes-subnormals": DeviationRule(expect=_flushed),
+    "narrows-64-bit-types": DeviationRule(expect=_narrowed),
 }
 
 
-def overridden(oracle: Oracle, name: DeviationName, *, is_function: bool = False) -> Oracle:
-    meaning = MEANINGS[name]
-    result = (
-        meaning.within_functions if is_function and meaning.within_functions else meaning.result
-    )
-    return lambda **arguments: result(oracle, arguments)
-
-
-def widened(expected: Expected, ulp: int) -> Expected:
+def with_tolerance(expected: Expected, ulp: int) -> Expected:
     """With a declared tolerance around each finite float."""
-    if not is_inexact(expected.dtype):
-        return expected
-    spacing, bounds = format_of(expected.dtype).spacing, expected.values
-    with np.errstate(over="ignore"):
-        low, high = bounds.low - ulp * spacing(bounds.low), bounds.high + ulp * spacing(bounds.high)
-    return replace(expected, values=replace(bounds, low=low, high=high), running_totals=None)
+
+    def widen(part: ExpectedTensor) -> ExpectedTensor:
+        if not is_inexact(part.dtype):
+            return part
+        spacing, bounds = format_of(part.dtype).spacing, part.values
+        with np.errstate(over="ignore"):
+            low = bounds.low - ulp * spacing(bounds.low)
+            high = bounds.high + ulp * spacing(bounds.high)
+        return replace(part, values=replace(bounds, low=low, high=high), running_totals=None)
+
+    return _with_parts(expected, widen)

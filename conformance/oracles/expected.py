@@ -3,19 +3,25 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from conformance.dtypes import Array, from_numbers
+from conformance.program.data import Node, Program, Ref
 
 
 class InvalidCall(ValueError):
     """The call has no result: a device must raise."""
 
 
+class TooLarge(InvalidCall):
+    """Its result would fit in no memory, so to run out of memory is one way to reject it."""
+
+
 class Unjudgeable(Exception):
-    """The call is valid, but PyTorch does not settle its result."""
+    """The check cannot be made, and the device is not at fault. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,8 @@ class Freedom:
 
 
 @dataclass(frozen=True)
-class Expected:
-    """Acceptable results. Bounds are flat, as `conformance.dtypes.numbers` gives values."""
+class ExpectedTensor:
+    """The acceptable values of one tensor. Its bounds are flat, as `dtypes.numbers` gives."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -77,7 +83,7 @@ class Expected:
         alike = np.array_equal(bounds.low, bounds.high, equal_nan=True)
         return alike and (bounds.or_nan is None or not bounds.or_nan.any())
 
-    def same_as(self, other: "Expected") -> bool:
+    def same_as(self, other: "ExpectedTensor") -> bool:
         ends = (self.values.low, other.values.low), (self.values.high, other.values.high)
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
             ours is theirs or np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in ends
@@ -89,28 +95,62 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Expected:
     """All that a valid call must give."""
 
     # For each returned tensor, each argument that is written to, and each canonical tensor.
-    parts: tuple[Expected, ...]
-    returned: int = 1
-    written: tuple[str, ...] = ()
+    parts: tuple[ExpectedTensor, ...]
+    returned: int = 1  # How many tensors it returns.
+    written: tuple[str, ...] = ()  # The inputs that it writes to.
     aten: frozenset[str] = frozenset()  # The ops that the CPU makes the call of.
     takes_any_values: bool = True  # Its floats could as well be zero, infinite or NaN.
+    needs_a_kernel: bool = True  # False if it returns only its input, or views of it.
+    # For a result that is not unique: makes the canonical tensors of the list `ACTUAL`.
+    canonical: Node | None = None
+    why_unjudged: str = ""  # If PyTorch does not settle the values. `parts` then hold anything.
+    uncompared: tuple[str, ...] = ()  # The types of what it returns besides tensors and numbers.
     # The bound is dear to work out in full, so `parts` may be tighter, and this gives the next.
-    looser: "Callable[[], Outcome] | None" = None
+    looser: "Callable[[], Expected] | None" = None
+    alternative: "Expected | None" = None  # Another set of results that is as good.
 
     @property
-    def on_device(self) -> tuple[Expected, ...]:
+    def on_device(self) -> tuple[ExpectedTensor, ...]:
         return self.parts[: self.returned + len(self.written)]
 
-    @property
+    @cached_property
     def is_unique(self) -> bool:
         return self.looser is None and all(part.is_unique for part in self.parts)
 
-    def loosest(self) -> "Outcome":
+    def loosest(self) -> "Expected":
         return self.looser().loosest() if self.looser else self
 
+    def same_as(self, other: "Expected") -> bool:
+        if self.alternative is not other.alternative or len(self.parts) != len(other.parts):
+            return False
+        return all(map(ExpectedTensor.same_as, self.parts, other.parts))
 
-Oracle = Callable[..., Expected]
+
+class MustRaise:
+    """What is expected of an invalid call."""
+
+
+MUST_RAISE = MustRaise()
+ACTUAL = Ref("actual")
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a device's arithmetic is declared to differ, in any op that a call is made of."""
+
+    casts_to_float32: bool = False  # Where float64 is asked for.
+    rounds_partial_sums: bool = False  # Those of a 16-bit scan, which PyTorch keeps in float32.
+
+
+USUAL = Arithmetic()
+
+
+class Oracle(Protocol):
+    """Says what a program must give, without a device."""
+
+    def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        """Raises `InvalidCall` if it has no result, and `Unjudgeable` if nothing is known of it."""

@@ -24,6 +24,7 @@ class Ready(_Message):
     device: DeviceInfo
     selected: int
     all_aten_ops: AtenOps | None
+    warning: str  # About the versions, or empty.
 
 
 class Started(_Message):

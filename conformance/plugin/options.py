@@ -10,6 +10,7 @@ from conformance.project import project_settings
 
 _PREFIX = "conformance_"
 _REPEATABLE = {"--device-import", "--suite", "--op", "--case", "--fault"}
+_SAME_AS = {"--case-timeout": "--call-timeout"}
 _RUN_NO_CASE = (  # pytest's own options, by their names in `config.option`.
     *("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow"),
     *("collectonly", "setuponly", "setupplan"),
@@ -25,13 +26,15 @@ _OPTIONS = {
     "--seed=N": "the same seed gives the same inputs. Default: 0",
     "--shard=I/N": "run part I of N. Join the parts with `conformance merge`",
     "--build-id=TEXT": "names what is tested. `conformance merge` refuses shards that differ",
-    "--case-timeout=SECONDS": "a case that runs longer is a timeout. Default: 120",
+    "--call-timeout=SECONDS": "a call that takes longer is a timeout. Default: 120",
+    "--case-timeout=SECONDS": "another name for --call-timeout",
     "--report-dir=DIR": "default: conformance-report",
     "--declarations=FILE": "what the device lacks and how it deviates, in TOML",
     "--baseline=FILE": "known failures, in TOML",
     "--update-baseline": "make the baseline match this run",
     "--require-reasons": "fail on a baseline entry that gives no reason",
     "--forbid-fallback": "fail on a judged call in which any op ran on the CPU",
+    "--skip-unsafe-calls": "leave out the invalid calls that abort or hang some stacks",
     "--fault=NAME,...": "switch on a known bug in an emulator",
 }
 
@@ -41,7 +44,7 @@ def flags() -> Iterator[tuple[str, dict[str, Any]]]:
     for usage, purpose in _OPTIONS.items():
         flag, _, metavar = usage.partition("=")
         action = "append" if flag in _REPEATABLE else "store" if metavar else "store_true"
-        dest = _PREFIX + flag[2:].replace("-", "_")
+        dest = _PREFIX + _SAME_AS.get(flag, flag)[2:].replace("-", "_")
         attributes = {"action": action, "dest": dest, "default": None, "help": purpose}
         yield flag, attributes | ({"metavar": metavar} if metavar else {})
 

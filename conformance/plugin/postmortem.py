@@ -3,16 +3,29 @@
 import re
 import signal
 import subprocess
+import threading
+import time
 from contextlib import suppress
 from typing import Any, Literal
 
 import execnet
 import pytest
+from xdist.workermanage import Marker  # type: ignore[import-untyped]
 
 from conformance.results import Failure
 
 Ending = Literal["crash", "timeout"]
-_MOST_FRAMES = 25
+_MOST_FRAMES = 25  # Of one thread's stack: enough to get from a kernel back to the test.
+_SECONDS_TO_DRAIN = 2  # For a dead worker's last messages to be read.
+# Windows has no signals. It ends a process with the status of its exception.
+_WINDOWS_STATUSES = {
+    0xC0000005: "an access violation",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "an abort",
+}
 
 # Runs on the worker's host, which need share no folder with the controller.
 _FETCH = """
@@ -55,6 +68,19 @@ def tolerate_absence(node: Any) -> None:
     node.sendcommand = send_if_there
 
 
+def watch_for_exit(node: Any) -> None:
+    """xdist learns of a death when the pipe closes, and a forked helper may keep that open."""
+
+    def watch(process: "subprocess.Popen[bytes]") -> None:
+        process.wait()
+        time.sleep(_SECONDS_TO_DRAIN)
+        if not node._down:
+            node.process_from_remote(Marker.END)
+
+    if process := _process(node):
+        threading.Thread(target=watch, args=(process,), daemon=True).start()
+
+
 def count_failure(config: pytest.Config, report: pytest.TestReport) -> None:
     """xdist leaves a crash out of its count for `-x`."""
     session: Any = config.pluginmanager.get_plugin("dsession")
@@ -67,28 +93,33 @@ def kill(node: Any) -> None:
         process.kill()
 
 
-def examine(node: Any, black_box: str) -> tuple[Ending, Failure]:
+def examine(node: Any, black_box: str, limit: float) -> tuple[Ending, Failure]:
     stack, stderr = _fetch(node, black_box)
     failure = Failure(stack=_short(stack), stderr=stderr)
-    if hang := re.match(r"Timeout \((.*)\)!", stack):
-        failure.detail = f"no answer after {hang[1]}"
+    if stack.startswith("Timeout ("):
+        failure.detail = f"no answer within the limit of {limit:g} s"
         return "timeout", failure
     status = None
     if (process := _process(node)) and node.gateway.spec.popen:
         with suppress(subprocess.TimeoutExpired):
             status = process.wait(timeout=5)
-    if status is not None and status < 0:
-        failure.signal = (
-            signal.Signals(-status).name if -status in set(signal.Signals) else str(-status)
-        )
-    elif fatal := re.match(r"Fatal Python error: (.*)", stack):
-        failure.signal = fatal[1]
+    failure.signal = cause_of_death(status, stack)
     if failure.signal:
         hint = ", as by the out-of-memory killer" if failure.signal == "SIGKILL" else ""
         failure.detail = f"the process was killed by {failure.signal}{hint}"
     else:
         failure.detail = "the process exited" + ("" if status is None else f" with status {status}")
     return "crash", failure
+
+
+def cause_of_death(status: int | None, stack: str) -> str:
+    """A signal's name or its like, given the exit status, if known, and faulthandler's dump."""
+    if status is not None and status < 0:
+        return signal.Signals(-status).name if -status in set(signal.Signals) else str(-status)
+    if status in _WINDOWS_STATUSES:
+        return _WINDOWS_STATUSES[status]
+    fatal = re.match(r"(?:Fatal Python error|Windows fatal exception): (.*)", stack)
+    return fatal[1] if fatal else ""
 
 
 def _fetch(node: Any, black_box: str) -> tuple[str, str]:

@@ -60,6 +60,8 @@ class Recorder:
         with usage_errors():
             if isinstance(message, Ready):
                 self._run.all_aten_ops = message.all_aten_ops
+                if message.warning and not self.device:
+                    self.say(f"WARNING: {message.warning}")
                 self._begin(message.device, message.selected)
             elif isinstance(message, Finished):
                 case, journal = message.case, self._journal

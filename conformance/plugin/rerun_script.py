@@ -7,11 +7,16 @@ from collections.abc import Iterator
 import pytest
 
 from conformance.devices import Adapter
-from conformance.engine.verdicts.explanation import in_words
 from conformance.plugin.assignment import Assignment
+from conformance.repro.frame import comment
 from conformance.results import Failure
 
 _FLAKY_RUNS = 10  # Each starts pytest afresh.
+
+_USAGE = """\
+Exits 1 while the test fails, 0 once it passes, and 2 if it is skipped or cannot run.
+It reruns that one test through pytest, so it needs the test's file and the harness.
+Its own arguments go on to pytest."""
 
 _BODY = """\
 import json
@@ -43,7 +48,7 @@ def status():
 
 for _ in range({runs}):
     outcome = status()
-    if outcome == "skipped":
+    if outcome in ("skipped", "error"):
         print("NOT RUN: start this in the folder that holds", *PATHS, file=sys.stderr)
         sys.exit(2)
     if outcome not in ("pass", "deviation"):
@@ -60,25 +65,15 @@ def rerun_script(
     paths = [os.path.relpath(item.path, folder)]
     if re.search(r"#\d+$", case_id):  # It is numbered among namesakes in the other files.
         paths = [word for word in rerun if not word.startswith("--")]
-    where = f"an EMULATED {adapter.name}, not hardware" if adapter.emulated else adapter.name
-    # Python reads an encoding from the first two lines, so they hold no one else's text.
-    heading = (
-        "Exits 1 while the test fails, 0 once it passes, and 2 if it is skipped or cannot run.\n"
-        "It reruns that one test through pytest, so it needs the test's file and the harness.\n"
-        "Its own arguments go on to pytest.\n\n"
-        f"{case_id}, on {where}\n{in_words(failure)}"
-    )
-    # Escaped, so that a device's message cannot end the comment.
-    comment = (f"# {line.encode('unicode_escape').decode()}" for line in heading.split("\n"))
     body = _BODY.format(
         case_id=case_id,
         paths=paths,
         folder=str(folder),
-        options=[*options, f"--case-timeout={assignment.settings.case_timeout}", *_loading(item)],
+        options=[*options, f"--call-timeout={assignment.settings.call_timeout}", *_loading(item)],
         faults=",".join(assignment.settings.fault),
         runs=_FLAKY_RUNS if failure.kind == "not repeatable" else 1,
     )
-    return "\n".join([*map(str.rstrip, comment), "", body])
+    return "\n".join([comment(case_id, failure, adapter, _USAGE), "", body])
 
 
 def _loading(item: pytest.Item) -> Iterator[str]:

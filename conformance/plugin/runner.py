@@ -16,6 +16,8 @@ from conformance.plugin.assignment import Assignment, suite_of, usage_errors
 from conformance.plugin.messages import Calling, Finished, Message, Probing, Ready, Started
 from conformance.results import CORE_SUITES, FAILING, Case, DeviceInfo
 from conformance.settings import SETTINGS
+from conformance.versions import check_versions
+from conformance.wording import in_words
 
 # Whatever needs torch is imported late: a worker arms its watchdog first.
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Runner:
+    """The plugin of the process that holds the device."""
+
     adapter: Adapter
     info: DeviceInfo
     current: CaseRun
@@ -37,6 +41,8 @@ class Runner:
         self._index: BaselineIndex | None = None
         self._entry: Entry | None = None
         self._has_chosen = False
+        self._version_warning = ""
+        self.on_progress: Callable[[], None] = lambda: None  # A worker's watchdog replaces it.
 
     @pytest.fixture
     def device(self) -> Device:
@@ -46,12 +52,10 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         session.config.stash[SETTINGS] = self._settings
-        try:
-            import torch
-        except RuntimeError as error:  # A backend that torch loads by itself has failed.
-            cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
-            problem = f"`import torch` failed ({cause}). {error}" if error.__cause__ else cause
-            raise pytest.UsageError(problem) from None
+        with usage_errors():
+            self._version_warning = check_versions()
+
+        import torch
 
         from conformance.engine import properties
 
@@ -81,6 +85,8 @@ class Runner:
         adapter = open_card(settings.device)
         if ":" not in settings.device and (index := self.assignment.slot % adapter.cards):
             adapter = open_card(f"{settings.device}:{index}")
+        if adapter.cards > 1 and may_probe("second card"):
+            adapter.other_card_problem = probe.why_busy(adapter.card(adapter.other_index))
         self._send(Probing(""))
         adapter.why += "".join(f"; probing `{name}` killed the process" for name in deadly)
         if not adapter.is_healthy():
@@ -110,10 +116,11 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._has_chosen:  # pytest calls this after a usage error, too.
             return
-        from conformance.engine.trials.coverage import aten_ops
+        from conformance.engine.coverage import aten_ops
 
         is_wide = not set(self.assignment.run.suites) <= set(CORE_SUITES)
-        self._send(Ready(self.info, len(session.items), aten_ops() if is_wide else None))
+        ops = aten_ops() if is_wide else None
+        self._send(Ready(self.info, len(session.items), ops, self._version_warning))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -126,11 +133,11 @@ class Runner:
         self._send(Started(item.nodeid, case))
         start = time.perf_counter()
         result = yield
-        if self.current.ledger.messages:  # Empty under `--setup-only`.
+        if self.current.results:  # Empty under `--setup-only`.
             finished = self.current.case
             finished.seconds = round(time.perf_counter() - start, 4)
-            self._send(Finished(finished, self.current.ledger.repro))
-        if self.current.ledger.poisoned:  # A worker leaves instead, and is replaced.
+            self._send(Finished(finished, self.current.script))
+        if self.current.is_poisoned:  # A worker leaves instead, and is replaced.
             item.session.shouldfail = f"{case.id} poisoned the device, and there are no workers"
         return result
 
@@ -142,13 +149,16 @@ class Runner:
         return Conditions(
             level=settings.level,
             seed=settings.seed,
-            is_light=case.level != "smoke" and item.get_closest_marker("sweep") is not None,
+            samples_variations=case.level != "smoke"
+            and item.get_closest_marker("sweep") is not None,
             shrinks=not is_suspect and (entry is None or bool(settings.case)),
             shields_inputs=suite_of(item.path) is not None,
             stops_at_failure=item.config.option.usepdb,
+            skips_unsafe_calls=settings.skip_unsafe_calls,
+            on_progress=self.on_progress,
             counterexample=entry.counterexamples.get(case.id, "") if entry else "",
             journal=(lambda *call: self._send(Calling(*call))) if is_suspect else None,
-            timeout=settings.case_timeout,
+            timeout=settings.call_timeout,
         )
 
     @pytest.hookimpl(tryfirst=True)
@@ -196,30 +206,31 @@ class Runner:
             call.excinfo is None or call.excinfo.value is not run.raised
         ):  # In a fixture or a subtest.
             run.errored(call.excinfo.value if call.excinfo else AssertionError(report.longrepr))
-        if report.when == "call" and run.ledger.messages and not hasattr(report, "wasxfail"):
+        if report.when == "call" and run.results and not hasattr(report, "wasxfail"):
             self._show(run.case, report, item)
         return report
 
     def _show(self, case: Case, report: pytest.TestReport, item: pytest.Item) -> None:
         """Make pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
-        from conformance.engine.verdicts.explanation import in_words
-
         vars(report)["conformance_status"] = case.status
-        is_same = not (self._entry and self._index) or self._index.same_inputs(self._entry)
-        category = classify_case(case, self._entry, Context(is_same)).category
-        if case.status not in (*FAILING, "unsupported", "skipped"):
+        if case.status in ("pass", "deviation"):
+            report.outcome, report.longrepr = "passed", None
             return
-        if category == "known" and self._entry:
+        context = Context(
+            same_inputs=self._index is None or self._index.same_inputs(self._entry),
+            harness=self.assignment.run.harness,
+        )
+        if self._entry and classify_case(case, self._entry, context).category == "known":
             report.outcome, report.wasxfail = "skipped", self._entry.reason
             del vars(report)["conformance_status"]
-        elif case.status not in FAILING:  # The gate lists what is undeclared, and more briefly.
+        elif case.status not in (*FAILING, "error"):  # The gate lists what is undeclared.
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
         elif not report.failed:
-            words = in_words(case.failure) if case.failure else f"{case.status}: {case.message}"
-            others = f"failing variations: {', '.join(case.variations)}" * (
-                len(case.variations) > 1
-            )
-            report.outcome, report.longrepr = "failed", f"{case.id}\n{words}\n{others}".strip()
+            shown = case.failure if case.status != "error" else None
+            lines = [case.id, in_words(shown) if shown else f"{case.status}: {case.message}"]
+            if len(case.variations) > 1:
+                lines.append(f"failing variations: {', '.join(case.variations)}")
+            report.outcome, report.longrepr = "failed", "\n".join(lines)
 
 
 def _describe(adapter: Adapter) -> DeviceInfo:

@@ -18,11 +18,16 @@ from conformance.plugin.assignment import Assignment
 from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
 from conformance.plugin.recorder import Recorder
 from conformance.reports.text import one_line
-from conformance.results import FAILING, Case
+from conformance.results import FAILING, Case, Severity
+
+# No kernel raises these. One that does not come again says nothing about the device.
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP")
 
 
 @dataclass
 class _Worker:
+    """What the controller knows of one worker."""
+
     channel: Any
     spared: frozenset[str]  # The probes that it was told to leave out.
     inbox: deque[bytes] = field(default_factory=deque)  # Filled by execnet's thread.
@@ -36,6 +41,8 @@ class _Worker:
 
 
 class Supervisor:
+    """The controller's plugin that listens to the workers, and replaces those that die."""
+
     def __init__(self, config: pytest.Config, assignment: Assignment, recorder: Recorder) -> None:
         self._config, self._assignment, self._recorder = config, assignment, recorder
         self._workers: dict[Any, _Worker] = {}
@@ -53,6 +60,7 @@ class Supervisor:
 
     def pytest_configure_node(self, node: Any) -> None:
         postmortem.tolerate_absence(node)
+        postmortem.watch_for_exit(node)
         spec = node.gateway.spec
         worker = self._workers[node] = _Worker(
             node.gateway.newchannel(), frozenset(self._deadly_probes)
@@ -104,9 +112,15 @@ class Supervisor:
             return Finished(
                 replace(retry.case, unchecked=retry.case.unchecked | death), retry.script
             )
+        assert first.case.failure
+        if retry.case.status == "error":
+            return retry
+        if first.case.failure.signal in _SENT_FROM_OUTSIDE:
+            warning = f"its first worker ended, as {first.case.failure.detail}, so it was run again"
+            return Finished(replace(retry.case, warnings=[*retry.case.warnings, warning]), "")
         message = f"{first.case.status} at first ({first.case.message}), then {retry.case.status}"
         flaky = replace(retry.case, status="flaky", message=message, failure=first.case.failure)
-        return Finished(replace(flaky, kinds=["not repeatable"]), first.script)
+        return Finished(replace(flaky, kinds=["not repeatable"], severity=Severity()), first.script)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -114,7 +128,9 @@ class Supervisor:
         if error is None or node not in self._workers:
             return
         worker = self._workers[node]
-        ending, failure = postmortem.examine(node, worker.black_box)
+        ending, failure = postmortem.examine(
+            node, worker.black_box, self._assignment.settings.call_timeout
+        )
         if worker.started:
             if calling := worker.calling:
                 failure = replace(

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
@@ -18,13 +19,19 @@ from conformance.plugin.messages import Born, WorkerLink
 from conformance.plugin.runner import Runner
 
 _PR_SET_PDEATHSIG = 1
-_LEAST_SECONDS_TO_OPEN = 30
+_LEAST_SECONDS_TO_OPEN = 30  # Importing torch and a vendor's stack from a cold disk takes that.
+_MOST_SLACK = 1.0  # Seconds by which a hang may outlast its limit.
 
 
 class WorkerLife:
+    """A worker's plugin. It ends the process on a hang, and leaves a record of why it died."""
+
     def __init__(self, link: WorkerLink, runner: Runner) -> None:
         self._runner = runner
-        self._timeout = link.assignment.settings.case_timeout
+        self._timeout = link.assignment.settings.call_timeout
+        self._slack = min(self._timeout / 10, _MOST_SLACK)
+        self._armed_at = 0.0
+        runner.on_progress = self._on_progress
         self._folder = Path(tempfile.mkdtemp(prefix="conformance-"))
         self._stack = (self._folder / "stack").open("w")
         self._stderr = (self._folder / "stderr").open("a+", buffering=1, errors="backslashreplace")
@@ -38,11 +45,20 @@ class WorkerLife:
     def _watchdog(self, seconds: float) -> Iterator[None]:
         """faulthandler's timer fires even while a kernel holds the GIL."""
         faulthandler.enable(self._stack)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stack)
+        self._arm(seconds)
         try:
             yield
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+    def _arm(self, seconds: float) -> None:
+        self._armed_at = time.monotonic()
+        faulthandler.dump_traceback_later(seconds + self._slack, exit=True, file=self._stack)
+
+    def _on_progress(self) -> None:
+        """Each call gets the whole limit. Arming starts a thread, which is too dear for each."""
+        if time.monotonic() - self._armed_at > self._slack:
+            self._arm(self._timeout)
 
     @contextmanager
     def _keeping_stderr(self, *, shown: bool = True) -> Iterator[None]:
@@ -70,7 +86,7 @@ class WorkerLife:
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         with self._watchdog(self._timeout):
             result = yield
-        if self._runner.current.ledger.poisoned:
+        if self._runner.current.is_poisoned:
             os._exit(0)  # The case is already sent, and the controller starts a fresh worker.
         return result
 
@@ -86,7 +102,7 @@ class WorkerLife:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_exception_interact(self) -> Generator[None]:
         yield  # pytest cancels faulthandler's timer here, and teardown can still hang.
-        faulthandler.dump_traceback_later(self._timeout, exit=True, file=self._stack)
+        self._arm(self._timeout)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:

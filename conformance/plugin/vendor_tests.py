@@ -89,8 +89,8 @@ class VendorTests:
         finally:
             vars(item).pop("runtest", None)
             if notes := leniency.notes:
-                more = f" (and {len(notes) - 1} more)" * (len(notes) > 1)
-                self._runner.current.ledger.observed[LENIENCY] = notes[0] + more
+                more = f" (and {len(notes) - 1} more)" if len(notes) > 1 else ""
+                self._runner.current.observe(LENIENCY, notes[0] + more)
 
     def _seed_from(self, name: str) -> None:
         import numpy as np

@@ -18,5 +18,9 @@ DECLARATIONS = Declarations(
             name="histc-out-takes-any-dtype",
             reason="CUDA copies the counts into `out`, where the CPU demands the input's dtype",
         ),
+        Deviation(
+            name="scans-in-16-bits",
+            reason="CUDA keeps the partial sums of a 16-bit scan in 16 bits, by design",
+        ),
     ),
 )

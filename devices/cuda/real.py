@@ -12,13 +12,18 @@ from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.eager import EagerAdapter, open_backend
 
+_TF32 = 11  # Significant bits.
+
 
 class CudaAdapter(EagerAdapter):
     def operand_bits(self) -> dict[str, int]:
         """TF32 is on by default for convolutions, and off for matrix products."""
         backends: Any = torch.backends
-        switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
-        return {kind: 11 for kind, switch in switches.items() if switch.fp32_precision == "tf32"}
+        if hasattr(backends.cudnn, "conv"):
+            switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
+            return {kind: _TF32 for kind, each in switches.items() if each.fp32_precision == "tf32"}
+        switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn}  # Before 2.9.
+        return {kind: _TF32 for kind, each in switches.items() if each.allow_tf32}
 
 
 def find_stack() -> tuple[bool, str]:
@@ -37,7 +42,10 @@ def open_real(index: int) -> Adapter:
     remedy = "Check that the driver is new enough for this torch, and that the card is free."
     adapter = open_backend(CudaAdapter, "cuda", index, remedy)
     adapter.declarations = DECLARATIONS
-    driver = probe.attempt(lambda: Path("/sys/module/nvidia/version").read_text().strip())
-    stack = {"cuda": torch.version.cuda, "hip": torch.version.hip, "driver": driver}
+    adapter.pytorch_backend = "rocm" if torch.version.hip else "cuda"
+    module = Path("/sys/module", "amdgpu" if torch.version.hip else "nvidia")
+    driver = probe.attempt(lambda: (module / "version").read_text().strip())
+    rocm = torch.version.hip and (getattr(torch.version, "rocm", None) or torch.version.hip)
+    stack = {"cuda": torch.version.cuda, "rocm": rocm, "hip": torch.version.hip, "driver": driver}
     adapter.versions |= {name: str(version) for name, version in stack.items() if version}
     return adapter

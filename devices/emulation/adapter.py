@@ -53,6 +53,7 @@ def open_emulated(chip: Chip, index: int, faults: Sequence[str]) -> Adapter:
         versions=probe.versions("numpy"),
         features=FEATURES,
         declarations=chip.declarations,
+        pytorch_backend=chip.pytorch_backend,
         faults=tuple(faults),
         setup_source=(
             f"from conformance.devices.{chip.name} import emulator\n"

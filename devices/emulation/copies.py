@@ -12,7 +12,7 @@ def copy_from(
     source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
     """What `copy_` ends in. Every copy is done at once, so it needs no waiting for."""
-    chips.installed.require("to", source.dtype, target.dtype)
+    chips.installed.require_copy(source, target.dtype, to_host=target.is_cpu)
     memory.refuse_self_overlap(target)
     memory.refuse_partial_overlap(target, source)
     if source.shape != target.shape:
@@ -35,7 +35,7 @@ def to_copy(
         raise NotImplementedError(f"{chips.installed.type} has only strided tensors")
     device = device or source.device
     dtype = result_dtype(source, dtype or source.dtype, device)
-    chips.installed.require("to", source.dtype, dtype)
+    chips.installed.require_copy(source, dtype, to_host=device.type == "cpu")
     target = buffer_like(source, dtype, memory_format or torch.preserve_format)
     if device.type != "cpu":
         target = memory.adopt(target, cards.index_of(device))

@@ -15,7 +15,7 @@ _TAKE_CPU_INDICES = {"index", "index_put", "_index_put_impl"}
 # The CPU's kernels of these go wrong (docs/findings.md), and the emulator must not.
 _NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy", "tril", "triu"}
 _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
-_NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d"}
+_NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
 
 calls = 0  # So that an adapter can tell whether an op came here.
 
@@ -26,6 +26,8 @@ def run(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op is torch.ops.aten._efficientzerotensor.default:  # The CPU's has no memory to adopt.
         op = torch.ops.aten.zeros.default
     card = find_card(op, args, kwargs)
+    dtypes = [tensor.dtype for tensor in tensors_in(args)]
+    chips.installed.require(name_of(op), *dtypes)
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         raise RuntimeError(f"Expected a '{chips.installed.type}' generator but found 'cpu'")
     is_random = torch.Tag.nondeterministic_seeded in op.tags

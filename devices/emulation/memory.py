@@ -31,7 +31,7 @@ class _Bytes:
 
 def adopt(buffer: torch.Tensor, card: int) -> torch.Tensor:
     """Turn a fresh CPU tensor into fresh memory on a card."""
-    chips.installed.require("to", buffer.dtype)
+    chips.installed.require_storage(buffer.dtype)
     if not torch.are_deterministic_algorithms_enabled():  # That mode has its own filling.
         ctypes.memset(buffer.data_ptr(), JUNK, buffer.untyped_storage().nbytes())
     return torch_private.relabel(buffer, card)

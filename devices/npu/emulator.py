@@ -7,7 +7,13 @@ from conformance.devices.emulation import adapter, runtime
 from conformance.devices.emulation.chips import Chip
 from conformance.devices.npu.declarations import DECLARATIONS
 
-CHIP = Chip(name="npu", type="npu", model="emulated Ascend NPU", declarations=DECLARATIONS)
+CHIP = Chip(
+    name="npu",
+    type="npu",
+    model="emulated Ascend NPU",
+    declarations=DECLARATIONS,
+    holds_any_dtype=True,
+)
 
 check_available = partial(runtime.check_installable, CHIP)
 open_emulated = partial(adapter.open_emulated, CHIP)

@@ -69,7 +69,7 @@ def test_device_attribute(device: Device, card: str) -> None:
 
 
 def test_set_device(device: Device) -> None:
-    device.require("current_card")
+    device.require("current_card", cards=device.cards)
     for index in (*range(device.cards), device.index):
         where = torch.device(device.type, index)
         for spelling in (index, where, str(where)):

@@ -96,8 +96,8 @@ def replay(device: Device, steps: list[list[Any]]) -> None:
 
 @pytest.mark.hypothesis
 def test_any_sequence(device: Device) -> None:
-    device.require("eager")
-    places = st.sampled_from(["card", "current", "host"] + ["other"] * (device.cards > 1))
+    device.require("eager", cards=device.cards)
+    places = st.sampled_from(["card", "current", "host", *(["other"] if device.cards > 1 else [])])
     sizes = st.integers(1, 5)
 
     class Machine(RuleBasedStateMachine):

@@ -1,21 +1,16 @@
-"""Reads the installed torch's OpInfo database. This is the only use of that private API."""
+"""The entries of PyTorch's OpInfo database, as this suite needs them."""
 
-import importlib
 import random
-import sys
-import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from hypothesis import settings
 
 from conformance.api import STANDARD_DTYPES, function_named
+from conformance.opinfo import database
 from conformance.suites.common.families import first_result
 
 # The database wraps these so that the tensor under test comes first.
@@ -97,29 +92,8 @@ class Entry:
 
 @cache
 def entries() -> dict[str, Entry]:
-    """By variant. Importing the database takes seconds."""
-    backends: Any = torch.backends
-    profile = settings.get_current_profile_name()
-    with warnings.catch_warnings(), torch.random.fork_rng([]):
-        warnings.simplefilter("ignore")
-        _import_without_the_compiler("torch.testing._internal.common_device_type")
-        from torch.testing._internal.common_methods_invocations import op_db
-    # The import replaces Hypothesis's settings, and freezes the flags of `torch.backends`.
-    settings.load_profile(profile)
-    vars(backends.m)["__allow_nonbracketed_mutation_flag"] = True
-    return {info.full_name: Entry(info.name, info.full_name, info) for info in op_db}
-
-
-def _import_without_the_compiler(module: str) -> None:
-    """It would load all of `torch.compile` for one list, which only skips PyTorch's own tests."""
-    name = "torch._inductor.utils"
-    stand_in: Any = SimpleNamespace(GPU_TYPES=[])
-    if sys.modules.setdefault(name, stand_in) is stand_in:
-        try:
-            with suppress(ImportError):  # A torch that takes more from it gets the real one next.
-                importlib.import_module(module)
-        finally:
-            del sys.modules[name]
+    """By variant."""
+    return {info.full_name: Entry(info.name, info.full_name, info) for info in database()}
 
 
 def _seed_every_generator() -> None:

@@ -177,7 +177,7 @@ def test_refuses_what_it_declares_unsupported():
     calls["searchsorted"] = lambda x: torch.searchsorted(x, x)
     for gap in ADAPTER.declarations.unsupported:
         for op, dtype in itertools.product(gap.ops or ["to"], gap.dtypes):
-            with pytest.raises(NotImplementedError, match=gap.reason):
+            with pytest.raises(RuntimeError, match=gap.reason):
                 calls[op](torch.ones(1).to(getattr(torch, dtype)).to(FIRST))
 
 

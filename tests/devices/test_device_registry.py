@@ -54,7 +54,11 @@ def test_bad_input_gets_one_short_message(spec, options, message):
 
 def test_survey_says_what_each_device_would_be():
     states = {device.name: device.state for device in survey()}
-    assert states == {"npu": "emulated", "cuda": "emulated", "ipu": "emulated", "cpu": "real"}
+    lacking = dict.fromkeys(("mps", "rocm", "xpu"), "unavailable")
+    assert (
+        states
+        == {"npu": "emulated", "cuda": "emulated", "ipu": "emulated", "cpu": "real"} | lacking
+    )
 
 
 def test_an_old_torch_cannot_emulate(monkeypatch):

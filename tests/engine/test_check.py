@@ -9,20 +9,22 @@ import pytest
 import torch
 
 from conformance.api import ALL_DTYPES, edge_values, random_tensor
+from conformance.call import call_of
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import Adapter
 from conformance.dtypes import raw_bytes
 from conformance.engine import properties
-from conformance.engine.calls.call import bind
-from conformance.engine.calls.expectations import by_pytorch
-from conformance.engine.calls.functions import Request
-from conformance.engine.calls.layouts import TRAITS, broadcastable, lay_out
-from conformance.engine.calls.planning import Planner
-from conformance.engine.calls.variations import choices_for, combined, is_coherent
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.source import portable
-from conformance.engine.source.literals import literal
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
+from conformance.program.building import ProgramBuilder
+from conformance.program.data import TensorSpec
+from conformance.program.literals import literal
 from conformance.results import Case
+from conformance.variations.axes import choices_for
+from conformance.variations.layouts import TRAITS, broadcastable, lay_out
+from conformance.variations.planner import Planner
+from conformance.variations.variation import combined, is_coherent
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -104,8 +106,8 @@ def test_each_kind_is_told_apart_and_reproduced(function, kind, variation, tmp_p
     assert variation in case.variations
     assert case.checks > 10  # The other variations still ran.
     script = tmp_path / "repro.py"
-    script.write_text(running.ledger.repro)
-    assert "conformance" not in running.ledger.repro
+    script.write_text(running.script)
+    assert "conformance" not in running.script
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
 
 
@@ -164,54 +166,63 @@ def test_an_invalid_call_needs_an_error_and_a_control():
         run(lambda device: device.check(torch.histc, X, bins=0))
 
 
-def test_a_layout_that_cannot_be_made_is_not_the_ops_fault(monkeypatch):
-    real = torch.Tensor.as_strided
+def _with_views(monkeypatch, as_strided):
+    """Breaks only the views of the device, since here the device is also the host."""
+    real = TensorSpec.view_of
 
-    def no_views(x, size, stride, *offset):
-        if offset:
-            raise NotImplementedError("no as_strided")
-        return real(x, size, stride)
+    def view_of(spec, storage):
+        is_on_the_device = spec.view and sys._getframe(1).f_code.co_name == "upload"
+        is_a_second_opinion = (
+            is_on_the_device and sys._getframe(1).f_locals["self"].adapter.name == "host"
+        )
+        if is_on_the_device and not is_a_second_opinion:
+            return as_strided(storage, *spec.view)
+        return real(spec, storage)
 
-    monkeypatch.setattr(torch.Tensor, "as_strided", no_views)
+    monkeypatch.setattr(TensorSpec, "view_of", view_of)
+
+
+def test_a_device_with_no_views_is_unsupported_unless_it_declares_that(monkeypatch):
+    def no_views(*view):
+        raise NotImplementedError("no as_strided")
+
+    _with_views(monkeypatch, no_views)
     case = checking(double).case
-    assert case.status == "pass"
-    assert list(case.unchecked) == ["cannot set up a variation: NotImplementedError: no as_strided"]
+    assert (case.status, case.excuse, case.unchecked) == ("unsupported", "", {})
+    assert list(case.refused) == ["a view is refused (NotImplementedError: no as_strided)"]
+    declared = Declarations(unsupported=(Unsupported(ops=("as_strided",), reason="no views"),))
+    excused = checking(double, adapter=cpu(declarations=declared)).case
+    assert (excused.status, excused.refused) == ("pass", case.refused)
 
 
-@pytest.mark.parametrize("op", ["bucketize", "to"])
-def test_an_as_strided_that_drops_its_gaps_is_not_the_ops_fault(monkeypatch, op):
-    _place_with(monkeypatch, "out", lambda x, size, stride, at: x[: math.prod(size)].view(size))
-    call = (torch.bucketize, X, X[0]) if op == "bucketize" else (torch.Tensor.to, X, torch.int32)
+@pytest.mark.parametrize("call", [(torch.bucketize, X, X[0]), (torch.Tensor.to, X, torch.int32)])
+@pytest.mark.parametrize(
+    "as_strided",
+    [
+        lambda x, size, stride, offset: x[: math.prod(size)].view(size),
+        lambda x, *view: x[:0],
+    ],
+    ids=["drops its gaps", "has the wrong shape"],
+)
+def test_a_broken_view_fails_and_is_not_the_ops_fault(monkeypatch, call, as_strided):
+    _with_views(monkeypatch, as_strided)
     case = run(lambda device: device.check(*call)).case
-    assert case.status == "pass", case.message
-    assert "any write to an as_strided view lands outside it" in case.unchecked
+    assert case.status == "fail"
+    assert "copy=view" in case.variations
+    assert not any(name.startswith("out=") for name in case.variations)
+    if call[0] is torch.bucketize:
+        assert (case.kinds, case.variations) == (["broken copy"], ["copy=view"])
 
 
-def test_an_as_strided_of_the_wrong_shape_is_not_a_casts_fault(monkeypatch):
-    _place_with(monkeypatch, "input", lambda x, *view: x[:0])
-    case = run(lambda device: device.check(torch.Tensor.to, X, torch.int32)).case
-    assert case.status == "pass", case.message
-    assert "as_strided gives a view of the wrong shape" in case.unchecked
-
-
-def _place_with(monkeypatch, name, as_strided):
-    """Breaks only the views that a trial makes, since here the device is also the host."""
-    real = torch.Tensor.as_strided
-
-    def patched(x, *view):
-        is_buffer = sys._getframe(1).f_globals.get(f"{name}_buffer") is x
-        return (as_strided if is_buffer else real)(x, *view)
-
-    monkeypatch.setattr(torch.Tensor, "as_strided", patched)
-
-
-def test_a_broken_download_is_neither_blamed_on_the_op_nor_passed(monkeypatch):
+def test_a_broken_download_fails_and_is_blamed_on_the_copy(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: x + 1 if x.dtype == torch.int64 else x)
-    counts = run(lambda device: device.check(torch.bincount, torch.tensor([1, 2]).int())).case
-    assert (counts.status, counts.checks) == ("skipped", 0)
-    assert "does not come back intact" in counts.message
+    running = run(lambda device: device.check(torch.bincount, torch.tensor([1, 2]).int()))
+    counts = running.case
+    assert (counts.status, counts.kinds, counts.unchecked) == ("fail", ["broken copy"], {})
+    assert counts.failure.call == "input.to('cpu').cpu()"
+    assert "bincount(" not in running.script
     copy = run(lambda device: device.check(torch.Tensor.to, X.long(), torch.int64)).case
-    assert copy.status == "fail"
+    assert "value" in copy.kinds
 
 
 def test_a_devices_message_cannot_escape_the_repros_comment(tmp_path):
@@ -220,8 +231,8 @@ def test_a_devices_message_cannot_escape_the_repros_comment(tmp_path):
             raise RuntimeError('coding: x \r"""\x0c\0 \ud800')
         return x * 2
 
-    compile(checking(hostile).ledger.repro.encode(), "repro", "exec")
-    assert "\r" not in checking(hostile).ledger.repro
+    compile(checking(hostile).script.encode(), "repro", "exec")
+    assert "\r" not in checking(hostile).script
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
@@ -231,10 +242,10 @@ def test_layouts_and_literals_keep_every_bit(dtype):
         if trait.fits(x.shape, dtype):
             values = broadcastable(x) if name == "expanded" else x
             layout = lay_out(values, [name, "unaligned"] if trait.aspect != "offset" else [name])
-            made = eval(f"layout.data.as_strided(*layout.view){layout.lazy}")
+            made = layout.view_of(layout.storage)
             assert raw_bytes(made).tobytes() == raw_bytes(values).tobytes()
     for values in (edge_values(dtype), random_tensor(600, dtype), x[:0], x[0, 0, 0, 0]):
-        rebuilt = eval(literal(values), vars(portable))
+        rebuilt = eval(literal(values), vars(helpers))
         assert (rebuilt.shape, raw_bytes(rebuilt).tobytes()) == (
             values.shape,
             raw_bytes(values).tobytes(),
@@ -244,8 +255,8 @@ def test_layouts_and_literals_keep_every_bit(dtype):
 
 
 def test_the_exhaustive_level_meets_every_pair():
-    call = bind(Request(torch.bucketize, (X, X[0]), {}), "", {})
-    choices = choices_for(call, by_pytorch(call), cpu())
+    call = call_of(torch.bucketize, (X, X[0].clone()), {}, "", ReferenceOracle(), ProgramBuilder())
+    choices = choices_for(call, cpu())
     pairs = {combined(*pair) for pair in itertools.combinations(choices, 2)}
     planned = Planner("id", "exhaustive", by_input=False).plan(call, choices)
     assert set(planned) >= set(filter(is_coherent, pairs))
@@ -304,9 +315,13 @@ def test_a_plain_test_is_not_blamed_for_a_dtype_that_the_device_lacks(monkeypatc
 
 def test_wrong_values_do_not_hide_a_wrong_place(monkeypatch):
     def junk_that_is_right_when_strided(x):
-        return x * (3 if x.is_contiguous() else 2)
+        results.append(x * (3 if x.is_contiguous() else 2))
+        return results[-1]
 
-    monkeypatch.setattr(portable, "home_of", lambda tensor: "elsewhere:0")
+    results = []
+    monkeypatch.setattr(
+        helpers, "home_of", lambda x: "elsewhere:0" if results and x is results[-1] else "cpu"
+    )
     case = checking(junk_that_is_right_when_strided).case
     assert (case.kinds, case.variations) == (["placement", "value"], ["plain"])
 

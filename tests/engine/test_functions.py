@@ -10,13 +10,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.api import InvalidCall
+from conformance.call import call_of
 from conformance.devices import Adapter, open_device
-from conformance.engine.calls.call import bind
-from conformance.engine.calls.functions import Request, path_of
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.verdicts.shrinking import shrink
+from conformance.engine.shrink import shrink
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program.building import ProgramBuilder
+from conformance.program.naming import path_of
 from conformance.results import Case
 from conformance.suites.common.canonical import CANONICAL
+from conformance.variations.axes import NO_VALID_CALL
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)
 
@@ -42,7 +45,7 @@ def run(test, *broken, name="device"):
 
 
 def exit_status(running, tmp_path):
-    (script := tmp_path / "repro.py").write_text(running.ledger.repro)
+    (script := tmp_path / "repro.py").write_text(running.script)
     return subprocess.run([sys.executable, script], capture_output=True).returncode
 
 
@@ -56,7 +59,8 @@ def test_a_function_is_spelled_by_its_own_name(path):
 def test_a_variation_that_is_no_valid_call_is_not_blamed():
     for call in ((torch.Tensor.view, X, -1), (torch.where, X > 9, X, -X), (torch.t, X[:, :6])):
         case = run(lambda device, call=call: device.check(*call)).case
-        assert (case.status, case.unchecked) == ("pass", {})
+        assert case.status == "pass"
+        assert set(case.unchecked) <= {NO_VALID_CALL}
         assert case.checks > 5
 
 
@@ -194,15 +198,15 @@ def check_with_parameters(first, second):
 
 def test_a_parameter_may_have_any_name_that_a_trial_uses(capsys):
     usual = check_with_parameters("x", "y")
-    tree = ast.parse(usual.ledger.repro)
+    tree = ast.parse(usual.script)
     steps = next(node for node in tree.body if getattr(node, "name", "") == "reproduce")
     names = {node.id for node in ast.walk(steps) if isinstance(node, ast.Name)} - {"x"}
     for name in sorted(names | {"earlier", "out", "reference", "state"}):
         running = check_with_parameters("x", name)
         assert (running.case.kinds, running.case.checks) == (["value"], usual.case.checks), name
         with pytest.raises(SystemExit, match=r"FAILED \(value\)"):
-            exec(running.ledger.repro, {})
-        exec(running.ledger.repro.replace("+ (not second.is_contiguous())", ""), {})
+            exec(running.script, {})
+        exec(running.script.replace("+ (not second.is_contiguous())", ""), {})
         assert capsys.readouterr().out.endswith("passed\n"), name
 
 
@@ -246,12 +250,13 @@ def test_a_call_that_never_reaches_the_device_is_not_judged():
 
 def test_shrinking_keeps_a_vector_as_long_as_its_axis():
     def fails_with_two_channels(call):
-        x, weights = call.tensors.values()
+        x, weights = call.program.values.values()
         if x.ndim == 2:
             lengths.append((x.shape[1], len(weights)))
         return x.ndim == 2 and x.shape[1] >= 2
 
     lengths = []
-    shrink(bind(Request(torch.mul, (X, X[0]), {}), "mul", {}), fails_with_two_channels)
+    call = call_of(torch.mul, (X, X[0]), {}, "mul", ReferenceOracle(), ProgramBuilder())
+    shrink(call, fails_with_two_channels)
     assert (2, 2) in lengths
     assert all(channels == length for channels, length in lengths)

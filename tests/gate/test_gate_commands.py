@@ -10,8 +10,12 @@ import tomli
 
 from conformance.cli import main
 from conformance.declarations import load_declarations
+from conformance.gate import load_baseline
+from conformance.gate.inventory import unpack
+from conformance.gate.patterns import matching
 from conformance.reports import Journal, read_results, write_reports
 from conformance.results import AtenOps
+from conformance.settings import resolve
 
 CASES = {"cast/a": "pass", "cast/b": "fail", "histc/c": "pass", "histc/d": "crash"}
 REPORT = Path("conformance-report")
@@ -84,6 +88,7 @@ def test_an_unfinished_shard_fails_the_merge(shard):
     [
         ({"seed": 1}, "differ in seed: 0 and 1"),
         ({"level": "smoke"}, "differ in level"),
+        ({"build_id": "yesterday"}, "differ in build id: none and yesterday"),
         ({"harness": "9"}, "differ in harness version"),
         ({"device": {"name": "cuda"}}, "differ in device"),
         ({"device": {"emulated": True}}, "differ in emulation"),
@@ -96,6 +101,34 @@ def test_merge_refuses_a_mix(shard, capsys, changes, cause):
     assert main(["merge", shard(1), shard(2, **changes)]) == 4
     assert cause in capsys.readouterr().err
     assert not REPORT.exists()
+
+
+def test_merge_refuses_shards_that_are_all_of_another_build(shard, capsys):
+    shards = shard(1, build_id="7"), shard(2, build_id="7")
+    assert main(["merge", *shards, "--build-id=8"]) == 4
+    assert "is 7, not 8" in capsys.readouterr().err
+    assert main(["merge", *shards, "--build-id=7"]) == 1
+
+
+def test_a_refused_merge_supersedes_the_last_one_and_no_shard(save, shard):
+    assert main(["merge", save("green", {"cast/a": "pass"})]) == 0
+    assert main(["merge", shard(1)]) == 4
+    assert "Gate passed" not in (REPORT / "summary.md").read_text()
+    assert main(["merge", "shard1", "--report-dir=shard1"]) == 4
+    assert not read_results(Path("shard1")).run.superseded
+
+
+@pytest.mark.parametrize("how", ["a broken link", "UTF-16", "not text"])
+def test_merge_skips_no_pyproject(save, capsys, how):
+    settings, path = '[tool.conformance]\nbaseline = "missing.toml"', Path("pyproject.toml")
+    if how == "a broken link":
+        path.symlink_to("gone.toml")
+    else:
+        path.write_bytes(
+            settings.encode("utf-16") if how == "UTF-16" else b"# \xe9\n" + settings.encode()
+        )
+    assert main(["merge", save("green", {"cast/a": "pass"})]) == 4
+    assert ("missing.toml" if how == "UTF-16" else "pyproject.toml") in capsys.readouterr().err
 
 
 def test_merge_refuses_a_missing_shard_or_a_repeated_case(shard, capsys):
@@ -144,6 +177,32 @@ def test_init_adds_to_a_project_and_overwrites_nothing():
     declared.write_text("# Mine.")
     assert main(["init", "--device=cuda"]) == 0
     assert (project.read_text(), declared.read_text()) == (text, "# Mine.")
+
+
+def test_init_loads_the_device_and_uses_the_vendors_environment():
+    assert main(["init", "--device=mine", "--device-import=my.backend:start"]) == 0
+    assert resolve({}, Path.cwd()).device_import == ("my.backend:start",)
+    workflow = Path(".github/workflows/conformance.yml").read_text()
+    for part in (
+        "--device-import=my.backend:start",
+        "schedule:",
+        "--build-id=",
+        "WARNING",
+        "source ",
+    ):
+        assert part in workflow
+    assert "venv" not in workflow
+    assert main(["init", "--device=mine", "--device-import=a; rm b"]) == 4
+
+
+def test_cudas_starting_baseline_names_real_cases_and_says_that_none_was_run(samples):
+    main(["init", "--device=cuda"])
+    ids = sorted(unpack((samples / "case-ids.txt").read_text().splitlines()))
+    known = load_baseline(Path("conformance-baseline.toml")).known
+    assert len(known) == 5
+    for entry in known:
+        assert entry.reason.startswith("Read, not run")
+        assert all(any(matching(name, ids)) for name in entry.cases)
 
 
 def test_the_examples_that_init_writes_are_valid():

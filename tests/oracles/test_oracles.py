@@ -18,15 +18,18 @@ from conformance.api import (
     rounding_ties,
     tensors,
 )
+from conformance.call import call_of
 from conformance.dtypes import numbers
-from conformance.engine.trials.comparison import Result, compare
+from conformance.engine.compare import Actual, compare
 from conformance.oracles import deviations
-from conformance.oracles.bincount import bincount
-from conformance.oracles.cast import cast
-from conformance.oracles.expected import InvalidCall
-from conformance.oracles.histc import histc
+from conformance.oracles.exact.bincount import bincount
+from conformance.oracles.exact.cast import cast
+from conformance.oracles.exact.histc import histc
+from conformance.oracles.exact.searchsorted import bucketize, searchsorted
+from conformance.oracles.expected import Expected, InvalidCall
+from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.rounding import format_of
-from conformance.oracles.searchsorted import bucketize, searchsorted
+from conformance.program.building import ProgramBuilder
 
 T = torch.tensor
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -35,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def accepts(expected, result):
     result = result if torch.is_tensor(result) else T(result, dtype=expected.dtype)
-    return compare(Result(result.dtype, tuple(result.shape), numbers(result)), expected) is None
+    return compare(Actual(result.dtype, tuple(result.shape), numbers(result)), expected) is None
 
 
 @pytest.mark.parametrize("source", ALL_DTYPES, ids=str)
@@ -184,6 +187,20 @@ def test_search_bounds():
     assert unsorted.freedoms[0].choice(np.array([3])) == "binary search"
 
 
+def test_int64_and_floats_are_ordered_exactly_with_no_long_double(monkeypatch):
+    monkeypatch.setattr(np, "longdouble", np.float64)  # As on Windows and Apple silicon.
+    for edge in (2.0**53, -(2.0**62), 2.0**62):
+        values = T([int(edge) - 1, int(edge), int(edge) + 1])
+        found = bucketize(values, T([edge], dtype=torch.float64))
+        assert accepts(found, [0, 0, 1])
+        assert not accepts(found, [1, 0, 1])
+
+
+def as_declared(name, function, *args):
+    call = call_of(function, args, {}, "op", ReferenceOracle(), ProgramBuilder())
+    return deviations.DeviatingOracle(call.oracle, deviations.RULES[name]).expect(call.program)
+
+
 @pytest.mark.parametrize(
     ("name", "x", "dtype", "right", "wrong"),
     [
@@ -194,7 +211,7 @@ def test_search_bounds():
     ],
 )
 def test_a_deviation_is_itself_checked(name, x, dtype, right, wrong):
-    declared = deviations.overridden(cast, name)(input=x, dtype=dtype)
+    (declared,) = as_declared(name, torch.Tensor.to, x, dtype).parts
     assert not accepts(cast(x, dtype), right)
     assert accepts(declared, right)
     assert not accepts(declared, wrong)
@@ -202,6 +219,6 @@ def test_a_deviation_is_itself_checked(name, x, dtype, right, wrong):
 
 def test_a_declared_error_and_a_tolerance():
     with pytest.raises(InvalidCall):
-        deviations.overridden(bincount, "bincount-length-is-minlength")(input=T([1]))
-    wider = deviations.widened(cast(T([1.0]), torch.float16), 2)
+        as_declared("bincount-length-is-minlength", torch.bincount, T([1]))
+    (wider,) = deviations.with_tolerance(Expected((cast(T([1.0]), torch.float16),)), 2).parts
     assert [accepts(wider, [1 + n * 2**-10]) for n in (2, 3)] == [True, False]

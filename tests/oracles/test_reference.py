@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from conformance.api import FLOAT8_DTYPES, FLOAT_DTYPES, InvalidCall
+from conformance.call import call_of
 from conformance.dtypes import numbers, numpy_dtype
-from conformance.engine.calls.call import bind
-from conformance.engine.calls.expectations import by_pytorch
-from conformance.engine.calls.functions import Request
-from conformance.oracles.expected import Unjudgeable
+from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.rounding import format_of
+from conformance.program.building import ProgramBuilder
 from conformance.suites.common.canonical import CANONICAL
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -22,12 +21,13 @@ def rand(*shape, dtype=torch.float32, low=-2.0, high=2.0):
     return (torch.rand(shape, generator=GENERATOR) * (high - low) + low).to(dtype)
 
 
-def outcome_of(function, *args, canonical=None, bits=None, **kwargs):
-    return by_pytorch(bind(Request(function, args, kwargs, canonical=canonical), "op", bits or {}))
+def expected_of(function, *args, canonical=None, bits=None, **kwargs):
+    oracle = ReferenceOracle(canonical=canonical, operand_bits=bits or {})
+    return call_of(function, args, kwargs, "op", oracle, ProgramBuilder()).expected
 
 
 def accepts(result, function, *args, **options):
-    (part,) = outcome_of(function, *args, **options).loosest().parts
+    (part,) = expected_of(function, *args, **options).loosest().parts
     assert (result.dtype, result.shape) == (part.dtype, part.shape)
     return not part.values.misses(numbers(result)).any()
 
@@ -115,7 +115,7 @@ def test_tf32_is_accepted_only_while_its_switch_is_on(function, switch, shapes):
 
 
 def test_each_stage_lies_within_the_next():
-    outcome = outcome_of(F.layer_norm, rand(5, 9), [9])
+    outcome = expected_of(F.layer_norm, rand(5, 9), [9])
     while outcome.looser:
         inner, outcome = outcome.parts[0].values, outcome.looser()
         outer = outcome.parts[0].values
@@ -138,10 +138,10 @@ def test_a_huge_quotient_has_its_true_remainder():
 
 
 def test_an_argument_that_is_written_to_is_judged():
-    outcome = outcome_of(F.batch_norm, rand(4, 3), torch.zeros(3), torch.ones(3), training=True)
+    outcome = expected_of(F.batch_norm, rand(4, 3), torch.zeros(3), torch.ones(3), training=True)
     assert outcome.written == ("running_mean", "running_var")
     assert len(outcome.parts) == 3
-    assert outcome_of(torch.Tensor.mul_, rand(3), 1).written == ("input",)  # Though unchanged.
+    assert expected_of(torch.Tensor.mul_, rand(3), 1).written == ("input",)  # Though unchanged.
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,7 @@ def test_an_argument_that_is_written_to_is_judged():
     ],
 )
 def test_what_pytorch_leaves_open_is_not_judged(reason, function, args):
-    with pytest.raises(Unjudgeable, match=reason):
-        outcome_of(function, *args)
+    assert reason in expected_of(function, *args).why_unjudged
 
 
 def test_a_choice_that_changes_nothing_is_judged():
@@ -195,7 +194,7 @@ def test_canonical_forms_take_any_ties_and_no_wrong_index(op, args, right, wrong
 
 def test_a_call_that_the_cpu_rejects_is_invalid():
     with pytest.raises(InvalidCall, match="the CPU raised"):
-        outcome_of(torch.mm, torch.ones(2, 3), torch.ones(2, 3))
+        expected_of(torch.mm, torch.ones(2, 3), torch.ones(2, 3))
 
 
 def test_a_widened_largest_norm_is_exact_so_its_gradient_keeps_its_conditioning():
@@ -213,5 +212,13 @@ def test_a_result_that_no_replay_reaches_is_not_judged():
         is_same = x.exp() == x.exp()  # Until each is disturbed.
         return (x + 1e-7 - x) * is_same / is_same
 
-    with pytest.raises(Unjudgeable, match="error is unknown"):
-        outcome_of(cancels_behind_an_equality, torch.ones(1)).loosest()
+    expected = expected_of(cancels_behind_an_equality, torch.ones(1)).loosest()
+    assert "error is unknown" in expected.why_unjudged
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_op_may_use_pytorchs_float32_kernel(dtype):
+    x = torch.tensor([torch.inf, -torch.inf, 1.0, 2.0] * 8, dtype=dtype)
+    assert accepts(F.gelu(x.float()).to(dtype), F.gelu, x)
+    assert not accepts(F.gelu(x).index_fill(0, torch.tensor(2), torch.nan), F.gelu, x)
+    assert not accepts(torch.full_like(x, torch.nan), torch.exp, x.abs() * torch.inf)

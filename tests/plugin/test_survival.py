@@ -84,7 +84,7 @@ def test_a_poisoned_device_gets_a_fresh_worker(project):
     ran = project.pytest(*UNRULY, suite(project, "poison", "invalid_poison"))
     assert not_passing(ran) == {case_of("poison"): "fail"}
     assert len(ran.cases) == 5
-    assert "poisoned" in str(ran.cases[case_of("invalid_poison")]["unchecked"])
+    assert "unusable" in str(ran.cases[case_of("invalid_poison")]["unchecked"])
 
 
 def test_one_process_stops_at_a_poisoned_device(project):

@@ -1,100 +1,188 @@
 """The oracle of any function: what PyTorch's CPU gives, and how far from it rounding may lead.
 
 The call is recorded on the CPU as a tape of ATen ops. If none of them rounds, the result must be
-the CPU's. Otherwise the tape is replayed in float64, and then again with each op disturbed by as
+the CPU's. Otherwise the tape is replayed in float64, and then again with each op perturbed by as
 much as it may err. How far those replays stray is the call's conditioning, and sets the bound.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from conformance.devices.torch_private import writes_to
+from conformance.devices.torch_private import is_view, writes_to
 from conformance.dtypes import Array, numbers, raw_bytes
-from conformance.oracles.expected import Outcome, Unjudgeable
-from conformance.oracles.reference import bounds, choices
-from conformance.oracles.reference.replay import Disturbance, promoted, replay
-from conformance.oracles.reference.tape import Tape, Tensors, record
+from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected
+from conformance.oracles.reference import bounds
+from conformance.oracles.reference.replay import RoundingPerturbation, replay, widened
+from conformance.oracles.reference.tape import Slot, Tape, record
+from conformance.program.data import Function, Node, Place, Program, evaluate, host_scope, run_nodes
+from conformance.program.transforms import forward_call, substituted, with_forward_call
 
-Canonical = Callable[[list[torch.Tensor], Tensors], Sequence[torch.Tensor]]
-
-# The bound is that of the last stage. Each lies within the next, so a pass needs no later one.
+# How many perturbed replays each stage has made in all. The bound is that of the last stage, and
+# each lies within the next, so a result that one accepts needs no later one. Most results need
+# none. Three try each dtype that a scalar may be rounded to, and eighteen try each six times.
 _REPLAYS_BY_STAGE = (0, 3, 18)
 
 
-def by_reference(
-    function: Callable[[Tensors], list[torch.Tensor]],
-    tensors: Tensors,
-    *,
-    canonical: Canonical | None = None,
-    operand_bits: Mapping[str, int],
-    recast: Mapping[torch.dtype, torch.dtype],
-) -> Outcome:
-    """`canonical` turns a result that is not unique into tensors that are.
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOracle:
+    """Expects what the CPU gives for the call, but for rounding."""
 
-    `operand_bits` holds, for "matmul" and "convolution", the precision that the device's switches
-    let it cut float32 operands to. `recast` is for a device whose casts give another dtype.
-    """
-    tape = record(function, tensors, recast)
-    if reason := choices.left_open(tape, has_canonical=canonical is not None):
-        raise Unjudgeable(reason)
-    written = tuple(
-        name
-        for name, tensor in tape.inputs.items()
-        # The first write made the copy. Batch norm's to its statistics is not counted.
-        if writes_to(tensor) > 1 or not np.array_equal(raw_bytes(tensor), raw_bytes(tensors[name]))
-    )
-    slots = [*tape.results, *(tape.input_slots[name] for name in written)]
-    native = [tape.tensors[slot] for slot in slots]
-    unsettled = [bounds.anything(tensor) for tensor in native] if canonical else []
-    if canonical:
-        native = list(canonical(native, tensors))
-    outcome = Outcome(
-        parts=(),
-        returned=len(tape.results),
-        written=written,
-        aten=frozenset(step.name for step in tape.steps),
-        takes_any_values=all(step.accuracy.takes_any_values for step in tape.steps),
-    )
-    if not tape.rounding_steps:
-        return replace(outcome, parts=(*unsettled, *(bounds.exactly(t, tape) for t in native)))
+    reference: Function | None = None  # Runs on the CPU in place of the call's own function.
+    canonical: Function | None = None  # Turns a result that is not unique into tensors that are.
+    # For "matmul" and "convolution", the precision that the device may cut float32 operands to.
+    operand_bits: Mapping[str, int] = field(default_factory=dict)
 
-    def in_float64(disturbance: Disturbance | None) -> list[Array]:
-        held = replay(tape, tensors, disturbance)
-        results = [held[slot] for slot in slots]
-        if canonical:
-            results = list(canonical(results, {n: promoted(t) for n, t in tensors.items()}))
-        if [t.shape for t in results] != [t.shape for t in native]:
-            raise RuntimeError("the shapes differ")
-        return [numbers(tensor) for tensor in results]
+    def on_the_cpu(self, program: Program) -> Program:
+        if self.reference is None:
+            return program
+        return with_forward_call(program, replace(forward_call(program), function=self.reference))
 
-    try:
-        spreads = list(map(bounds.Spread, native, in_float64(None)))
-    except RuntimeError:
-        raise Unjudgeable("the call cannot be repeated in float64") from None
-    is_counted = canonical is None and _rounds_only_at_the_end(tape)
+    def accepts(self, program: Program) -> bool:
+        """Whether the CPU runs it with no error. That is much quicker to learn than its bounds."""
+        try:
+            run_nodes(self.on_the_cpu(program).nodes, host_scope(program))
+        except Exception:
+            return False
+        return True
 
-    @cache
-    def stage(index: int) -> Outcome:
-        for seed in range(_REPLAYS_BY_STAGE[max(index - 1, 0)], _REPLAYS_BY_STAGE[index]):
-            try:
-                disturbed = in_float64(Disturbance(seed, operand_bits, spares_results=is_counted))
-            except RuntimeError:  # The disturbance left the function's domain.
-                continue
-            for spread, values in zip(spreads, disturbed, strict=True):
-                spread.add(values)
-        parts = (*unsettled, *(spread.expected(tape) for spread in spreads))
-        is_last = index + 1 == len(_REPLAYS_BY_STAGE)
-        if is_last and any(spread.is_lost(tape) for spread in spreads):
-            raise Unjudgeable("the call is so ill-conditioned that no digit of it is certain")
-        if is_last and any(spread.has_no_measure(tape) for spread in spreads):
-            raise Unjudgeable("any rounding turns the result to NaN, so its error is unknown")
-        return replace(outcome, parts=parts, looser=None if is_last else lambda: stage(index + 1))
+    def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        tape = record(self.on_the_cpu(program), arithmetic)
+        written = tuple(name for name in program.inputs if _was_written(name, program, tape))
+        slots = [*tape.results, *(tape.input_slots[name] for name in written)]
+        native = [tape.tensors[slot] for slot in slots]
+        if not slots and not tape.returns_an_empty_list:
+            raise ValueError(
+                "the call returns no tensor and no number, and writes to none of its arguments, "
+                "so there is nothing to compare"
+            )
+        outline = Expected(
+            parts=(),
+            returned=len(tape.results),
+            written=written,
+            aten=frozenset(step.name for step in tape.steps),
+            takes_any_values=all(step.accuracy.takes_any_values for step in tape.steps),
+            needs_a_kernel=not all(is_view(step.op) for step in tape.steps),
+            uncompared=tape.uncompared,
+        )
+        if reason := tape.left_open(has_canonical=self.canonical is not None):
+            return _unjudged(outline, native, reason)
+        if self.canonical:
+            free = tuple(map(bounds.anything, native))
+            outline = replace(outline, parts=free, canonical=self.canonical_of(program))
+        if not tape.rounding_steps:
+            exact = (bounds.exactly(t, tape) for t in _compared(native, outline.canonical))
+            return replace(outline, parts=(*outline.parts, *exact))
+        try:
+            return _Replays(self, program, tape, slots, outline).stage(0)
+        except _NoReplay:
+            return _unjudged(outline, native, "the call cannot be repeated in float64")
 
-    return stage(0)
+    def canonical_of(self, program: Program, *, in_float64: bool = False) -> Node | None:
+        """The call of `canonical`, with the program's inputs in it as CPU tensors."""
+        if self.canonical is None:
+            return None
+        tensors = {name: spec.values.contiguous() for name, spec in program.inputs.items()}
+        if in_float64:
+            tensors = {name: widened(tensor) for name, tensor in tensors.items()}
+        args, kwargs = substituted((program.call.args, dict(program.call.kwargs)), tensors)
+        return Node(self.canonical, (ACTUAL, *args), kwargs)
+
+
+def _was_written(name: str, program: Program, tape: Tape) -> bool:
+    after = tape.inputs[name]
+    # The first write made the copy. Batch norm's to its statistics is not counted, so look too.
+    before = program.inputs[name].values
+    return writes_to(after) > 1 or not np.array_equal(raw_bytes(after), raw_bytes(before))
+
+
+def _unjudged(outline: Expected, native: list[torch.Tensor], reason: str) -> Expected:
+    parts = tuple(map(bounds.anything, native))
+    return replace(outline, parts=parts, canonical=None, why_unjudged=reason)
+
+
+def _compared(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
+    if canonical is None:
+        return results
+    return list(evaluate(canonical, {ACTUAL.name: results, Place.CARD: "cpu"}))
+
+
+class _NoReplay(Exception):
+    """The tape does not run with these operands, or gives other shapes."""
+
+
+class _Replays:
+    """The replays of one tape. It makes more of them each time that a looser bound is asked for."""
+
+    def __init__(
+        self,
+        oracle: ReferenceOracle,
+        program: Program,
+        tape: Tape,
+        slots: list[Slot],
+        outline: Expected,
+    ) -> None:
+        self._program, self._tape, self._slots, self._outline = program, tape, slots, outline
+        self._operand_bits = oracle.operand_bits
+        self._canonical = oracle.canonical_of(program, in_float64=True)
+        self._results = [tape.tensors[slot] for slot in slots]
+        self._native = _compared(self._results, outline.canonical)
+        self._envelopes = list(map(bounds.ReplayEnvelope, self._native, self._replay(None)))
+        self._later_stages: dict[int, Expected] = {}
+
+    def stage(self, index: int) -> Expected:
+        tape, envelopes = self._tape, self._envelopes
+        parts = (*self._outline.parts, *(envelope.expected(tape) for envelope in envelopes))
+        if index + 1 < len(_REPLAYS_BY_STAGE):
+            return replace(self._outline, parts=parts, looser=partial(self._advance, index + 1))
+        if any(envelope.is_lost(tape) for envelope in envelopes):
+            reason = "the call is so ill-conditioned that no digit of it is certain"
+        elif any(envelope.has_no_measure(tape) for envelope in envelopes):
+            reason = "any rounding turns the result to NaN, so its error is unknown"
+        else:
+            return replace(self._outline, parts=parts)
+        return _unjudged(self._outline, self._results, reason)
+
+    def _advance(self, index: int) -> Expected:
+        if index not in self._later_stages:
+            if index == 1:
+                self._add_float32_kernels()
+            for seed in range(_REPLAYS_BY_STAGE[index - 1], _REPLAYS_BY_STAGE[index]):
+                self._add_perturbed(seed)
+            self._later_stages[index] = self.stage(index)
+        return self._later_stages[index]
+
+    def _add_perturbed(self, seed: int) -> None:
+        spares_results = self._canonical is None and _rounds_only_at_the_end(self._tape)
+        perturbation = RoundingPerturbation(seed, self._operand_bits, spares_results=spares_results)
+        with suppress(_NoReplay):  # The perturbation left the function's domain.
+            for envelope, values in zip(self._envelopes, self._replay(perturbation), strict=True):
+                envelope.add(values)
+
+    def _add_float32_kernels(self) -> None:
+        """A device may work out a 16-bit op with PyTorch's float32 kernel, NaNs and all."""
+        if self._canonical or all(step.dtype.itemsize != 2 for step in self._tape.rounding_steps):
+            return
+        with suppress(_NoReplay):
+            in_float32 = self._replay(None, torch.float32)
+            for envelope, values in zip(self._envelopes, in_float32, strict=True):
+                envelope.add_float32_kernel(values)
+
+    def _replay(
+        self, perturbation: RoundingPerturbation | None, dtype: torch.dtype = torch.float64
+    ) -> list[Array]:
+        try:
+            held = replay(self._tape, self._program.inputs, perturbation, dtype)
+            results = _compared([held[slot] for slot in self._slots], self._canonical)
+        except RuntimeError:
+            raise _NoReplay from None
+        if [result.shape for result in results] != [tensor.shape for tensor in self._native]:
+            raise _NoReplay
+        return [numbers(result) for result in results]
 
 
 def _rounds_only_at_the_end(tape: Tape) -> bool:

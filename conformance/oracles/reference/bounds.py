@@ -4,27 +4,28 @@ import numpy as np
 import torch
 
 from conformance.dtypes import Array, is_inexact, numbers, part_of
-from conformance.oracles.expected import Bounds, Expected
+from conformance.oracles.expected import Bounds, ExpectedTensor
 from conformance.oracles.reference.replay import drift, relative_error, working_dtype
 from conformance.oracles.reference.tape import Tape
 from conformance.oracles.rounding import format_of, roundings
 
-# Replays only sample the errors. A device's own could be some way past the largest of them.
+# Each replay draws its errors evenly from their range, so a typical one has half of the largest
+# that is allowed, and several in one formula partly cancel. A device's own may all be at the limit.
 _SAFETY = 3
 
 
-def anything(tensor: torch.Tensor) -> Expected:
+def anything(tensor: torch.Tensor) -> ExpectedTensor:
     """Any values, in this dtype and shape."""
     size, inexact = tensor.numel() * (1 + tensor.is_complex()), is_inexact(tensor.dtype)
     most = np.inf if inexact else 2**63 - 1
     bounds = Bounds(np.full(size, -most - 1), np.full(size, most), np.full(size, inexact))
-    return Expected(tensor.dtype, tuple(tensor.shape), bounds)
+    return ExpectedTensor(tensor.dtype, tuple(tensor.shape), bounds)
 
 
-def exactly(tensor: torch.Tensor, tape: Tape) -> Expected:
+def exactly(tensor: torch.Tensor, tape: Tape) -> ExpectedTensor:
     values = numbers(tensor)
     low, high = _with_zeros(values, values, tape) if is_inexact(tensor.dtype) else (values, values)
-    return Expected(tensor.dtype, tuple(tensor.shape), Bounds(low, high))
+    return ExpectedTensor(tensor.dtype, tuple(tensor.shape), Bounds(low, high))
 
 
 def _with_zeros(low: Array, high: Array, tape: Tape) -> tuple[Array, Array]:
@@ -33,8 +34,8 @@ def _with_zeros(low: Array, high: Array, tape: Tape) -> tuple[Array, Array]:
     return np.where(low == 0, -0.0, low), high + 0.0
 
 
-class Spread:
-    """Of one result: its float64 values, and how far the disturbed replays have strayed."""
+class ReplayEnvelope:
+    """Of one result: its float64 values, and how far the perturbed replays have strayed."""
 
     def __init__(self, native: torch.Tensor, center: Array) -> None:
         self._native, self._center = native, center
@@ -51,14 +52,20 @@ class Spread:
             values = np.where(np.isfinite(values), values, self._center)
         self._least, self._most = np.minimum(self._least, values), np.maximum(self._most, values)
 
-    def expected(self, tape: Tape) -> Expected:
+    def add_float32_kernel(self, values: Array) -> None:
+        """Where that kernel makes NaN of an infinity, or the reverse, PyTorch settles nothing."""
+        self._is_unsettled |= ~np.isfinite(self._center) & (
+            np.isnan(values) != np.isnan(self._center)
+        )
+
+    def expected(self, tape: Tape) -> ExpectedTensor:
         dtype, native = self._native.dtype, numbers(self._native)
         if is_inexact(dtype):
             with np.errstate(all="ignore"):
                 bounds = self._float_bounds(native, part_of(dtype), tape)
         else:  # An index or a count, of values that were rounded.
             bounds = Bounds(np.minimum(self._least, native), np.maximum(self._most, native))
-        return Expected(dtype, tuple(self._native.shape), bounds)
+        return ExpectedTensor(dtype, tuple(self._native.shape), bounds)
 
     def is_lost(self, tape: Tape) -> bool:
         """Whether the replays stray by more than the result, and the CPU further still."""

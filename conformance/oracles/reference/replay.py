@@ -10,9 +10,13 @@ import torch
 
 from conformance.devices.torch_private import call_by_name, map_leaves, tensors_in, written_names
 from conformance.dtypes import is_inexact
-from conformance.oracles.reference.accuracy import CANCELS, NORMALISES, SWITCHES, Accuracy
-from conformance.oracles.reference.tape import Slot, Step, Tape, Tensors, dense_copy
+from conformance.ops.accuracy import Accuracy, Cancellation
+from conformance.oracles.reference.tape import Slot, Step, Tape, dense_copy
 from conformance.oracles.rounding import format_of
+from conformance.program.data import TensorSpec, make_inputs
+
+_EXACT_INTEGERS = 256  # bfloat16, the narrowest float that ops take, holds each integer up to this.
+_FEW_TO_NORMALISE = 4  # Elements to a mean, up to which its rounding outweighs their conditioning.
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -23,8 +27,10 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
     """Before a result is rounded to `dtype`. A sum's errors add up as a random walk does."""
     stored, working = (2 * format_of(each).roundoff for each in (dtype, working_dtype(dtype)))
-    steps = math.sqrt(terms) * accuracy.adds_up
-    error = (accuracy.ulps + 2 * steps) * working + steps * stored / 2 * accuracy.is_atomic
+    steps = math.sqrt(terms) if accuracy.adds_up else 0
+    error = (accuracy.ulps + 2 * steps) * working
+    if accuracy.is_atomic:
+        error += steps * stored / 2
     if accuracy.is_nearest:
         return error
     # OpenCL allows most 16-bit math functions two ulp. A formula gets more through its replays.
@@ -33,18 +39,21 @@ def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
 
 def drift(step: Step, dtype: torch.dtype) -> float:
     """Equal terms, added one by one, all round the same way, and so err more than a random walk."""
-    return step.terms / 2 * format_of(working_dtype(dtype)).roundoff * step.accuracy.adds_up
+    if not step.accuracy.adds_up:
+        return 0.0
+    return step.terms / 2 * format_of(working_dtype(dtype)).roundoff
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if is_inexact(dtype) else dtype
+def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
+    return real.to_complex() if dtype.is_complex else real if is_inexact(dtype) else dtype
 
 
-def promoted(tensor: torch.Tensor) -> torch.Tensor:
-    return dense_copy(tensor, _wide(tensor.dtype))
+def widened(tensor: torch.Tensor, real: torch.dtype = torch.float64) -> torch.Tensor:
+    """A copy whose floats, and the parts of whose complex numbers, are of the dtype `real`."""
+    return dense_copy(tensor, _wide(tensor.dtype, real))
 
 
-class Disturbance:
+class RoundingPerturbation:
     """One way in which the roundings of a correct device might fall."""
 
     def __init__(self, seed: int, operand_bits: Mapping[str, int], *, spares_results: bool) -> None:
@@ -59,12 +68,12 @@ class Disturbance:
             return value
         size = self._size(step)
         if step.dtype == torch.float32 and (
-            bits := self._operand_bits.get(SWITCHES.get(step.name, ""))
+            bits := self._operand_bits.get(step.spec.precision_switch)
         ):
             size += 2.0 ** (1 - bits)
         if name == "grid":  # It is shifted by 1 on its way to pixels.
             return value + 2 * size * (1 + value.abs()) * self._noise(value)
-        if step.name == "_log_softmax":  # It must take the maximum off first, which is exact.
+        if step.spec.subtracts_maximum:  # That step is exact.
             value = value - value.amax(step.arguments["dim"], keepdim=True)
         factor = 1 + size * self._noise(value)
         if self._seed == 1 and step.accuracy.adds_up and not value.is_complex():
@@ -87,13 +96,14 @@ class Disturbance:
 
     def _narrowed(self, step: Step, value: Any) -> Any:
         """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
-        dtype = (step.dtype, working_dtype(step.dtype), torch.float64)[self._seed % 3]
+        dtypes = step.dtype, working_dtype(step.dtype), torch.float64
+        dtype = dtypes[self._seed % len(dtypes)]  # The replays take these in turn.
         if type(value) in (float, complex):
             return _rounded(value, dtype)
-        casts = step.name == "copy" or step.arguments.get("dtype") is not None
+        casts = step.spec.casts_operand or step.arguments.get("dtype") is not None
         if not (casts or torch.Tag.pointwise in step.op.tags):
             return value
-        if type(value) is int and abs(value) > 256:
+        if type(value) is int and abs(value) > _EXACT_INTEGERS:
             return torch.tensor(value).to(dtype).item()
         if torch.is_tensor(value) and value.is_complex():
             return torch.complex(value.real.to(dtype).double(), value.imag.to(dtype).double())
@@ -103,7 +113,7 @@ class Disturbance:
 
     def _size(self, step: Step) -> float:
         error = relative_error(step.accuracy, step.dtype, step.terms)
-        return error + 2 * format_of(step.dtype).roundoff * step.accuracy.is_nearest
+        return error + 2 * format_of(step.dtype).roundoff if step.accuracy.is_nearest else error
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         noise = torch.empty(like.shape, dtype=like.dtype)
@@ -112,30 +122,40 @@ class Disturbance:
 
 def _cancelled(step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> Any:
     """The error that the usual formula leaves where large terms cancel, as in exp(x) - 1."""
+    cancellation = step.spec.cancellation
+    if cancellation is Cancellation.NONE:
+        return None
     first = next(iter(given.values()))
     stored = relative_error(step.accuracy, step.dtype, step.terms)
-    if step.name in CANCELS and step.name.endswith("_backward"):
-        return stored * first.abs()  # PyTorch's default is made of ops that each round.
-    if step.name in CANCELS:  # The CPU stores a sum before it takes its log.
-        working = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
-        is_gate = step.name in ("gelu", "mish", "silu")  # It multiplies that by x.
-        return stored if step.accuracy.adds_up else working * (first.abs() + 1 if is_gate else 1)
-    if step.name in NORMALISES and first.numel() <= 4 * results[2].numel():
+    if cancellation is Cancellation.GRADIENT:
+        return stored * first.abs()
+    if cancellation is Cancellation.MEAN:
+        if first.numel() > _FEW_TO_NORMALISE * results[2].numel():
+            return None
         # So few elements normalise to the same whatever they are, but not if their mean is rounded.
         scale = results[2].max() * (1 if given["weight"] is None else given["weight"].abs().max())
         return stored * first.abs() * scale
-    return None
+    if step.accuracy.adds_up:  # The CPU stores a sum before it takes its log.
+        return stored
+    working = relative_error(step.accuracy, working_dtype(step.dtype), step.terms)
+    return working * (first.abs() + 1) if cancellation is Cancellation.GATE else working
 
 
-def replay(tape: Tape, inputs: Tensors, disturbance: Disturbance | None) -> dict[int, torch.Tensor]:
-    """The float64 counterpart of each tensor of the tape, by slot."""
-    held = _Held(tape)
-    held.update((slot, promoted(inputs[name])) for name, slot in tape.input_slots.items())
+def replay(
+    tape: Tape,
+    inputs: Mapping[str, TensorSpec],
+    perturbation: RoundingPerturbation | None,
+    real: torch.dtype,
+) -> dict[int, torch.Tensor]:
+    """The counterpart of each tensor of the tape, by slot, with floats of the dtype `real`."""
+    held = _Counterparts(tape, real)
+    tensors = make_inputs(inputs, lambda storage: widened(storage, real))
+    held.update((slot, tensors[name]) for name, slot in tape.input_slots.items())
 
     def counterpart(value: Any) -> Any:
-        return held[value] if isinstance(value, Slot) else _wide(value)
+        return held[value] if isinstance(value, Slot) else _wide(value, real)
 
-    with _float64_by_default():
+    with _by_default(real):
         for step in tape.steps:
             given = {
                 name: map_leaves(counterpart, value, (Slot, torch.dtype))
@@ -143,32 +163,32 @@ def replay(tape: Tape, inputs: Tensors, disturbance: Disturbance | None) -> dict
             }
             if not step.accuracy.rounds:  # It compares or stores a number in its own dtype.
                 given = {name: _rounded(value, step.dtype) for name, value in given.items()}
-            elif disturbance:
-                given = {name: disturbance.operand(step, name, v) for name, v in given.items()}
-            results = tensors_in(_run(step, given))
+            elif perturbation:
+                given = {name: perturbation.operand(step, name, v) for name, v in given.items()}
+            results = tensors_in(_run(step, given, real))
             if len(results) != len(step.results):
-                raise RuntimeError(f"{step.name} has other results in float64")
-            if disturbance and step.accuracy.rounds:
-                disturbance.results(step, results, given)
+                raise RuntimeError(f"{step.name} has other results in {real}")
+            if perturbation and step.accuracy.rounds:
+                perturbation.results(step, results, given)
             held.update(zip(step.results, results, strict=True))
     return held
 
 
-def _run(step: Step, given: dict[str, Any]) -> Any:
-    if step.name in ("fmod", "remainder") and step.accuracy.rounds and not written_names(step.op):
-        with np.errstate(all="ignore"):  # The CPU gives NaN where the quotient would overflow.
-            values = getattr(np, step.name)(np.asarray(given["self"]), np.asarray(given["other"]))
-        return torch.as_tensor(values, dtype=torch.float64)
+def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    if step.spec.in_float64 and step.accuracy.rounds and not written_names(step.op):
+        with np.errstate(all="ignore"):
+            values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
+        return torch.as_tensor(values, dtype=real)
     return call_by_name(step.op, given)
 
 
-class _Held(dict[int, torch.Tensor]):
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+class _Counterparts(dict[int, torch.Tensor]):
+    def __init__(self, tape: Tape, real: torch.dtype) -> None:
+        self._tape, self._real = tape, real
 
     def __missing__(self, slot: int) -> torch.Tensor:
         """No step made it, so it is a constant."""
-        return self.setdefault(slot, promoted(self._tape.tensors[slot]))
+        return self.setdefault(slot, widened(self._tape.tensors[slot], self._real))
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:
@@ -184,9 +204,9 @@ def _is_inexact(value: Any) -> bool:
 
 
 @contextmanager
-def _float64_by_default() -> Iterator[None]:
+def _by_default(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:

@@ -1,25 +1,24 @@
 """Records a call on the CPU as the ATen ops that it is made of."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.dtypes import is_inexact, part_of
-from conformance.oracles.expected import InvalidCall, Unjudgeable
-from conformance.oracles.reference.accuracy import (
-    FORMULA,
-    NEVER_IN_FLOAT64,
-    SELECTS,
-    Accuracy,
-    accuracy_of,
-)
-from conformance.oracles.reference.choices import RANDOM, choice_in
+from conformance.ops.accuracy import ATOMIC, FORMULA, SELECTS, Accuracy
+from conformance.ops.open_choices import RANDOM, TIES
+from conformance.ops.spec import AtenCall, OpSpec
+from conformance.ops.table import accuracy_of, spec_of
+from conformance.oracles.expected import Arithmetic, InvalidCall, Unjudgeable
 from conformance.oracles.rounding import format_of
+from conformance.program.data import Place, Program, Scope, evaluate, make_inputs, run_nodes
+from conformance.program.helpers import is_out_of_memory, leaves_of, results_in
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -30,8 +29,11 @@ class Slot(int):
 
 @dataclass(frozen=True)
 class Step:
+    """One ATen call of a tape."""
+
     op: Op
     name: str
+    spec: OpSpec
     arguments: dict[str, Any]  # By name, with a `Slot` for each tensor.
     operands: list[Slot]
     results: list[Slot]
@@ -43,11 +45,15 @@ class Step:
 
 @dataclass
 class Tape:
+    """The ATen calls that the CPU made for a program, and every tensor that they touched."""
+
     inputs: Tensors  # As the call left them.
-    recast: Mapping[torch.dtype, torch.dtype]
+    arithmetic: Arithmetic
     input_slots: dict[str, Slot] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     results: list[Slot] = field(default_factory=list)
+    uncompared: tuple[str, ...] = ()  # The types of results that are no tensors or numbers.
+    returns_an_empty_list: bool = False  # As `unbind` may, and that is a result too.
     tensors: list[torch.Tensor] = field(default_factory=list)  # By slot. Held, so no id recurs.
     _slots: dict[Hashable, Slot] = field(default_factory=dict)
 
@@ -61,7 +67,7 @@ class Tape:
 
     @cached_property
     def feeds_infinity_to_a_formula(self) -> bool:
-        formulas = (s for s in self.steps if s.accuracy is FORMULA or s.name.endswith("_mean"))
+        formulas = (s for s in self.steps if s.accuracy is FORMULA or s.spec.cancels_infinity)
         return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
 
     def slot(self, tensor: torch.Tensor, *, is_result: bool = False) -> Slot:
@@ -79,8 +85,9 @@ class Tape:
 
     def add_step(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         name = torch_private.name_of(op)
-        if name == "_to_copy" and kwargs.get("dtype") in self.recast.keys() - {args[0].dtype}:
-            kwargs["dtype"] = self.recast[kwargs["dtype"]]
+        is_widening = name == "_to_copy" and kwargs.get("dtype") == torch.float64 != args[0].dtype
+        if is_widening and self.arithmetic.casts_to_float32:
+            kwargs["dtype"] = torch.float32
         given = torch_private.by_name(op, args, kwargs)
         operands = tensors_in(list(given.values()))
         if name == "lift_fresh":  # A constant, which a later step may write to.
@@ -93,54 +100,82 @@ class Tape:
         has_drawn = state is not None and not torch.equal(state, torch.get_rng_state())
         results = tensors_in(result)
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
-        dtypes = {tensor.dtype for tensor in operands}
-        dtype = min(floats or filter(is_inexact, dtypes), key=_precision, default=torch.float64)
-        if name in NEVER_IN_FLOAT64 and dtype == torch.float64:
+        inexact_operands = filter(is_inexact, (tensor.dtype for tensor in operands))
+        dtype = min(floats or inexact_operands, key=_precision, default=torch.float64)
+        spec = spec_of(name)
+        if spec.works_in_float32 and dtype == torch.float64:
             dtype = torch.float32
+        call = AtenCall(given, operands, results, dtype)
+        accuracy = accuracy_of(op, call) if floats else SELECTS
+        if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
+            accuracy = ATOMIC
+        choice = RANDOM if has_drawn else spec.open_choice(call) if spec.open_choice else ""
         self.steps.append(
             Step(
-                op,
-                name,
-                arguments,
-                slots,
-                [self.slot(tensor, is_result=True) for tensor in results],
-                accuracy_of(op, name, given, dtypes, dtype) if floats else SELECTS,
-                part_of(dtype),
-                _terms(name, operands, results),
-                RANDOM if has_drawn else choice_in(name, given, results),
+                op=op,
+                name=name,
+                spec=spec,
+                arguments=arguments,
+                operands=slots,
+                results=[self.slot(tensor, is_result=True) for tensor in results],
+                accuracy=accuracy,
+                dtype=part_of(dtype),
+                terms=spec.terms(call),
+                choice=choice,
             )
         )
         return result
+
+    def left_open(self, *, has_canonical: bool) -> str:
+        """Why the results are not unique, or "". A choice that they do not use is harmless."""
+        if has_canonical:
+            return RANDOM if any(step.choice == RANDOM for step in self.steps) else ""
+        reasons: dict[int, str] = {}  # By slot.
+        unwritten: set[int] = set()
+        for step in self.steps:
+            if step.choice and step.choice != TIES:
+                return step.choice
+            if inherited := next(filter(None, map(reasons.get, step.operands)), ""):
+                reasons |= dict.fromkeys(step.results, inherited)
+            elif step.choice:
+                reasons[step.results[1]] = step.choice
+            is_alias = step.name == "detach" and step.operands[0] in unwritten
+            unwritten.difference_update(step.operands)
+            if (is_alias or step.spec.is_uninitialised) and self.tensors[step.results[0]].numel():
+                unwritten.add(step.results[0])
+        reasons |= dict.fromkeys(unwritten, "the result is uninitialised")
+        return next(filter(None, map(reasons.get, self.results)), "")
 
 
 def _precision(dtype: torch.dtype) -> int:
     return format_of(dtype).precision
 
 
-def _terms(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> int:
-    if name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"):
-        return operands[-2].shape[-1]
-    fewest = min((tensor.numel() for tensor in results if tensor.numel()), default=1)
-    return max((max((t.numel() // fewest, *t.shape)) for t in operands), default=1)
-
-
-def record(
-    function: Callable[[Tensors], list[torch.Tensor]],
-    tensors: Tensors,
-    recast: Mapping[torch.dtype, torch.dtype],
-) -> Tape:
-    copies = {name: dense_copy(tensor, tensor.dtype) for name, tensor in tensors.items()}
-    tape = Tape(copies, recast)
+def record(program: Program, arithmetic: Arithmetic) -> Tape:
+    """Run a program on the CPU, on copies of its inputs."""
+    copies = make_inputs(program.inputs, lambda storage: dense_copy(storage, storage.dtype))
+    tape = Tape(copies, arithmetic)
     tape.input_slots = {name: tape.slot(copy, is_result=True) for name, copy in copies.items()}
+    scope: Scope = {**copies, **dict.fromkeys(Place, "cpu")}
     try:
         with torch_private.only_intercepting(tape.add_step):
-            results = function(copies)
+            run_nodes(program.nodes, scope)
+            returned = evaluate(program.outputs, scope)
+            results = results_in(*returned)
     except Unjudgeable:
         raise
     except Exception as error:
         if "not implemented for '" in str(error):
             raise Unjudgeable("the CPU has no kernel for this dtype") from None
+        if is_out_of_memory(error):
+            raise Unjudgeable("the host ran out of memory for the reference") from None
         raise InvalidCall(f"the CPU raised {error!r}") from error
+    leaves = leaves_of(returned)
+    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        raise InvalidCall("it returned a numpy array, and must return tensors")
+    comparable = torch.Tensor | int | float | complex | None
+    tape.uncompared = tuple(type(x).__name__ for x in leaves if not isinstance(x, comparable))
+    tape.returns_an_empty_list = not leaves and isinstance(returned[0], list | tuple)
     tape.results = [tape.slot(tensor) for tensor in results]
     return tape
 

@@ -1,0 +1,207 @@
+"""Checks a call: plan its variations, run and judge each, and send failures to triage."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from conformance.call import Call
+from conformance.dtypes import numbers
+from conformance.engine import coverage
+from conformance.engine.check_results import (
+    PASSED,
+    CheckResult,
+    Deviated,
+    Extent,
+    Failed,
+    NotChecked,
+    Notes,
+    Passed,
+)
+from conformance.engine.compare import Difference
+from conformance.engine.executors import InputCache
+from conformance.engine.refusals import Refusals
+from conformance.engine.triage import Triage, Trials
+from conformance.engine.trial import Trial, TrialRunner, core_overload
+from conformance.oracles.expected import Expected, Unjudgeable
+from conformance.program.data import Place, arguments_in
+from conformance.results import Execution
+from conformance.variations.axes import choices_for
+from conformance.variations.planner import Planner
+from conformance.variations.variation import PLAIN, TO_OUT, Variation, combined
+
+_MOST_BYTES_CACHED = 2**22  # Every layout of a call's inputs may be on the device at once.
+
+
+class Checker:
+    """Checks the calls of one case, and gives `record` one result for each check."""
+
+    def __init__(
+        self,
+        runner: TrialRunner,
+        refusals: Refusals,
+        triage: Triage,
+        new_planner: Callable[[], Planner],
+        record: Callable[[CheckResult], None],
+        *,
+        caches_inputs: bool = True,
+    ) -> None:
+        self.runner, self._refusals, self._triage = runner, refusals, triage
+        self.record, self._caches_inputs = record, caches_inputs
+        self._planner = new_planner()
+        self._planner_if_unjudged = new_planner()  # So that such calls take no turns from others.
+        self._watched: set[Hashable] = set()
+
+    def check(self, call: Call) -> Trial | None:
+        """Returns the plain trial, if there was one. Raises `InvalidCall` if the CPU refuses."""
+        __tracebackhide__ = True
+        if call.runs_on_cpu and not _reaches_the_device(call):
+            self.record(NotChecked("no argument puts the call on the device", Extent.CALL))
+            return None
+        size = sum(spec.storage.nbytes for spec in call.program.inputs.values())
+        cache = InputCache() if self._caches_inputs and size <= _MOST_BYTES_CACHED else None
+        try:
+            plain = self.runner.run(call, PLAIN, cache)
+        except Unjudgeable as reason:
+            self.record(NotChecked(str(reason), Extent.CALL))
+            return None
+        if self._is_refused(plain):
+            return plain
+        if plain.seen.error is None:
+            for earlier in self._refusals.note_working(call):
+                self.record(self._triage.classify(earlier.call, earlier, {}))
+        for name in call.expected.uncompared:
+            self.record(NotChecked(f"a result of type {name} cannot be compared"))
+        self._check_variations(call, plain, self._plan(plain), cache)
+        return plain
+
+    def check_raises(self, call: Call, control: Call) -> None:
+        """An error counts only if `control`, a valid call of the same function, gives none."""
+        __tracebackhide__ = True
+        try:
+            if not self._works(control, with_out="out" in call.program.inputs):
+                return
+            plain = self.runner.run(call, PLAIN)
+        except Unjudgeable as reason:
+            self.record(NotChecked(str(reason), Extent.CALL))
+            return
+        variations = [combined(choice) for choice in choices_for(call, self.runner.adapter)]
+        self._check_variations(call, plain, variations, cache=None)
+
+    def _plan(self, plain: Trial) -> list[Variation]:
+        call = plain.call
+        choices = choices_for(call, self.runner.adapter)
+        if not call.is_core and any(plain.judgement.declared.values()):
+            # It deviates, so no dtype is known for its `out`.
+            choices = tuple(choice for choice in choices if choice.subject not in ("form", "out"))
+        if _why_unjudged(plain):  # What is left to check is that it writes only where it may.
+            choices = tuple(c for c in choices if c.is_layout or c.subject == "form")
+            return self._planner_if_unjudged.plan(call, choices)
+        return self._planner.plan(call, choices)
+
+    def _check_variations(
+        self, call: Call, plain: Trial, variations: list[Variation], cache: InputCache | None
+    ) -> None:
+        """A trial gets its result once its cached inputs are known to have been intact."""
+        __tracebackhide__ = True
+        earlier: Trials = {}
+        waiting = [plain]
+
+        def record_the_waiting() -> None:
+            __tracebackhide__ = True
+            for trial in self._with_intact_inputs(call, waiting, cache):
+                self.record(self._result_of(call, trial, earlier))
+            waiting.clear()
+
+        for variation in variations:
+            if waiting and (cache is None or waiting[-1].has_failed):
+                record_the_waiting()
+            try:
+                waiting.append(earlier.get(variation) or self.runner.run(call, variation, cache))
+            except Unjudgeable as reason:
+                self.record(NotChecked(str(reason)))
+        record_the_waiting()
+
+    def _with_intact_inputs(
+        self, call: Call, trials: list[Trial], cache: InputCache | None
+    ) -> list[Trial]:
+        """These trials, or if one has changed an input that they shared, each one made afresh."""
+        with self.runner.executor.on_device():
+            if not trials or cache is None or self.runner.is_poisoned or cache.are_intact():
+                return trials
+        fresh = [self.runner.try_to_run(call, trial.variation) or trial for trial in trials]
+        if not any(trial.has_failed for trial in fresh):  # It happened once, and not again.
+            changed = Difference("input changed", "a variation changed an input")
+            fresh[0] = fresh[0]._replace(judgement=fresh[0].judgement._replace(difference=changed))
+        return fresh
+
+    def _result_of(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
+        if trial.has_failed:
+            result = self._triage.classify(call, trial, earlier)
+            if isinstance(result, Failed) and not trial.variation:
+                return replace(result, notes=self._notes_of_plain(trial))
+            return result
+        earlier[trial.variation] = None
+        if reason := _why_unjudged(trial):
+            return NotChecked(reason, Extent.VARIATION if trial.variation else Extent.CALL)
+        declared = trial.judgement.declared
+        if trial.variation and not declared:
+            return PASSED
+        notes = Notes(declared=declared) if trial.variation else self._notes_of_plain(trial)
+        if needed := tuple(name for name, is_needed in declared.items() if is_needed):
+            return Deviated(names=needed, notes=notes)
+        return Passed(notes=notes)
+
+    def _is_refused(self, plain: Trial) -> bool:
+        __tracebackhide__ = True
+        if refused := self._refusals.of_plain(plain):
+            if plain.call.is_core or plain.seen.is_poisoned:
+                self.record(refused)
+            else:
+                self._refusals.hold_in_doubt(plain, refused)
+        return refused is not None
+
+    def _works(self, control: Call, *, with_out: bool) -> bool:
+        """If the control raises, that is the result of this check."""
+        __tracebackhide__ = True
+        trial = self.runner.run(control, PLAIN)
+        if self._is_refused(trial):
+            return False
+        can_write = "out" in control.forms and "eager" in self.runner.adapter.features
+        if trial.seen.error is None and with_out and can_write:
+            trial = self.runner.run(control, combined(TO_OUT))
+        if trial.seen.error is not None:
+            if not trial.has_failed:
+                raise Unjudgeable("the valid call beside an invalid one raises too, as declared")
+            self.record(self._triage.classify(control, trial, {}))
+        return trial.seen.error is None
+
+    def _notes_of_plain(self, plain: Trial) -> Notes:
+        declared, expected = dict(plain.judgement.declared), plain.judgement.expected
+        if plain.seen.error or not plain.call.is_valid:
+            return Notes(declared=declared)
+        declared |= dict.fromkeys(self._refusals.declared_but_working(plain), False)
+        observed = {}
+        if isinstance(expected, Expected) and expected.parts and not plain.has_failed:
+            for freedom in expected.parts[0].freedoms:
+                if freedom.topic not in self._watched and freedom.where.any():
+                    self._watched.add(freedom.topic)
+                    observed[freedom.topic] = freedom.choice(numbers(plain.seen.outputs[0].on_host))
+        return Notes(aten_ops=self._ops_reached(plain), declared=declared, observed=observed)
+
+    def _ops_reached(self, plain: Trial) -> dict[str, Execution]:
+        call = plain.call
+        if overload := core_overload(call):
+            return {overload.partition(".")[0]: plain.seen.execution}
+        if (call.function_key, call.expected.aten) in self._watched or self.runner.is_poisoned:
+            return {}
+        self._watched.add((call.function_key, call.expected.aten))
+        return coverage.ops_reached(call, self.runner.executor)
+
+
+def _reaches_the_device(call: Call) -> bool:
+    program = call.program
+    return bool(program.inputs) or any(each is Place.CARD for each in arguments_in(program.nodes))
+
+
+def _why_unjudged(trial: Trial) -> str:
+    expected = trial.judgement.expected
+    return expected.why_unjudged if isinstance(expected, Expected) else ""

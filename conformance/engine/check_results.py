@@ -1,0 +1,95 @@
+"""How a check ends. Each ends as exactly one of these, which never changes afterwards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from conformance.results import FIRST_RELEASE, Execution, Failure, Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notes:
+    """What else a check showed of the device, however it ended."""
+
+    aten_ops: Mapping[str, Execution] = field(default_factory=dict)  # And where each ran.
+    declared: Mapping[str, bool] = field(default_factory=dict)  # And whether each held.
+    observed: Mapping[str, str] = field(default_factory=dict)  # Its choices, where it is free.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passed:
+    """The device did what PyTorch demands."""
+
+    notes: Notes | None = None
+    is_by_the_test: bool = False  # The test's own assertions judged it, so it counts as no check.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviated:
+    """The device differs from PyTorch exactly as it declares."""
+
+    names: tuple[str, ...]
+    notes: Notes | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """A failure as the report shows it."""
+
+    failure: Failure
+    script: str
+    warnings: tuple[str, ...] = ()  # About the script.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """The device did something else."""
+
+    variation: str = "plain"  # The smallest that fails in this way.
+    since: str = FIRST_RELEASE  # The release that first had that variation.
+    kinds: frozenset[Kind]
+    is_flaky: bool = False  # The same call passed when it was repeated.
+    share_wrong: float = 0.0
+    relative_error: float | None = None
+    explanation: Explanation | None = None  # Only those that the case might show have one.
+    notes: Notes | None = None
+    is_by_the_test: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refused:
+    """The device raised for a valid call, and does so for the simplest one like it."""
+
+    reason: str  # With the device's own error.
+    excuse: str  # Why that passes the gate, or "" if nothing excuses it.
+    ends_the_test: bool = False
+    notes: Notes | None = None
+
+
+class Extent(Enum):
+    """How much was left unchecked."""
+
+    VARIATION = auto()
+    CALL = auto()
+    REST_OF_THE_TEST = auto()
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """The harness or PyTorch cannot settle it. The device is never the cause."""
+
+    reason: str
+    extent: Extent = Extent.VARIATION
+    bars_a_pass: bool = False  # The check could be made another time, as with more free memory.
+
+
+@dataclass(frozen=True)
+class Errored:
+    """No result of a check: the test or the harness went wrong on the way to one."""
+
+    message: str
+
+
+CheckResult = Passed | Deviated | Failed | Refused | NotChecked | Errored
+
+PASSED = Passed()

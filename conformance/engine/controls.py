@@ -1,0 +1,169 @@
+"""Controls: trials that leave part of a failed one out, to show whether the op is at fault."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from conformance.call import Call
+from conformance.devices import Adapter
+from conformance.engine.executors import Executor, Output, Phase
+from conformance.engine.trial import Trial, TrialRunner
+from conformance.ops.spec import OpSpec
+from conformance.oracles.expected import Expected
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
+from conformance.program.data import RESULT, Method, Node, Place, Program, Ref, TensorSpec
+from conformance.variations.layouts import decoys
+from conformance.variations.variation import AS_GIVEN, WIDENED, Choice, Variation
+
+_INPUT = Ref("input")
+_plain = TensorSpec.contiguous
+_ON_THE_SECOND_CARD = Choice("state", "other_card")
+_SURROUNDINGS = {
+    _ON_THE_SECOND_CARD,
+    Choice("state", "other_card_current"),
+    Choice("state", "side_stream"),
+}
+
+
+def _on_the_cpu(trial: Trial, choices: Variation) -> Trial | None:
+    host = Adapter(name="host", type="cpu", features=frozenset({"eager"}))
+    runner = TrialRunner(Executor(host, uses_backend_modes=False))
+    return runner.try_to_run(trial.call, choices - _SURROUNDINGS)
+
+
+def is_no_valid_call(trial: Trial) -> bool:
+    """Whether the CPU refuses this variation too, as it does a `view` of a transposed tensor.
+
+    A form that gives another result on the CPU is another function: `x.where` and `torch.where`.
+    """
+    if not (trial.call.runs_on_cpu and trial.variation):
+        return False
+    if forms := frozenset(choice for choice in trial.variation if choice.subject == "form"):
+        on_cpu = _on_the_cpu(trial, forms)
+        if on_cpu is None or on_cpu.has_failed:
+            return True
+    if trial.kind not in ("unexpected error", "missing error"):
+        return False
+    on_cpu = _on_the_cpu(trial, trial.variation)
+    return on_cpu is not None and on_cpu.kind == trial.kind
+
+
+def is_pytorchs_own_bug(trial: Trial) -> bool:
+    """Whether a layout spoils the CPU's result in the same way. All devices share some code."""
+    if not (trial.call.runs_on_cpu and has_a_layout(trial.variation)):
+        return False
+    on_cpu = _on_the_cpu(trial, trial.variation)
+    return on_cpu is not None and on_cpu.kind == trial.kind and _where(on_cpu) == _where(trial)
+
+
+def has_a_layout(variation: Variation) -> bool:
+    return any(choice.is_layout or choice == AS_GIVEN for choice in variation)
+
+
+def _where(trial: Trial) -> object:
+    assert trial.difference
+    wrong = [element.position for element in trial.difference.elements if element.wrong]
+    return wrong or trial.difference.detail
+
+
+class CopyControls:
+    """Makes the copies and views of a failed trial again, with no op between them."""
+
+    def __init__(self, runner: TrialRunner, trial: Trial) -> None:
+        self._runner, self._trial = runner, trial
+        self._surroundings = trial.variation & _SURROUNDINGS
+
+    def first_failure(self) -> Trial | None:
+        if "eager" not in self._runner.adapter.features:
+            return None  # A graph's copies cannot be told from the graph.
+        # Moving a tensor is what a cast is checked for, so only its views are controlled.
+        is_transfer = self._trial.call.spec.is_transfer
+        controls = [self._views]
+        if not is_transfer:
+            controls = [self._uploads, self._views, self._downloads]
+        elif WIDENED in self._trial.variation:
+            controls.append(self._downloads)
+        failures = (trial for control in controls for trial in control() if trial)
+        return next(failures, None)
+
+    def _uploads(self) -> Iterator[Trial | None]:
+        for spec in self._trial.program.inputs.values():
+            if spec.place is not Place.HOST:
+                yield self._failure(_plain(spec.storage), self._where_it_lay(spec))
+
+    def _views(self) -> Iterator[Trial | None]:
+        program, variation = self._trial.program, self._trial.variation
+        for name, spec in program.inputs.items():
+            if spec.view is None or spec.place is Place.HOST:
+                continue
+            subject = name if name in self._trial.call.program.inputs else "out"
+            traits = {Choice(_INPUT.name, c.value) for c in variation if c.subject == subject}
+            layout = self._where_it_lay(spec) | (traits or {AS_GIVEN})
+            start = _plain(spec.values) if traits else spec._replace(place=Place.CARD)
+            yield self._wrong_view(start, layout)
+            if name in program.written:
+                yield self._stray_write(start, layout)
+
+    def _wrong_view(self, spec: TensorSpec, layout: Variation) -> Trial | None:
+        read = self._failure(spec, layout)
+        if read is None or read.kind == "shape" or read.seen.phase is Phase.VIEW:
+            return read
+        if self._trial.call.spec.is_transfer:
+            return None
+        # Read in a second way, since the first may be all that is broken.
+        return read if self._failure(spec, layout, Node(Method("clone"), (_INPUT,))) else None
+
+    def _stray_write(self, spec: TensorSpec, layout: Variation) -> Trial | None:
+        """Written in two ways, since a bug in one of those is that op's own."""
+        zeros = Node(
+            Method("to"), (torch.zeros(spec.values.shape, dtype=spec.values.dtype), Place.CARD)
+        )
+        for write in Node(Method("copy_"), (_INPUT, zeros)), Node(Method("fill_"), (_INPUT, 0)):
+            failed = self._failure(spec, layout, write)
+            if failed is None or failed.kind != "write out of bounds":
+                return None
+        return failed
+
+    def _downloads(self) -> Iterator[Trial | None]:
+        expected = self._trial.judgement.expected
+        if not isinstance(expected, Expected):
+            return
+        reading = self._surroundings | (self._trial.variation & {WIDENED})
+        for part in expected.on_device:
+            yield self._failure(_plain(part.example()), reading)
+        for output in self._trial.seen.outputs:
+            if (view := self._decoys_laid_out_as(output)) is not None:
+                failed = self._failure(_plain(view), self._surroundings | {AS_GIVEN})
+                yield failed if failed and failed.seen.phase is not Phase.VIEW else None
+
+    def _decoys_laid_out_as(self, output: Output) -> torch.Tensor | None:
+        """None for a contiguous result, whose download has been controlled already."""
+        with self._runner.executor.on_device():
+            tensor = output.on_device
+            strides, offset = tensor.stride(), int(tensor.storage_offset())
+            if not tensor.numel() or (tensor.is_contiguous() and not offset):
+                return None
+        span = sum((size - 1) * step for size, step in zip(output.shape, strides, strict=True))
+        return decoys(offset + span + 1, output.dtype).as_strided(output.shape, strides, offset)
+
+    def _where_it_lay(self, spec: TensorSpec) -> Variation:
+        return (
+            frozenset([_ON_THE_SECOND_CARD])
+            if spec.place is Place.OTHER_CARD
+            else self._surroundings
+        )
+
+    def _failure(
+        self, spec: TensorSpec, variation: Variation, node: Node | None = None
+    ) -> Trial | None:
+        """The trial of `node`, or of a plain round trip, on this input, if it fails."""
+        card = self._runner.adapter.card(self._runner.adapter.index)
+        node = node or Node(helpers.unchanged, (_INPUT,), summary=f"input.to({card!r}).cpu()")
+        program = Program({_INPUT.name: spec}, (replace(node, name=RESULT),))
+        call = Call("to", node.function, OpSpec(), program, ReferenceOracle())
+        trial = self._runner.try_to_run(call, variation)
+        if trial is None or not trial.has_failed or is_no_valid_call(trial):
+            return None
+        return trial

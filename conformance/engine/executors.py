@@ -1,0 +1,279 @@
+"""Runs a program on the device, and reports what came back. It judges nothing."""
+
+from collections.abc import Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from traceback import walk_tb
+from typing import NamedTuple
+
+import torch
+
+from conformance.devices import Adapter
+from conformance.devices.torch_private import python_overrides
+from conformance.program import helpers
+from conformance.program.data import (
+    RESULT,
+    InTorch,
+    Node,
+    Place,
+    Program,
+    Ref,
+    Scope,
+    Subprogram,
+    TensorSpec,
+    bind,
+    evaluate,
+)
+from conformance.results import Execution
+
+
+class Phase(Enum):
+    """What an executor is doing, and so what an error there says about whom."""
+
+    BOOKKEEPING = auto()  # Its own steps: entering modes, finding arguments, assertions.
+    WATCH = auto()  # The adapter's own code, which tells where an op runs.
+    UPLOAD = auto()
+    VIEW = auto()
+    CALL = auto()
+    DOWNLOAD = auto()
+
+
+class Output(NamedTuple):
+    """One tensor that a program gave."""
+
+    dtype: torch.dtype  # This and the shape are as the device says.
+    shape: tuple[int, ...]
+    on_device: torch.Tensor
+    on_host: torch.Tensor
+
+
+class Violation(NamedTuple):
+    """An assertion that did not hold."""
+
+    kind: str
+    detail: str
+    assertion: Node
+
+
+@dataclass(slots=True)
+class Observation:
+    """All that was seen when a program ran."""
+
+    outputs: list[Output] = field(default_factory=list)
+    violations: list[Violation] = field(default_factory=list)
+    error: Exception | None = None
+    phase: Phase = Phase.BOOKKEEPING  # The last that began, and so that of the error.
+    is_poisoned: bool = False  # The device has not worked since the error.
+    execution: Execution = "unknown"  # Where the watched op ran.
+
+
+class InputCache:
+    """Keeps a call's inputs on the device from one variation to the next, to save transfers.
+
+    Each goes up once, and comes back once to show that it is unchanged.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[Hashable, tuple[str, TensorSpec, torch.Tensor, torch.Tensor]] = {}
+
+    def are_intact(self) -> bool:
+        """Whether every input is as it was uploaded. It empties the cache."""
+        held, self.held = self.held, {}
+        try:
+            for name, spec, storage, tensor in held.values():
+                helpers.assert_shape_kept(name, tensor, tuple(spec.values.shape))
+                helpers.assert_untouched(name, storage, spec.storage, spec.view)
+        except Exception:  # The checks are then made again, each with inputs of its own.
+            return False
+        return True
+
+
+class Executor:
+    """Runs programs eagerly: one op after another, on tensors that live on the device."""
+
+    def __init__(self, adapter: Adapter, *, uses_backend_modes: bool = True) -> None:
+        self.adapter = adapter
+        self._uses_backend_modes = uses_backend_modes
+        first, second = adapter.card(adapter.index), adapter.card(adapter.other_index)
+        self._cards = {
+            False: {Place.CARD: first, Place.OTHER_CARD: second, Place.HOST: "cpu"},
+            True: {Place.CARD: second, Place.OTHER_CARD: first, Place.HOST: "cpu"},
+        }
+        self._placement_assertions: dict[Hashable, tuple[Node, ...]] = {}
+
+    def prepare(self, program: Program) -> Program:
+        """The program as this executor runs it, and as a script must."""
+        return program
+
+    def cards(self, program: Program) -> dict[Place, str]:
+        return self._cards[program.swaps_cards]
+
+    def new_scope(self, program: Program) -> Scope:
+        return dict(self.cards(program))
+
+    def on_device(self) -> python_overrides:
+        """A backend's global modes are on for its own tensors only."""
+        return python_overrides(enabled=self._uses_backend_modes)
+
+    def run(
+        self,
+        program: Program,
+        *,
+        is_valid: bool = True,
+        cache: InputCache | None = None,
+        watched_op: str = "",
+    ) -> Observation:
+        """An error of the device is observed. One of the harness or the adapter is raised."""
+        program, seen = self.prepare(program), Observation()
+        cache = None if program.needs_fresh_inputs else cache
+        with self.on_device():
+            try:
+                self._observe(program, seen, is_valid, cache, watched_op)
+            except Exception as error:
+                is_bookkeeping = seen.phase is Phase.BOOKKEEPING
+                if seen.phase is Phase.WATCH or (is_bookkeeping and not _is_the_devices(error)):
+                    raise
+                seen.error, seen.is_poisoned = error, not self.adapter.is_healthy()
+            if seen.violations and "current_card" in self.adapter.features:
+                self.adapter.module.set_device(self.adapter.index)
+        return seen
+
+    def _observe(
+        self,
+        program: Program,
+        seen: Observation,
+        is_valid: bool,
+        cache: InputCache | None,
+        watched_op: str,
+    ) -> None:
+        scope = self.new_scope(program)
+        with ExitStack() as modes:
+            for mode in program.modes:
+                modes.enter_context(evaluate(mode, scope))
+            self.upload(program, scope, seen, cache)
+            if watched_op:
+                seen.phase = Phase.WATCH
+                with self.adapter.watch(watched_op) as watch:
+                    self._call_and_download(program, scope, seen)
+                    seen.phase = Phase.WATCH
+                seen.phase, seen.execution = Phase.BOOKKEEPING, watch.execution
+            else:
+                self._call_and_download(program, scope, seen)
+            if is_valid:
+                for assertion in self.assertions(program, of_cached_inputs=cache is None):
+                    try:
+                        evaluate(assertion, scope)
+                    except helpers.Mismatch as mismatch:
+                        seen.violations.append(Violation(mismatch.kind, str(mismatch), assertion))
+            else:
+                seen.phase = Phase.DOWNLOAD
+                self.adapter.synchronize()  # An asynchronous device may raise only now.
+                seen.phase = Phase.BOOKKEEPING
+
+    def upload(
+        self, program: Program, scope: Scope, seen: Observation, cache: InputCache | None = None
+    ) -> None:
+        uploaded: dict[int, torch.Tensor] = {}
+        for name, spec in program.inputs.items():
+            card = scope[spec.place]
+            key = name, id(spec.storage), card
+            is_cached = cache is not None and name not in program.written
+            if cache and is_cached and key in cache.held:
+                storage, tensor = cache.held[key][2:]
+            else:
+                seen.phase = Phase.UPLOAD
+                if id(spec.storage) not in uploaded:
+                    uploaded[id(spec.storage)] = _upload(spec.storage, card)
+                storage = uploaded[id(spec.storage)]
+                seen.phase = Phase.VIEW
+                tensor = spec.view_of(storage)
+                if cache and is_cached:
+                    cache.held[key] = name, spec, storage, tensor
+            scope[program.storage_name(name)], scope[name] = storage, tensor
+        seen.phase = Phase.BOOKKEEPING
+
+    def _call_and_download(self, program: Program, scope: Scope, seen: Observation) -> None:
+        seen.phase = Phase.BOOKKEEPING
+        for node in program.nodes:
+            function, args, kwargs = bind(node, scope)
+            # A function of the device's module, such as `synchronize`, is the harness's own idea.
+            seen.phase = Phase.BOOKKEEPING if type(node.function) is InTorch else Phase.CALL
+            scope[node.name] = function(*args, **kwargs)
+            seen.phase = Phase.BOOKKEEPING
+        for tensor in helpers.results_in(*[scope[output.name] for output in program.outputs]):
+            seen.phase = Phase.DOWNLOAD
+            on_host = _download(tensor, program.read_as)
+            seen.outputs.append(Output(tensor.dtype, tuple(tensor.shape), tensor, on_host))
+        seen.phase = Phase.BOOKKEEPING
+
+    def assertions(self, program: Program, *, of_cached_inputs: bool = True) -> list[Node]:
+        """The program's own, and those that hold for every program."""
+        guards = []
+        for name in program.inputs:
+            if of_cached_inputs or name in program.written:
+                guards += _guards(program, name)
+        return [*guards, *program.assertions, *self._placement(program)]
+
+    def _placement(self, program: Program) -> tuple[Node, ...]:
+        """The result is on the right card, and the current card is still current."""
+        key = program.result_place, self.cards(program)[program.current_card]
+        if key not in self._placement_assertions:
+            nodes = [Node(helpers.assert_on, (Ref(RESULT), program.result_place))]
+            if "current_card" in self.adapter.features:
+                current = Node(InTorch(f"{self.adapter.type}.current_device"))
+                arguments = "state changed", "the current card", current, torch.device(key[1]).index
+                nodes.append(Node(helpers.assert_equal, arguments))
+            self._placement_assertions[key] = tuple(nodes)
+        return self._placement_assertions[key]
+
+
+class CompiledExecutor(Executor):
+    """Hands all of a program's nodes, as one function, to the adapter's `run`."""
+
+    _RUN = Ref("run")  # A repro script gets this name from the adapter's `setup_source`.
+
+    def prepare(self, program: Program) -> Program:
+        # A graph has to return what it writes to.
+        returns = program.outputs if len(program.outputs) > 1 else program.outputs[0]
+        graph = Subprogram(tuple(program.inputs), program.nodes, returns)
+        call = Node(self._RUN, (graph, *map(Ref, program.inputs)), name=RESULT)
+        return program._replace(nodes=(call,), outputs=(Ref(RESULT),))
+
+    def new_scope(self, program: Program) -> Scope:
+        return {**super().new_scope(program), self._RUN.name: self.adapter.run}
+
+
+def executor_for(adapter: Adapter) -> Executor:
+    return Executor(adapter) if "eager" in adapter.features else CompiledExecutor(adapter)
+
+
+def _upload(storage: torch.Tensor, card: str) -> torch.Tensor:
+    return storage.to(card, copy=True)
+
+
+def _download(tensor: torch.Tensor, read_as: torch.dtype | None) -> torch.Tensor:
+    return (tensor.to(read_as) if read_as else tensor).cpu()
+
+
+def _guards(program: Program, name: str) -> list[Node]:
+    """An input is as it was. If it may be written to, the rest of its buffer is."""
+    spec = program.inputs[name]
+    arguments = name, Ref(program.storage_name(name)), spec.storage
+    if name not in program.written:
+        view = (tuple(spec.view),) if spec.view else ()
+        return [
+            Node(helpers.assert_shape_kept, (name, Ref(name), tuple(spec.values.shape))),
+            Node(helpers.assert_untouched, (*arguments, *view)),
+        ]
+    if not spec.view or sum(each.storage is spec.storage for each in program.inputs.values()) > 1:
+        return []
+    return [Node(helpers.assert_untouched, (*arguments, tuple(spec.view)), {"written": True})]
+
+
+def _is_the_devices(error: Exception) -> bool:
+    """For an error in bookkeeping. Torch gives a device's errors as `RuntimeError`."""
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    is_raised_here = module.startswith(("conformance.engine", "conformance.program"))
+    return isinstance(error, RuntimeError) or not is_raised_here

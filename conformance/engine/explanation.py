@@ -1,0 +1,60 @@
+"""Turns a failed trial into the `Failure` that reports show."""
+
+from conformance.call import Call
+from conformance.declarations import Declarations, Deviation, DeviationName
+from conformance.engine.executors import Executor
+from conformance.engine.judge import judge
+from conformance.engine.trial import Trial
+from conformance.oracles.deviations import RULES
+from conformance.program.data import Place, Program
+from conformance.program.literals import describe
+from conformance.program.rendering import Renderer
+from conformance.results import Failure
+from conformance.variations.axes import diagnosis
+from conformance.variations.variation import Variation, label
+
+
+def running(call: Call, variation: Variation, program: Program, executor: Executor) -> Failure:
+    """For a program that is about to run, in case it never returns."""
+    arguments = {}
+    for name, spec in call.program.inputs.items():
+        where = "" if spec.place is Place.CARD else f", on the {spec.place.value}"
+        arguments[name] = describe(spec.values) + where
+    return Failure(
+        call=Renderer(executor.cards(program)).expression(program.call),
+        arguments=arguments,
+        diagnosis=f"the variation that was running: {label(variation)}",
+    )
+
+
+def failure_of(
+    trial: Trial, executor: Executor, unshrunk: Trial, spoilt: Trial | None, *, is_flaky: bool
+) -> Failure:
+    """If `trial` is a control, `spoilt` is the trial of the op that it was made for."""
+    assert trial.difference
+    failure = running(trial.call, trial.variation, trial.program, executor)
+    failure.kind, failure.detail = trial.difference.kind, trial.difference.detail
+    failure.dtype, failure.elements = trial.difference.dtype, trial.difference.elements
+    failure.diagnosis = diagnosis(trial.variation)
+    declarations = executor.adapter.declarations
+    for name in RULES:
+        if _fits(trial, name, declarations) and _fits(unshrunk, name, declarations):
+            failure.detail += f". That fits the deviation `{name}`, which is not declared"
+            break
+    if spoilt:
+        failure.kind = "broken copy"
+        failure.diagnosis += f". No op is involved, so {spoilt.call.op} could not be judged"
+    if is_flaky:
+        failure.kind = "not repeatable"
+        failure.diagnosis = f"the same call failed and then passed ({label(trial.variation)})"
+    return failure
+
+
+def _fits(trial: Trial, name: DeviationName, declarations: Declarations) -> bool:
+    """Whether the trial would have passed, had the device declared this deviation too."""
+    if trial.seen.error:
+        return False
+    supposed = declarations + Declarations(deviations=(Deviation(name=name, reason="supposed"),))
+    judgement = judge(trial.call, trial.variation, trial.seen, supposed)
+    is_judged = not getattr(judgement.expected, "why_unjudged", "")
+    return judgement.difference is None and is_judged and name in judgement.declared

@@ -1,0 +1,159 @@
+"""Judges what a program did: by PyTorch's rules, and then by the device's declarations."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+from conformance.call import Call
+from conformance.declarations import Declarations
+from conformance.dtypes import raw_bytes
+from conformance.engine import declared
+from conformance.engine.compare import Difference, compare_outputs
+from conformance.engine.executors import Observation, Phase
+from conformance.errors import in_brief
+from conformance.oracles.expected import MUST_RAISE, Expected, InvalidCall, MustRaise, TooLarge
+from conformance.program import helpers
+from conformance.program.naming import short_name_of
+from conformance.results import Kind
+from conformance.variations.variation import DETERMINISTIC, WIDENED, Variation
+
+# If several assertions fail, the first of these is the one to report.
+_GRAVEST_FIRST = (
+    "write out of bounds",
+    "input changed",
+    "state changed",
+    "placement",
+    "not repeatable",
+)
+_MOST_BYTES_REMEMBERED = 2**20  # Past this, comparing again is cheaper than keeping a copy.
+
+
+class Judgement(NamedTuple):
+    """How one run of a program compares with what it had to do."""
+
+    expected: Expected | MustRaise  # What it was held against in the end.
+    difference: Difference | None = None
+    declared: Mapping[str, bool] = {}  # The declarations that spoke, and whether each was needed.
+    # Kept apart, or junk that now and then holds the right values would hide and show it by turns.
+    is_misplaced: bool = False
+
+
+def judge(
+    call: Call, variation: Variation, seen: Observation, declarations: Declarations
+) -> Judgement:
+    if not call.is_valid:
+        return _of_an_invalid_call(call, variation, seen, declarations)
+    judgement = _of_the_outputs(call, variation, seen, declarations)
+    if not seen.violations:
+        return judgement
+    kind, detail, assertion = min(seen.violations, key=lambda each: _GRAVEST_FIRST.index(each.kind))
+    if kind == "write out of bounds" or not judgement.difference:
+        difference = Difference(cast(Kind, kind), detail, assertion=assertion)
+        judgement = judgement._replace(difference=difference)
+    return judgement._replace(is_misplaced=kind == "placement")
+
+
+def _of_an_invalid_call(
+    call: Call, variation: Variation, seen: Observation, declarations: Declarations
+) -> Judgement:
+    names = declared.accepting_invalid(call, declarations)
+    if names and seen.error is None:
+        return Judgement(MUST_RAISE, declared=dict.fromkeys(names, True))
+    difference = _difference(call, variation, seen, MUST_RAISE)
+    return Judgement(MUST_RAISE, difference, dict.fromkeys(names, False))
+
+
+def _of_the_outputs(
+    call: Call, variation: Variation, seen: Observation, declarations: Declarations
+) -> Judgement:
+    """Most variations give the very bits that the plain call gave, which need no second look."""
+    if seen.error or sum(output.on_host.nbytes for output in seen.outputs) > _MOST_BYTES_REMEMBERED:
+        return _by_the_rules(call, variation, seen, declarations)
+    bits = [
+        (each.dtype, each.shape, each.on_host.dtype, raw_bytes(each.on_host).tobytes())
+        for each in seen.outputs
+    ]
+    key = "accepted", declared.is_copy(variation), WIDENED in variation
+    accepted_bits, accepted_by, accepted = call.memo.get(key, (None, None, None))
+    if accepted_by is declarations and accepted_bits == bits:
+        return cast(Judgement, accepted)
+    judgement = _by_the_rules(call, variation, seen, declarations)
+    if judgement.difference is None:
+        call.memo[key] = bits, declarations, judgement
+    return judgement
+
+
+def _by_the_rules(
+    call: Call, variation: Variation, seen: Observation, declarations: Declarations
+) -> Judgement:
+    expected = call.expected
+    difference = _difference(call, variation, seen, expected)
+    while difference and difference.kind == "value" and expected.looser:
+        expected = expected.looser()
+        difference = _difference(call, variation, seen, expected)
+    if difference is None and not call.is_core:
+        return Judgement(
+            expected
+        )  # Its loosest bound is too dear only to call a declaration stale.
+
+    declaration = declared.expectation(call, variation, declarations)
+    if declaration is None:
+        return Judgement(expected, difference)
+    from_declared = _difference(call, variation, seen, declaration.expected)
+    if difference is None:
+        untrue = declaration.names if from_declared else ()
+        return Judgement(expected, declared=dict.fromkeys(untrue, False))
+    if from_declared is None:
+        return Judgement(declaration.expected, declared=dict.fromkeys(declaration.names, True))
+    if from_declared.kind == "value" or difference.kind != "value":  # The nearer of the two.
+        return Judgement(declaration.expected, from_declared)
+    return Judgement(expected, difference)
+
+
+def _difference(
+    call: Call, variation: Variation, seen: Observation, expected: Expected | MustRaise
+) -> Difference | None:
+    if seen.error is not None:
+        is_the_calls = seen.phase in (Phase.CALL, Phase.DOWNLOAD)
+        if isinstance(expected, MustRaise):
+            may_raise = helpers.is_rejection(seen.error) or _is_too_large(call, seen.error)
+        else:
+            may_raise = DETERMINISTIC in variation and helpers.refuses_determinism(seen.error)
+        if is_the_calls and may_raise:
+            return None
+        return Difference("unexpected error", in_brief(seen.error))
+    if isinstance(expected, MustRaise):
+        return Difference("missing error", "the call was accepted, expected an error")
+
+    names = part_names(call, expected)
+    difference = compare_outputs(seen.outputs, expected, names, is_widened=WIDENED in variation)
+    if difference and expected.why_unjudged and difference.kind != "dtype":
+        return None  # Even a shape may follow from values that are not settled.
+    if difference and expected.alternative:
+        return difference if _difference(call, variation, seen, expected.alternative) else None
+    return difference
+
+
+def _is_too_large(call: Call, error: Exception) -> bool:
+    """Whether the device ran out of memory for an invalid call, as any device would."""
+    if not (call.is_core and helpers.is_out_of_memory(error)):
+        return False
+    try:
+        call.oracle.expect(call.program)
+    except InvalidCall as invalid:
+        return isinstance(invalid, TooLarge)
+    return False
+
+
+def part_names(call: Call, expected: Expected) -> list[str]:
+    """For a failure to say which result is wrong. Empty if there is only the one."""
+    if call.is_gradient:
+        returned = [f"the gradient of `{name}`" for name in call.program.call.args[0].parameters]
+    elif len(expected.parts) == 1:
+        return []
+    else:
+        returned = [f"result {at}" for at in range(expected.returned)]
+    names = [*returned, *(f"`{name}`" for name in expected.written)]
+    if expected.canonical:
+        function = short_name_of(expected.canonical.function)
+        names += [f"result {at} of {function}" for at in range(len(expected.parts) - len(names))]
+    return names

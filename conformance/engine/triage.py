@@ -1,0 +1,133 @@
+"""Triage: decides whom a failed trial is against, and explains the device's failures."""
+
+from packaging.version import Version
+
+from conformance.call import Call
+from conformance.engine import controls
+from conformance.engine.check_results import (
+    CheckResult,
+    Explanation,
+    Extent,
+    Failed,
+    NotChecked,
+)
+from conformance.engine.explanation import failure_of
+from conformance.engine.refusals import Refusals
+from conformance.engine.shrink import shrunk
+from conformance.engine.trial import Trial, TrialRunner
+from conformance.program.helpers import is_out_of_memory
+from conformance.repro.scripts import ScriptWriter
+from conformance.results import FIRST_RELEASE, Kind
+from conformance.variations.axes import NO_VALID_CALL, axis_of
+from conformance.variations.variation import Variation, label, simpler_than
+
+Trials = dict[Variation, Trial | None]  # Of one call. None stands for one that did not fail.
+
+# With two, a fault that strikes every other call is still seen to pass once.
+_REPEATS = 2
+_COPIES_BLAMED_SINCE = "0.2.0"
+
+
+class Triage:
+    """Turns the failed trials of one case into results."""
+
+    def __init__(
+        self, runner: TrialRunner, refusals: Refusals, scripts: ScriptWriter, *, shrinks: bool
+    ) -> None:
+        self._runner, self._refusals, self._scripts = runner, refusals, scripts
+        self._shrinks = shrinks
+        self._steady: set[tuple[str, Kind | None]] = set()  # Variations, and how each has failed.
+        self._explained: set[tuple[bool, bool, bool]] = set()
+
+    def classify(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
+        """`trial` is a variation of `call`, and `earlier` holds its others."""
+        if trial.seen.error and is_out_of_memory(trial.seen.error):
+            return out_of_memory(bars_a_pass=trial.call.is_valid and not trial.program.swaps_cards)
+        if refused := self._refusals.if_expected(trial):
+            return refused
+        if controls.is_no_valid_call(trial):
+            return NotChecked(NO_VALID_CALL)
+        trial = self._simplest_like(call, trial, earlier)
+        name = label(trial.variation)
+        if (name, trial.kind) in self._steady:
+            return _failed(trial, name, _since(trial.variation), trial.kinds)
+        if control := controls.CopyControls(self._runner, trial).first_failure():
+            return self._refusals.of_copy(control) or self.report_failure(control, spoilt=trial)
+        if self._runner.adapter.name != "cpu" and controls.is_pytorchs_own_bug(trial):
+            return NotChecked("PyTorch's CPU gets this variation just as wrong")
+        return self.report_failure(trial)
+
+    def _simplest_like(self, call: Call, trial: Trial, earlier: Trials) -> Trial:
+        """The trial with the fewest of this one's choices that fails in the same way."""
+        earlier[trial.variation] = trial
+        for variation in simpler_than(trial.variation):
+            if variation not in earlier:
+                earlier[variation] = self._runner.try_to_run(call, variation)
+            simpler = earlier[variation]
+            if simpler and simpler.has_failed and simpler.fails_like(trial):
+                return simpler
+        return trial
+
+    def report_failure(self, trial: Trial, spoilt: Trial | None = None) -> Failed:
+        """The failure is the device's. If `trial` is a control, `spoilt` is the op's trial."""
+        if spoilt:
+            name = "copy=view" if controls.has_a_layout(trial.variation) else "copy=transfer"
+            since, kinds = _COPIES_BLAMED_SINCE, frozenset[Kind](["broken copy"])
+        else:
+            name, since, kinds = label(trial.variation), _since(trial.variation), trial.kinds
+        is_flaky = self._passes_when_repeated(trial)
+        if is_flaky:
+            kinds = frozenset(["not repeatable"])
+        elif not spoilt:
+            self._steady.add((name, trial.kind))
+
+        # A case shows one failure. This could be that one only if it is the first of its sort.
+        explanation = None
+        if (sort := (is_flaky, bool(spoilt), name == "plain")) not in self._explained:
+            self._explained |= {sort, (is_flaky, bool(spoilt), False)}
+            explanation = self._explain(trial, spoilt, is_flaky=is_flaky)
+        return _failed(trial, name, since, kinds, is_flaky=is_flaky, explanation=explanation)
+
+    def _passes_when_repeated(self, trial: Trial) -> bool:
+        for _ in range(_REPEATS):
+            again = self._runner.try_to_run(trial.call, trial.variation)
+            if again and not again.has_failed:
+                return True
+        return False
+
+    def _explain(self, trial: Trial, spoilt: Trial | None, *, is_flaky: bool) -> Explanation:
+        smallest = trial
+        if self._shrinks and not is_flaky and trial.kind != "missing error" and trial.call.is_valid:
+            smallest = shrunk(trial, self._runner)
+        failure = failure_of(smallest, self._runner.executor, trial, spoilt, is_flaky=is_flaky)
+        return self._scripts.of_trial(failure, smallest, is_flaky=is_flaky)
+
+
+def out_of_memory(*, bars_a_pass: bool = True) -> NotChecked:
+    """An invalid call may ask for more memory than there is, and another card may be busy."""
+    return NotChecked("the device ran out of memory", Extent.CALL, bars_a_pass)
+
+
+def _since(variation: Variation) -> str:
+    return max((axis_of(choice).since for choice in variation), key=Version, default=FIRST_RELEASE)
+
+
+def _failed(
+    trial: Trial,
+    variation: str,
+    since: str,
+    kinds: frozenset[Kind],
+    *,
+    is_flaky: bool = False,
+    explanation: Explanation | None = None,
+) -> Failed:
+    assert trial.difference
+    return Failed(
+        variation=variation,
+        since=since,
+        kinds=kinds,
+        is_flaky=is_flaky,
+        share_wrong=trial.difference.share_wrong,
+        relative_error=trial.difference.relative_error,
+        explanation=explanation,
+    )

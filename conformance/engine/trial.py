@@ -1,0 +1,115 @@
+"""A trial: one variation of one call, run once and judged."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from conformance.call import Call
+from conformance.engine.compare import Difference
+from conformance.engine.executors import Executor, InputCache, Observation
+from conformance.engine.judge import Judgement, judge
+from conformance.oracles.core import CoreOracle
+from conformance.oracles.expected import Expected, InvalidCall, Unjudgeable
+from conformance.program.data import Place, Program
+from conformance.results import Kind
+from conformance.variations.axes import NO_VALID_CALL, vary
+from conformance.variations.variation import Variation
+
+POISONED = "an earlier call left the device unusable"
+
+
+class Trial(NamedTuple):
+    """A check is one trial. Triage makes more of them, to find out why it failed."""
+
+    call: Call  # With the values that the variation gives it.
+    variation: Variation
+    program: Program
+    seen: Observation
+    judgement: Judgement
+
+    @property
+    def difference(self) -> Difference | None:
+        return self.judgement.difference
+
+    @property
+    def has_failed(self) -> bool:
+        return self.judgement.difference is not None
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.difference.kind if self.difference else None
+
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        kinds: set[Kind] = {"placement"} if self.judgement.is_misplaced else set()
+        return frozenset(kinds | {self.difference.kind} if self.difference else kinds)
+
+    @property
+    def right_result(self) -> torch.Tensor | None:
+        """Its first result, on the CPU, if that was judged and found right."""
+        expected = self.judgement.expected
+        is_judged = isinstance(expected, Expected) and not expected.why_unjudged
+        if is_judged and not self.has_failed and self.seen.outputs:
+            return self.seen.outputs[0].on_host
+        return None
+
+    def fails_like(self, other: "Trial") -> bool:
+        """Whether this shows all that is wrong with the other, and in the same way."""
+        ours, theirs = self.seen, other.seen
+        is_same_error = type(ours.error) is type(theirs.error) and ours.phase is theirs.phase
+        return other.kinds <= self.kinds and is_same_error
+
+
+class TrialRunner:
+    """Makes trials on one device, for as long as that works."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        before_each: Callable[[Call, Variation, Program], None] | None = None,
+    ) -> None:
+        self.executor, self.adapter = executor, executor.adapter
+        self.is_poisoned = False
+        self._before_each = before_each
+
+    def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
+        """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
+        if self.is_poisoned:
+            raise Unjudgeable(POISONED)
+        try:
+            call, program = vary(call, variation, self.adapter)
+        except InvalidCall:
+            if variation:  # Its values have made it invalid.
+                raise Unjudgeable(NO_VALID_CALL) from None
+            raise
+        if self.adapter.other_card_problem and _uses_the_other_card(program):
+            raise Unjudgeable(self.adapter.other_card_problem)
+        if self._before_each:
+            self._before_each(call, variation, program)
+        watched_op = "" if variation else core_overload(call)
+        seen = self.executor.run(
+            program, is_valid=call.is_valid, cache=cache, watched_op=watched_op
+        )
+        self.is_poisoned = seen.is_poisoned
+        judgement = judge(call, variation, seen, self.adapter.declarations)
+        return Trial(call, variation, program, seen, judgement)
+
+    def try_to_run(self, call: Call, variation: Variation) -> Trial | None:
+        """For a trial that triage would like, and can do without."""
+        try:
+            return self.run(call, variation)
+        except (Unjudgeable, InvalidCall):
+            return None
+
+
+def core_overload(call: Call) -> str:
+    """The ATen overload that a call of a core op ends in, or "" for any other call."""
+    if not isinstance(call.oracle, CoreOracle):
+        return ""
+    return call.oracle.op.overload(call.oracle.arguments(call.program))
+
+
+def _uses_the_other_card(program: Program) -> bool:
+    places = {program.result_place, *(spec.place for spec in program.inputs.values())}
+    return program.swaps_cards or Place.OTHER_CARD in places

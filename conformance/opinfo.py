@@ -1,0 +1,58 @@
+"""Loads the installed torch's OpInfo database. Only this and the `opinfo` suite use that API."""
+
+import importlib
+import sys
+import warnings
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from hypothesis import settings
+
+from conformance.declarations import short_name
+
+_COMPILER_UTILITIES = "torch._inductor.utils"
+# These releases take only the list `GPU_TYPES` from that module, which `make versions` shows.
+_NEED_ONLY_A_LIST = ((2, 12), (2, 13), (2, 14))
+
+
+@cache
+def database() -> list[Any]:
+    """Its entries. Importing them takes seconds."""
+    backends: Any = torch.backends
+    profile = settings.get_current_profile_name()
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
+        warnings.simplefilter("ignore")
+        if tuple(map(int, torch.__version__.split(".")[:2])) in _NEED_ONLY_A_LIST:
+            _import_without_the_compiler("torch.testing._internal.common_device_type")
+        from torch.testing._internal.common_methods_invocations import op_db
+    # The import replaces Hypothesis's settings, and freezes the flags of `torch.backends`.
+    settings.load_profile(profile)
+    vars(backends.m)["__allow_nonbracketed_mutation_flag"] = True
+    return list(op_db)
+
+
+def _import_without_the_compiler(module: str) -> None:
+    """It would load all of `torch.compile` for one list, which only skips PyTorch's own tests."""
+    stand_in = ModuleType(_COMPILER_UTILITIES)
+    vars(stand_in)["GPU_TYPES"] = []
+    if sys.modules.setdefault(_COMPILER_UTILITIES, stand_in) is stand_in:
+        try:
+            importlib.import_module(module)
+        finally:
+            del sys.modules[_COMPILER_UTILITIES]
+
+
+def says_unsupported(backend: str, op: str, dtype: torch.dtype, *, for_gradients: bool) -> bool:
+    """Whether PyTorch lists this op, and lacks this dtype on this backend in a variant of it."""
+    entries = [entry for entry in database() if short_name(entry.name) == short_name(op)]
+    if backend == "rocm":  # It has one list for the op and its gradient.
+        return bool(entries) and not all(dtype in entry.dtypesIfROCM for entry in entries)
+    listed = (
+        entry.supported_backward_dtypes(backend)
+        if for_gradients
+        else entry.supported_dtypes(backend)
+        for entry in entries
+    )
+    return bool(entries) and not all(dtype in dtypes for dtypes in listed)

@@ -1,0 +1,1 @@
+"""All that the harness knows about each op. `table.py` has one row for each."""

@@ -1,0 +1,80 @@
+"""`OpSpec`: the facts that can be stated about an op."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from conformance.dtypes import Array
+from conformance.ops.accuracy import Accuracy, Cancellation
+from conformance.ops.forms import Forms, usual_forms
+from conformance.oracles.expected import ExpectedTensor
+
+Arguments = Mapping[str, Any]  # By the names of the op's parameters.
+
+
+class AtenCall(NamedTuple):
+    """One call of an ATen op, as the CPU has made it."""
+
+    arguments: Arguments
+    operands: list[torch.Tensor]
+    results: list[torch.Tensor]
+    dtype: torch.dtype  # The narrowest float among its results, or else among its operands.
+
+
+def terms_by_size(call: AtenCall) -> int:
+    """A guess that errs on the large side: operand elements for each result, or a whole axis."""
+    fewest = min((tensor.numel() for tensor in call.results if tensor.numel()), default=1)
+    return max((max((t.numel() // fewest, *t.shape)) for t in call.operands), default=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoreOp:
+    """What a core op has besides: an oracle in numpy, since the CPU has bugs of its own."""
+
+    function: Callable[..., Any]  # As a suite gives it to `check`.
+    oracle: Callable[..., ExpectedTensor]  # Its parameters name the op's arguments.
+    simplest: Callable[[Arguments], Arguments]  # A tiny valid call with the same dtypes.
+    positional: int  # How many arguments go by position. The others go by keyword.
+    overload: Callable[[Arguments], str]  # The ATen overload, for telling a fallback.
+    method: str = ""  # The tensor method that spells the plain call, if no function does.
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.oracle)
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return list(self.signature.parameters)
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """All that is known of one op. The defaults suit an op of which nothing is."""
+
+    # How accurate it is. None is `FORMULA` for a pointwise op, and `ALGORITHM` for any other.
+    accuracy: Accuracy | None = None
+    accuracy_for: Callable[[AtenCall], Accuracy | None] | None = None  # Of some calls only.
+    terms: Callable[[AtenCall], int] = terms_by_size  # How many go into one element of a result.
+    cancellation: Cancellation = Cancellation.NONE
+    precision_switch: str = ""  # "matmul" or "convolution", if a switch such as TF32 speaks of it.
+    multiplies_parts: bool = False  # It is a formula for complex numbers, though not for real ones.
+    casts_operand: bool = False  # It rounds a wider operand first, as pointwise ops do.
+    is_scan: bool = False  # It returns each partial sum.
+    subtracts_maximum: bool = False  # It must take the maximum along `dim` off first.
+    works_in_float32: bool = False  # A device may do so even for float64.
+    cancels_infinity: bool = False  # Its NaN for an infinite operand is an accident of a formula.
+    in_float64: Callable[[Array, Array], Array] | None = None  # Where the CPU's own is wrong.
+
+    # What PyTorch leaves open in a call, in words, or "" if the result is settled.
+    open_choice: Callable[[AtenCall], str] | None = None
+    is_uninitialised: bool = False  # Its result holds whatever the memory did.
+
+    # How it is varied.
+    forms: Forms = usual_forms
+    is_transfer: bool = False  # It moves data between devices, so copies are its own business.
+    reads_storage: bool = False  # Its result rightly depends on its input's layout.
+    core: CoreOp | None = None

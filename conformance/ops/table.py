@@ -1,0 +1,209 @@
+"""The table of ops. Each is named as ATen names it, in one row, which holds all of its facts."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance.devices import torch_private
+from conformance.ops import core, forms, open_choices
+from conformance.ops.accuracy import (
+    ALGORITHM,
+    ATOMIC,
+    ATOMIC_ALGORITHM,
+    COUNTS,
+    DIVIDES,
+    ELEMENTARY,
+    FORMULA,
+    MOVES,
+    ROUNDED,
+    SELECTS,
+    SERIES,
+    SUM,
+    Accuracy,
+    Cancellation,
+)
+from conformance.ops.spec import AtenCall, OpSpec
+
+
+def _inner_size(call: AtenCall) -> int:
+    return call.operands[-2].shape[-1]
+
+
+def _exact_if_same_dtype(call: AtenCall) -> Accuracy | None:
+    return MOVES if all(operand.dtype == call.dtype for operand in call.operands) else None
+
+
+def _exact_if_largest(call: AtenCall) -> Accuracy | None:
+    """The norm of infinite order picks an element, unless that has to be rounded."""
+    fits = all(torch.promote_types(each.dtype, call.dtype) == call.dtype for each in call.operands)
+    return SELECTS if fits and abs(call.arguments.get("ord", 2)) == math.inf else None
+
+
+def _atomic_if_reducing(call: AtenCall) -> Accuracy | None:
+    return ATOMIC if call.arguments.get("reduce") else None
+
+
+# Each key holds the names of one or more ops.
+_ROWS = {
+    # The core ops.
+    "bincount": OpSpec(core=core.BINCOUNT),
+    "bucketize": OpSpec(core=core.BUCKETIZE, forms=forms.bucketize_forms),
+    "histc": OpSpec(core=core.HISTC),
+    "searchsorted": OpSpec(core=core.SEARCHSORTED),
+    "to": OpSpec(core=core.CAST, forms=forms.cast_forms, is_transfer=True),
+    # Ops that only move values.
+    """_chunk_cat _conj_physical _efficientzerotensor _unsafe_masked_index _unsafe_view
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    block_diag cat ceil channel_shuffle clone complex conj_physical constant_pad_nd
+    copysign diag_embed diagonal_backward diagonal_scatter embedding eye fill flip floor
+    full full_like gather im2col index index_fill index_select masked_fill
+    masked_scatter masked_scatter_backward masked_select neg new_full new_ones new_zeros
+    ones ones_like pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
+    reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll
+    rot90 round scalar_tensor select_backward select_scatter slice_backward
+    slice_scatter stack take tril triu trunc unsafe_split upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d where zero zeros zeros_like""": OpSpec(MOVES),
+    "abs": OpSpec(MOVES, multiplies_parts=True),
+    "as_strided_scatter": OpSpec(MOVES, reads_storage=True),
+    """empty empty_like empty_permuted empty_strided new_empty new_empty_strided""": OpSpec(
+        MOVES, is_uninitialised=True
+    ),
+    "index_copy": OpSpec(MOVES, open_choice=open_choices.repeated_index),
+    "index_put": OpSpec(MOVES, open_choice=open_choices.repeated_indices),
+    "max_unpool2d max_unpool3d": OpSpec(MOVES, open_choice=open_choices.repeated_index_in_a_plane),
+    "put": OpSpec(MOVES, open_choice=open_choices.repeated_flat_index),
+    "scatter": OpSpec(
+        MOVES, accuracy_for=_atomic_if_reducing, open_choice=open_choices.repeated_index_along_dim
+    ),
+    # Ops that pick among values.
+    """amax amin aminmax clamp clamp_max clamp_min fmax fmin frac frexp hardshrink
+    hardshrink_backward hardtanh hardtanh_backward heaviside lu_unpack max maximum min
+    minimum nan_to_num nextafter relu sign softshrink_backward threshold
+    threshold_backward unique_consecutive unique_dim""": OpSpec(SELECTS),
+    "_unique _unique2": OpSpec(SELECTS, open_choice=open_choices.order),
+    """adaptive_max_pool2d adaptive_max_pool3d cummax cummin fractional_max_pool2d
+    fractional_max_pool3d kthvalue max_pool2d_with_indices max_pool3d_with_indices
+    median nanmedian sort""": OpSpec(SELECTS, open_choice=open_choices.ties),
+    "sgn": OpSpec(SELECTS, multiplies_parts=True),
+    "topk": OpSpec(SELECTS, open_choice=open_choices.order_or_ties),
+    "mode": OpSpec(COUNTS, open_choice=open_choices.ties),
+    # Basic arithmetic.
+    "add rsub sub": OpSpec(ROUNDED),
+    "mul": OpSpec(ROUNDED, multiplies_parts=True),
+    "_to_copy": OpSpec(
+        ROUNDED, accuracy_for=_exact_if_same_dtype, open_choice=open_choices.float_beyond_integer
+    ),
+    "copy": OpSpec(
+        ROUNDED,
+        accuracy_for=_exact_if_same_dtype,
+        casts_operand=True,
+        open_choice=open_choices.float_beyond_integer,
+    ),
+    "div reciprocal sqrt": OpSpec(DIVIDES),
+    # Elementary functions. For `fmod` and `remainder`, the CPU gives NaN if the quotient overflows.
+    """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot log
+    log10 log1p log2 pow rsqrt sigmoid sin sinh tan tanh""": OpSpec(ELEMENTARY),
+    "fmod": OpSpec(ELEMENTARY, in_float64=np.fmod),
+    "remainder": OpSpec(ELEMENTARY, in_float64=np.remainder),
+    # Formulas.
+    """_prelu_kernel _prelu_kernel_backward elu_backward floor_divide glu glu_backward
+    hardsigmoid_backward hardswish hardswish_backward leaky_relu_backward polar
+    softplus_backward""": OpSpec(FORMULA),
+    "log_sigmoid_backward mish_backward": OpSpec(FORMULA, cancellation=Cancellation.GRADIENT),
+    "log_sigmoid_forward": OpSpec(FORMULA, cancellation=Cancellation.FROM_ONE),
+    "igamma igammac ldexp native_dropout_backward polygamma": OpSpec(SERIES),
+    # Sums.
+    """_adaptive_avg_pool2d _adaptive_avg_pool3d _safe_softmax _softmax addr avg_pool2d
+    avg_pool3d mean nansum std sum trace var vdot""": OpSpec(SUM),
+    "cumsum": OpSpec(SUM, is_scan=True),
+    "dot": OpSpec(SUM, precision_switch="matmul"),
+    "linalg_vector_norm": OpSpec(SUM, accuracy_for=_exact_if_largest),
+    "logsumexp": OpSpec(SUM, cancellation=Cancellation.FROM_ONE),
+    "prod": OpSpec(SUM, open_choice=open_choices.partial_product_overflows),
+    "std_mean var_mean": OpSpec(SUM, cancels_infinity=True),
+    "_log_softmax": OpSpec(SUM, cancellation=Cancellation.FROM_ONE, subtracts_maximum=True),
+    "addmm addmv baddbmm bmm mm mv": OpSpec(SUM, precision_switch="matmul", terms=_inner_size),
+    "cumprod": OpSpec(SUM, is_scan=True, open_choice=open_choices.partial_product_overflows),
+    "logcumsumexp": OpSpec(SUM, cancellation=Cancellation.FROM_ONE, is_scan=True),
+    """_unsafe_masked_index_put_accumulate index_add index_reduce scatter_add
+    scatter_reduce""": OpSpec(ATOMIC),
+    "addbmm": OpSpec(ATOMIC, precision_switch="matmul"),
+    """_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _embedding_bag_backward
+    _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d_backward
+    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward avg_pool3d_backward col2im
+    embedding_dense_backward grid_sampler_2d_backward grid_sampler_3d_backward
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    unfold_backward upsample_bicubic2d_backward upsample_bilinear2d_backward
+    upsample_linear1d_backward upsample_nearest1d_backward upsample_nearest2d_backward
+    upsample_nearest3d_backward upsample_trilinear3d_backward""": OpSpec(ATOMIC_ALGORITHM),
+    # Ops with the default accuracy.
+    """_cdist_forward _euclidean_dist _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward _trilinear linalg_matrix_exp""": OpSpec(
+        precision_switch="matmul"
+    ),
+    """_native_batch_norm_legit native_batch_norm native_group_norm native_layer_norm""": OpSpec(
+        cancellation=Cancellation.MEAN
+    ),
+    """_upsample_bicubic2d_aa _upsample_bilinear2d_aa logspace upsample_bicubic2d""": OpSpec(
+        open_choice=open_choices.rounding_to_integers
+    ),
+    "as_strided as_strided_copy": OpSpec(reads_storage=True),
+    """binary_cross_entropy binary_cross_entropy_with_logits celu digamma elu lgamma
+    logaddexp logaddexp2 logit mvlgamma sinc soft_margin_loss softplus""": OpSpec(
+        cancellation=Cancellation.FROM_ONE
+    ),
+    "convolution convolution_backward": OpSpec(precision_switch="convolution"),
+    "gelu mish silu": OpSpec(cancellation=Cancellation.GATE),
+    "gelu_backward silu_backward": OpSpec(cancellation=Cancellation.GRADIENT),
+    "linspace": OpSpec(open_choice=open_choices.uneven_integer_steps),
+    "upsample_trilinear3d": OpSpec(works_in_float32=True),
+    # In deterministic mode, PyTorch finds their pixels in float32 on any device but the CPU.
+    "upsample_bilinear2d": OpSpec(
+        open_choice=open_choices.rounding_to_integers, works_in_float32=True
+    ),
+}
+
+NAMES = [name for names in _ROWS for name in names.split()]
+_SPECS = {name: spec for names, spec in _ROWS.items() for name in names.split()}
+_UNKNOWN = OpSpec()
+
+
+def spec_of(name: str) -> OpSpec:
+    """`name` is the one that all of an op's forms share: "add" for `add_` and `add.out` too."""
+    return _SPECS.get(name, _UNKNOWN)
+
+
+def core_op_of(function: Any) -> str:
+    """The name of the core op that a suite means by this function, or ""."""
+    name = getattr(function, "__name__", "")
+    known = spec_of(name).core
+    return name if known and known.function is function else ""
+
+
+def accuracy_of(op: torch_private.Op, call: AtenCall) -> Accuracy:
+    """Of one call that has a float among its results."""
+    name = torch_private.name_of(op)
+    spec, is_pointwise = spec_of(name), torch.Tag.pointwise in op.tags
+    if torch_private.is_view(op):
+        return MOVES
+    if spec.accuracy_for and (accuracy := spec.accuracy_for(call)):
+        return accuracy
+    if call.arguments.get("accumulate"):
+        return ATOMIC
+    default = SERIES if name.startswith("special_") else FORMULA if is_pointwise else ALGORITHM
+    accuracy = spec.accuracy or default
+
+    # An option such as `alpha` makes several steps of one, and so do complex numbers.
+    given = call.arguments
+    has_steps = given.get("alpha", 1) != 1 or given.get("rounding_mode") or given.get("decimals")
+    if has_steps and (is_pointwise or accuracy is ROUNDED):
+        return FORMULA
+    is_complex = call.dtype.is_complex or any(each.is_complex() for each in call.operands)
+    if is_complex and (spec.multiplies_parts or accuracy in (DIVIDES, ELEMENTARY)):
+        return FORMULA
+    return accuracy

@@ -1,0 +1,148 @@
+"""Turns a function and its arguments, as a test gives them, into a program."""
+
+import dataclasses
+import keyword
+import re
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.devices import torch_private
+from conformance.program import helpers
+from conformance.program.data import RESULT, Function, Node, Place, Program, Ref, TensorSpec
+from conformance.program.naming import path_of, short_name_of
+
+# An input with one of these names gets an underscore after it. Baselines hold the names of
+# inputs, as in "high_=strided", so none may be taken off the list.
+_RESERVED = {
+    *("actual", "card", "earlier", "recast", "reference", "result", "results", "rng_state", "run"),
+    *("complex", "high", "len", "low", "print", "reproduce", "slice", "tuple"),
+    *("form", "read", "route", "special", "state"),
+    *vars(helpers),
+    *keyword.kwlist,
+}
+_RESERVED_PATTERN = re.compile(r".*_(data|buffer)|out_\d+")
+
+
+@dataclass(frozen=True)
+class Misplaced:
+    """An argument that an invalid call puts somewhere else than on the card under test."""
+
+    tensor: torch.Tensor
+    place: Place
+
+
+class ProgramBuilder:
+    """Gives each tensor among the arguments a name, and makes it an input."""
+
+    def __init__(self, card_names: Collection[str] = ()) -> None:
+        """An argument that is one of `card_names`, such as "npu:0", means the card under test."""
+        self.inputs: dict[str, TensorSpec] = {}
+        self.requiring_grad: list[str] = []
+        self._card_names = card_names
+        self._function_names: set[str] = set()
+
+    def program(
+        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Program:
+        call = self.call(function, args, kwargs, _parameter_names(function, len(args)))
+        return Program(self.inputs, (call,))
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
+    ) -> Node:
+        """`names` are those of the positional arguments."""
+        is_module = isinstance(function, torch.nn.Module)
+        if not (is_module or path_of(function)):
+            self._function_names.add(short_name_of(function))
+        positional = tuple(map(self.argument, names, args))
+        keywords = {name: self.argument(name, value) for name, value in kwargs.items()}
+        callee = self._module("", function, {}) if is_module else function
+        return Node(callee, positional, keywords, RESULT)
+
+    def argument(self, name: str, value: Any, shared: dict[int, Ref] | None = None) -> Any:
+        """`value`, with a `Ref` for each tensor. Those in `shared` have one already."""
+        if isinstance(value, torch.Tensor | Misplaced):
+            if shared is None:
+                return self._input(name, value)
+            if id(value) not in shared:
+                shared[id(value)] = self._input(name, value)
+            return shared[id(value)]
+        if shared is None and self._is_the_card(name, value):
+            return Place.CARD
+        if isinstance(value, torch.nn.Module):
+            return self._module(name, value, {} if shared is None else shared)
+        return self._container(name, value, shared)
+
+    def _is_the_card(self, name: str, value: Any) -> bool:
+        is_named = isinstance(value, str | torch.device) and str(value) in self._card_names
+        return is_named or name == "device"
+
+    def _input(self, name: str, value: torch.Tensor | Misplaced) -> Ref:
+        given = value if isinstance(value, Misplaced) else Misplaced(value, Place.CARD)
+        name = re.sub(r"\W+", "_", name).lstrip("_") if not name.isidentifier() else name
+        name = name if name.isidentifier() else f"item_{name}"
+        while (
+            name in _RESERVED
+            or name in self.inputs
+            or name in self._function_names
+            or _RESERVED_PATTERN.fullmatch(name)
+        ):
+            name += "_"
+        if not given.tensor.is_cpu:
+            where = given.tensor.device
+            raise TypeError(f"`{name}` is on {where}: give CPU tensors, and they are moved")
+        if given.tensor.requires_grad:
+            self.requiring_grad.append(name)
+        self.inputs[name] = TensorSpec.contiguous(given.tensor.detach(), given.place)
+        return Ref(name)
+
+    def _container(self, name: str, value: Any, shared: dict[int, Ref] | None) -> Any:
+        """Any pytree. One that is no plain list, tuple or dict becomes the call that makes it."""
+
+        def item(key: object, each: Any) -> Any:
+            return self.argument(f"{name}_{key}" if name else str(key), each, shared)
+
+        kind = type(value)
+        if isinstance(value, Mapping):
+            items = {key: item(key, each) for key, each in value.items()}
+            if kind is dict:
+                return items
+            factory = [value.default_factory] if hasattr(value, "default_factory") else []
+            return Node(kind, (*factory, items))
+        if isinstance(value, list | tuple | deque):
+            listed = [item(position, each) for position, each in enumerate(value)]
+            if hasattr(value, "_fields"):
+                return Node(kind, tuple(listed))
+            if kind is deque or hasattr(value, "n_fields"):  # The latter as `torch.sort` returns.
+                return Node(kind, (listed,))
+            return listed if isinstance(value, list) else tuple(listed)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value) if field.init]
+            return Node(kind, (), {each: item(each, getattr(value, each)) for each in names})
+        if registered := torch_private.flatten_registered(value):
+            leaves, rebuild = registered
+            return Node(rebuild, ([item(position, each) for position, each in enumerate(leaves)],))
+        return value
+
+    def _module(self, name: str, module: torch.nn.Module, shared: dict[int, Ref]) -> Node:
+        """Its parameters and buffers are inputs like any other. Tied ones stay one tensor."""
+        state = {}
+        for key, value in torch_private.module_state(module).items():
+            if key in torch_private.MODULE_MEMBERS:  # These go by their own names, as "weight".
+                state[key] = self.argument(name, dict(value), shared)
+            else:
+                state[key] = self.argument(f"{name}_{key}".strip("_"), value, shared)
+        summary = f"{type(module).__name__}({module.extra_repr() or '...'})"
+        return Node(helpers.rebuild_module, (type(module), state), summary=summary)
+
+
+def _parameter_names(function: Function, count: int) -> list[str]:
+    """Of the first `count` parameters. Built-in functions have none to show."""
+    code = getattr(function, "__code__", None)
+    declared = code.co_varnames[: code.co_argcount] if code else ("input",)
+    names = (declared[at] if at < len(declared) else f"arg{at}" for at in range(count))
+    return ["out_" if name == "out" else name for name in names]  # `out` is the keyword's.

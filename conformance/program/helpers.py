@@ -1,0 +1,272 @@
+"""Functions that programs call. Repro scripts hold their source, so they need only torch."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+class Mismatch(AssertionError):
+    """The device differs from PyTorch. `kind` says in what."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two CPU tensors are the same, but for the payloads of NaNs."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    dense = [t.resolve_conj().resolve_neg().contiguous() for t in (first, second)]
+    bits = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense if t.is_cpu and t.data_ptr()]
+    return (len(bits) == 2 and bits[0] == bits[1]) or repr(first.tolist()) == repr(second.tolist())
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """All that a result holds, in any pytree, dataclass or module. Dicts go in order of keys."""
+    if isinstance(value, torch.Tensor | int | float | complex):
+        return [value]
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    if isinstance(value, Mapping):
+        items = [value[key] for key in sorted(value, key=repr)]
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        items = tree_leaves(value)
+        if len(items) == 1 and items[0] is value:
+            return items
+    return [leaf for item in items for leaf in leaves_of(item)]
+
+
+def results_in(*values: Any) -> list[torch.Tensor]:
+    """The tensors that a call returned. A number becomes a CPU tensor."""
+    found = []
+    for value in values:
+        for leaf in leaves_of(value):
+            if isinstance(leaf, torch.Tensor):
+                found.append(leaf)
+            elif isinstance(leaf, int | float | complex):
+                dtype = {float: torch.float64, complex: torch.complex128}.get(type(leaf))
+                found.append(torch.tensor(leaf, dtype=dtype, device="cpu"))
+    return found
+
+
+def same_results(first: Any, second: Any) -> bool:
+    pairs = zip(results_in(first), results_in(second), strict=True)
+    return all(same_values(one.cpu(), other.cpu()) for one, other in pairs)
+
+
+def are_identical(first: Any, second: Any) -> bool:
+    return list(map(id, results_in(first))) == list(map(id, results_in(second)))
+
+
+def gradients(function: Any, inputs: list[torch.Tensor], upstream: list[Any]) -> Any:
+    """Of each input, given that of each result, or None for a result that has none."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    pairs = zip(results_in(function(*leaves)), upstream, strict=True)
+    results, given = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+    return torch.autograd.grad(results, leaves, given, materialize_grads=True)
+
+
+def home_of(tensor: torch.Tensor) -> str:
+    """A backend with one card may leave out its index. One case fails for that, and not all."""
+    where = tensor.device
+    return "cpu" if where.type == "cpu" else f"{where.type}:{where.index or 0}"
+
+
+def assert_equal(kind: str, what: str, actual: object, expected: object) -> None:
+    __tracebackhide__ = True
+    if actual != expected:
+        raise Mismatch(kind, f"{what} is {actual}, expected {expected}")
+
+
+def assert_on(result: Any, card: str) -> None:
+    for leaf in leaves_of(result):
+        if isinstance(leaf, torch.Tensor):
+            assert_equal("placement", "the device", home_of(leaf), card)
+
+
+def assert_types(result: Any, *expected: tuple[torch.dtype, tuple[int, ...]]) -> None:
+    """`result` holds tensors of these dtypes and shapes."""
+    tensors = results_in(result)
+    assert_equal("shape", "the number of results", len(tensors), len(expected))
+    for tensor, (dtype, shape) in zip(tensors, expected, strict=True):
+        assert_equal("dtype", "the dtype", tensor.dtype, dtype)
+        assert_equal("shape", "the shape", tuple(tensor.shape), shape)
+
+
+def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = None) -> None:
+    """`actual` has the dtype, shape and values of the CPU tensor, and lives `on` that card."""
+    __tracebackhide__ = True
+    if on is not None:
+        assert_equal("placement", "the device", home_of(actual), on)
+    assert_equal("dtype", "the dtype", actual.dtype, expected.dtype)
+    assert_equal("shape", "the shape", tuple(actual.shape), tuple(expected.shape))
+    found = actual.detach().cpu()
+    assert_equal("dtype", "the dtype of its copy on the CPU", found.dtype, expected.dtype)
+    assert_equal("shape", "the shape of its copy on the CPU", found.shape, expected.shape)
+    if not same_values(found, expected):
+        pairs = enumerate(zip(found.flatten().tolist(), expected.flatten().tolist(), strict=True))
+        at, (new, due) = next((at, pair) for at, pair in pairs if repr(pair[0]) != repr(pair[1]))
+        detail = f"element {at} is {new}, expected {due}\nactual: {found}\nexpected: {expected}"
+        raise Mismatch("value", detail)
+
+
+def assert_shape_kept(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    assert_equal("input changed", f"the shape of `{name}`", tuple(tensor.shape), shape)
+
+
+def assert_untouched(
+    name: str, buffer: torch.Tensor, before: torch.Tensor, view: Any = None, written: bool = False
+) -> None:
+    """The buffer that holds `name` at `view` is as it was, but for the view if that is written."""
+    after = buffer.to("cpu", copy=written)
+    if after.dtype != before.dtype:  # Some devices narrow what they are given.
+        before = before.to(after.dtype)
+    if written:
+        after.as_strided(*view).copy_(before.as_strided(*view))
+    if same_values(after, before):
+        return
+    now, then = (t.as_strided(*view) if view else t for t in (after, before))
+    if not same_values(now, then):
+        raise Mismatch("input changed", f"`{name}` was {then} and is now {now}")
+    pairs = enumerate(zip(after.tolist(), before.tolist(), strict=True))
+    changed = [at for at, (new, old) in pairs if repr(new) != repr(old)]
+    detail = f"elements {changed[:10]} of the buffer changed, which are not part of `{name}`"
+    raise Mismatch("write out of bounds", detail)
+
+
+@contextmanager
+def rejected(what: str) -> Iterator[None]:
+    """The block must raise. The error's type and wording are free."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        if not is_rejection(error):
+            raise
+        return
+    raise Mismatch("missing error", f"{what} was accepted, expected an error")
+
+
+def is_rejection(error: BaseException) -> bool:
+    """Whether an error can be a verdict on the call. A misspelt name or a full card is none."""
+    return not (isinstance(error, NameError | ImportError) or is_out_of_memory(error))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only some backends raise torch's own class for it."""
+    words = r"out of memory|can't allocate memory|_ALLOC_FAILED|OUT_OF_(DEVICE|HOST)_MEMORY"
+    is_in_words = isinstance(error, RuntimeError) and re.search(words, str(error), re.IGNORECASE)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_in_words)
+
+
+def unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    """The call of a program that only copies a tensor to the device and back."""
+    return tensor
+
+
+def rebuild_module(kind: type, state: dict[str, Any]) -> Any:
+    """A module with these attributes, parameters and children, made as unpickling makes one."""
+    module: Any = object.__new__(kind)
+    torch.nn.Module.__init__(module)
+    module.__setstate__({**vars(module), **state})
+    return module
+
+
+@functools.cache
+def side_stream(module: Any, card: str) -> Any:
+    """One for each card, since libraries such as cuBLAS keep a workspace for every stream."""
+    return module.Stream()
+
+
+def flush_subnormals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def flush(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.where(~(tensor.abs() < torch.finfo(tensor.dtype).tiny), 0)
+
+    return [flush(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+@contextmanager
+def deterministic_mode() -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def refuses_determinism(error: Exception) -> bool:
+    """PyTorch lets any op refuse deterministic mode. cuBLAS has words of its own for that."""
+    words = "does not have a deterministic implementation", "CUBLAS_WORKSPACE_CONFIG"
+    return any(phrase in str(error) for phrase in words)
+
+
+def assert_within(
+    what: str,
+    actual: torch.Tensor,
+    low: torch.Tensor,
+    high: torch.Tensor | None = None,
+    or_nan: torch.Tensor | None = None,
+) -> None:
+    """Each number of `actual` is within its bounds. A range that starts at NaN holds NaN alone."""
+    high = low if high is None else high
+    print(f"{what}: {actual}")
+    actual = actual.resolve_conj().resolve_neg().contiguous()
+    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    actual = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
+    wrong = []
+    rows: Any = zip(actual.flatten().tolist(), low.tolist(), high.tolist(), strict=True)
+    for at, (value, least, most) in enumerate(rows):
+        if math.isnan(value):
+            held = math.isnan(least) or (or_nan is not None and bool(or_nan[at]))
+        else:
+            signs = math.copysign(1, least), math.copysign(1, most)
+            held = least <= value <= most and math.copysign(1, value) in signs
+        if not held:
+            due = least if repr(least) == repr(most) else f"{least} to {most}"
+            wrong.append(f"{what}[{at}] is {value}, expected {due}")
+    if wrong:
+        raise Mismatch("value", "\n".join([f"{len(wrong)} of {len(low)} are wrong", *wrong[:10]]))
+
+
+def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    import base64
+    import zlib
+
+    data = bytearray(zlib.decompress(base64.b64decode(packed)))
+    return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype).reshape(shape)
+
+
+def cannot_run(remedy: str) -> NoReturn:
+    print(f"NOT RUN: {remedy}", file=sys.stderr)
+    sys.exit(2)
+
+
+def require_op(namespace: str, name: str, *files: str) -> None:
+    """Unless the op is registered already, load these files, which registered it at first."""
+    if not hasattr(getattr(torch.ops, namespace), name):
+        for file in map(Path, files):
+            if file.suffix == ".py" and file.exists():
+                module = file.parent if file.stem == "__init__" else file
+                sys.path.insert(0, str(module.parent))
+                importlib.import_module(module.stem)
+            elif file.exists():
+                torch.ops.load_library(str(file))
+    if not hasattr(getattr(torch.ops, namespace), name):
+        cannot_run(f"import whatever registers torch.ops.{namespace}.{name}")

@@ -1,0 +1,1 @@
+"""Repro scripts: each shows one failure with no harness."""

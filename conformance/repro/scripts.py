@@ -1,0 +1,238 @@
+"""Writes the script that shows a failure with no harness: exit 1 while it is there, else 0."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance.call import Call
+from conformance.devices import Adapter
+from conformance.dtypes import Array
+from conformance.engine.check_results import Explanation
+from conformance.engine.executors import Executor, Phase
+from conformance.engine.judge import part_names
+from conformance.engine.trial import Trial
+from conformance.oracles.expected import ACTUAL, Bounds, Expected
+from conformance.program import helpers
+from conformance.program.data import Function, Node, Program
+from conformance.program.naming import short_name_of
+from conformance.program.rendering import Renderer
+from conformance.repro.extraction import Extract, NoSource
+from conformance.repro.frame import Frame, block, comment
+from conformance.results import Failure
+from conformance.variations.variation import DETERMINISTIC, Variation
+
+_USAGE = "Exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot run."
+_LONGEST_INLINE = 60  # Characters. A longer tensor gets a name, and goes below the steps.
+
+
+class _ScriptRenderer(Renderer):
+    """Writes steps, and gathers the data and the functions that they use."""
+
+    def __init__(self, program: Program, executor: Executor) -> None:
+        super().__init__(executor.cards(program))
+        self.extract = Extract()
+        self._taken = {*program.inputs, "reproduce", ACTUAL.name}
+        self._names: dict[int, tuple[str, object]] = {}  # By id, and held so that no id recurs.
+
+    def shorten(self, node: Node) -> str:
+        return ""
+
+    def name_function(self, function: Function) -> str:
+        name = short_name_of(function)
+        if getattr(helpers, name, None) is function:
+            return self.extract.add_helper(name)
+        if id(function) not in self._names:
+            self.extract.add_or_warn(self._new_name(name, function), function)
+        return self._names[id(function)][0]
+
+    def name_tensor(self, tensor: torch.Tensor, hint: str = "data") -> str:
+        if id(tensor) not in self._names:
+            source = self.extract.literal(tensor)
+            if len(source) <= _LONGEST_INLINE:
+                return source
+            name = self._new_name(hint.upper(), tensor)
+            self.extract.definitions.append(f"{name} = {source}")
+        return self._names[id(tensor)][0]
+
+    def _new_name(self, stem: str, value: object) -> str:
+        name, number = stem, 1
+        while name in self._taken or hasattr(helpers, name):
+            number += 1
+            name = f"{stem}_{number}"
+        self._taken.add(name)
+        self._names[id(value)] = name, value
+        return name
+
+
+class ScriptWriter:
+    """Writes the scripts of one case."""
+
+    def __init__(self, case_id: str, executor: Executor) -> None:
+        self._case_id, self._executor, self._adapter = case_id, executor, executor.adapter
+
+    def of_trial(self, failure: Failure, trial: Trial, *, is_flaky: bool = False) -> Explanation:
+        """It asserts what failed, and no more, so that the steps stay few."""
+        assert trial.difference
+        program = self._executor.prepare(trial.program)
+        renderer = _ScriptRenderer(program, self._executor)
+        expected = trial.judgement.expected
+        steps = self._steps(program, renderer, is_valid=isinstance(expected, Expected))
+        if trial.difference.assertion:
+            steps.append(renderer.expression(trial.difference.assertion))
+        elif isinstance(expected, Expected):
+            steps += _expectations(trial.call, program, expected.loosest(), renderer)
+            may_be_in_an_assertion = trial.seen.error and trial.seen.phase is Phase.BOOKKEEPING
+            if trial.kind == "input changed" or may_be_in_an_assertion:
+                steps += map(renderer.expression, self._executor.assertions(program))
+        frame = Frame(is_flaky=is_flaky, may_refuse_determinism=DETERMINISTIC in trial.variation)
+        return self._explanation(
+            failure, _in_modes(steps, program, renderer), frame, renderer.extract
+        )
+
+    def of_call_about_to_run(
+        self,
+        failure: Failure,
+        call: Call,
+        variation: Variation,
+        program: Program,
+        hang_limit: float,
+    ) -> str:
+        """For a call that may kill or hang its process."""
+        program = self._executor.prepare(program)
+        renderer = _ScriptRenderer(program, self._executor)
+        steps = self._steps(program, renderer, is_valid=call.is_valid)
+        if call.is_valid:
+            steps += map(renderer.expression, self._executor.assertions(program))
+        frame = Frame(hang_limit=hang_limit, may_refuse_determinism=DETERMINISTIC in variation)
+        steps = _in_modes(steps, program, renderer)
+        return self._explanation(failure, steps, frame, renderer.extract).script
+
+    def of_test(
+        self,
+        failure: Failure,
+        test: Function,
+        arguments: Mapping[str, Any],
+        seed: int,
+        frame: Frame,
+    ) -> Explanation | None:
+        """For a test that makes its own assertions. None if it cannot stand alone."""
+        extract = Extract()
+        extract.imports.add("from types import SimpleNamespace")
+        try:
+            extract.add_function(test.__name__, test)
+        except NoSource:
+            return None
+        # The test is the bug, so it goes first, unless its defaults need what is defined below.
+        first = (
+            [] if inspect.unwrap(test).__defaults__ else [extract.take_definition(test.__name__)]
+        )
+        extract.definitions.append(_stand_in(self._adapter))
+        given = (f"{n}={n if n == 'device' else extract.literal(v)}" for n, v in arguments.items())
+        steps = [
+            f"torch.default_generator.manual_seed({seed})",
+            f"{test.__name__}({', '.join(given)})",
+        ]
+        explanation = self._explanation(failure, steps, frame, extract, first)
+        return explanation if _compiles(explanation.script) else None  # A fixture has no literal.
+
+    def _steps(self, program: Program, renderer: _ScriptRenderer, *, is_valid: bool) -> list[str]:
+        """Up to the download of the results."""
+        uploads, calls = renderer.uploads(program), renderer.statements(program.nodes)
+        read = f"tensor.to({program.read_as}).cpu()" if program.read_as else "tensor.cpu()"
+        results = renderer.expression(Node(helpers.results_in, program.outputs))
+        calls.append(f"{ACTUAL.name} = [{read} for tensor in {results}]")
+        if is_valid:
+            return [*uploads, *calls]
+        if "synchronize" in self._adapter.features:
+            calls.append(f"torch.{self._adapter.type}.synchronize()")
+        rejected = renderer.expression(Node(helpers.rejected, ("the invalid call",)))
+        return [*uploads, *block(f"with {rejected}:", calls)]
+
+    def _explanation(
+        self,
+        failure: Failure,
+        steps: list[str],
+        frame: Frame,
+        extract: Extract,
+        first: Sequence[str] = (),
+    ) -> Explanation:
+        heading = comment(self._case_id, failure, self._adapter, _USAGE)
+        reproduce = "\n".join(block("def reproduce():", steps))
+        script = frame.around(heading, [*filter(None, first), reproduce], self._adapter, extract)
+        warnings = [f"its repro script cannot {problem}" for problem in extract.problems]
+        if not _compiles(script):
+            warnings.append("its repro script cannot run, since an argument has no Python literal")
+        return Explanation(failure=failure, script=script, warnings=tuple(warnings))
+
+
+def _compiles(script: str) -> bool:
+    try:
+        compile(script, "repro", "exec")
+    except SyntaxError:
+        return False
+    return True
+
+
+def _in_modes(steps: list[str], program: Program, renderer: Renderer) -> list[str]:
+    if not program.modes:
+        return steps
+    return block(f"with {', '.join(map(renderer.expression, program.modes))}:", steps)
+
+
+def _expectations(
+    call: Call, program: Program, expected: Expected, renderer: _ScriptRenderer
+) -> list[str]:
+    returned = program.outputs if len(program.outputs) > 1 else program.outputs[0]
+    types = [(part.dtype, part.shape) for part in expected.on_device]
+    lines = [renderer.expression(Node(helpers.assert_types, (returned, *types)))]
+    if expected.why_unjudged:
+        return lines
+    first_judged = 0
+    if expected.canonical:
+        lines.append(f"{ACTUAL.name} += {renderer.expression(expected.canonical)}")
+        first_judged = len(expected.on_device)
+    names = part_names(call, expected) or ["result"]
+    for at, part in list(enumerate(expected.parts))[first_judged:]:
+        actual = f"{ACTUAL.name}[{at}]"
+        lines.append(_within(names[at], actual, part.values, renderer))
+        if part.running_totals:
+            totals = f"{actual}.long().cumsum(0)"
+            lines.append(_within("running total", totals, part.running_totals, renderer))
+    return lines
+
+
+def _within(what: str, actual: str, bounds: Bounds, renderer: _ScriptRenderer) -> str:
+    def name(values: Array, hint: str) -> str:
+        return renderer.name_tensor(torch.from_numpy(np.array(values)), hint)
+
+    if bounds.low.tobytes() == bounds.high.tobytes():
+        arguments = [name(bounds.low, "expected")]
+    else:
+        arguments = [name(bounds.low, "lowest"), name(bounds.high, "highest")]
+    if bounds.or_nan is not None and bounds.or_nan.any():
+        arguments.append(f"or_nan={name(bounds.or_nan, 'may_be_nan')}")
+    function = renderer.expression(helpers.assert_within)
+    return f"{function}({what!r}, {actual}, {', '.join(arguments)})"
+
+
+def _stand_in(adapter: Adapter) -> str:
+    """As much of the `device` fixture as a test with its own assertions can use."""
+    card, other_index = adapter.card(adapter.index), adapter.other_index
+    if "eager" in adapter.features:
+        run = f"f(*(a.to({card!r}) if torch.is_tensor(a) else a for a in args), **kw).cpu()"
+    else:
+        run = "run(lambda first: f(first, *args[1:], **kw), args[0])"
+    fields = [
+        f"type={adapter.type!r}, module=getattr(torch, {adapter.type!r}, None)",
+        f"cards={adapter.cards}, index={adapter.index}, card={card!r}",
+        f"other_index={other_index}, other_card={adapter.card(other_index)!r}",
+        f"has=lambda *features: set(features).issubset({sorted(adapter.features)})",
+        "require=lambda *features, **memory: None",
+        "check=lambda *args, **kw: None",
+        f"run=lambda f, *args, **kw: {run}",
+        f"draw=lambda f, *args, **kw: {run}",
+    ]
+    return "\n".join(["device = SimpleNamespace(", *(f"    {field}," for field in fields), ")"])

@@ -1,0 +1,1 @@
+"""The ways to vary a call, and which of them each check runs."""

@@ -1,0 +1,508 @@
+"""The axes: each is one kind of variation, with the choices that it offers and what they do."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import ClassVar, NamedTuple, cast
+
+import torch
+
+from conformance.call import Call
+from conformance.devices import Adapter, Feature
+from conformance.ops.forms import OUT
+from conformance.oracles.expected import Unjudgeable
+from conformance.program import helpers
+from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref
+from conformance.program.transforms import substituted
+from conformance.results import FIRST_RELEASE
+from conformance.variations.layouts import TRAITS, broadcastable, destination, lay_out
+from conformance.variations.variation import (
+    AS_GIVEN,
+    IN_PLACE,
+    WIDENED,
+    Choice,
+    Variation,
+    named_choices,
+)
+
+
+class Context(NamedTuple):
+    """What an axis may need to know when it changes a program."""
+
+    call: Call
+    variation: Variation
+    adapter: Adapter
+
+
+class Axis:
+    """One kind of variation. A subclass in `AXES` is all that it takes to add one."""
+
+    subject: ClassVar[str]  # Its choices are named "subject=value".
+    phrases: ClassVar[Mapping[str, str]] = {}  # For each value, words that follow "fails when".
+    needs: ClassVar[Feature | None] = "eager"
+    since: ClassVar[str] = FIRST_RELEASE  # Baselines of earlier releases get only a warning.
+    # The planner samples these choices, and pairs them. One more such axis would change which
+    # variations a case runs, and so vendors' baselines. Any other choice always runs, alone.
+    is_sampled: ClassVar[bool] = True
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        """Those that a valid call allows."""
+        raise NotImplementedError
+
+    def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
+        """Those that an invalid call allows, and that leave it invalid."""
+        return ()
+
+    def changes_values(self, choice: Choice) -> bool:
+        """Whether the choice changes what the inputs hold, and so the expected result."""
+        return False
+
+    def change_values(self, call: Call, choice: Choice) -> Call:
+        return call
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        """Raises `Unjudgeable` if the variation turns out to be no valid call."""
+        return program
+
+    def describe(self, choice: Choice) -> str:
+        return self.phrases[choice.value]
+
+
+class FormAxis(Axis):
+    """How the call is spelled: as a method, in place, or with `out=`."""
+
+    subject = "form"
+    needs = None
+    phrases: ClassVar = {
+        "out": "the result is written to an existing tensor",
+        "empty_out": "`out` must be resized",
+        "in_place": "it is done in place",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        for form in call.forms:
+            if form not in self.phrases or self.can_write(call, form, adapter):
+                yield Choice(self.subject, form)
+
+    def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
+        return (Choice(self.subject, form) for form in call.forms if form not in self.phrases)
+
+    @staticmethod
+    def can_write(call: Call, form: str, adapter: Adapter) -> bool:
+        """Whether the call has this form, in which its result goes to an existing tensor."""
+        if form not in call.forms or call.expected.written or "eager" not in adapter.features:
+            return False
+        if form != "in_place":
+            return True
+        first = next(iter(call.program.values.values()))
+        results = [(part.shape, part.dtype) for part in call.expected.parts]
+        return results == [(first.shape, first.dtype)]
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        call = context.call
+        if choice not in call.memo:
+            spelled = self._spelled(program, choice, call)
+            # A core op's forms are known. For any other, the CPU is the judge of what is valid.
+            is_valid = not (call.is_valid and call.runs_on_cpu) or call.oracle.accepts(spelled)
+            call.memo[choice] = spelled if is_valid else None
+        if call.memo[choice] is None:
+            raise Unjudgeable(NO_VALID_CALL)
+        return cast(Program, call.memo[choice])
+
+    def _spelled(self, program: Program, choice: Choice, call: Call) -> Program:
+        program = program.with_call(call.forms[choice.value])
+        if choice.value not in self.phrases:
+            return program
+        if choice == IN_PLACE:
+            names = [next(iter(program.inputs))]
+        else:
+            parts = call.expected.parts[: call.expected.returned]
+            names = _out_names(len(parts))
+            outs = {}
+            for name, part in zip(names, parts, strict=True):
+                shape = (0,) if choice.value == "empty_out" else part.shape
+                outs[name] = destination(name, shape, part.dtype, frozenset())
+            program = program.with_inputs(outs)
+        holder = Ref(names[0]) if len(names) == 1 else tuple(map(Ref, names))
+        if len(names) != 1:
+            program = program._replace(nodes=substituted(program.nodes, {OUT.name: holder}))
+        is_it = Node(helpers.are_identical, (Ref(RESULT), holder))
+        what = f"`result is {names[0] if choice == IN_PLACE else OUT.name}`"
+        return _asserting(program._replace(written=tuple(names)), "placement", what, is_it)
+
+    def describe(self, choice: Choice) -> str:
+        return self.phrases.get(choice.value, f"it is spelled in the `{choice.value}` form")
+
+
+def _out_names(count: int) -> list[str]:
+    return [OUT.name] if count == 1 else [f"{OUT.name}_{at}" for at in range(count)]
+
+
+def _asserting(
+    program: Program, kind: str, what: str, actual: Node, value: object = True
+) -> Program:
+    assertion = Node(helpers.assert_equal, (kind, what, actual, value))
+    return program._replace(assertions=(*program.assertions, assertion))
+
+
+class SpecialValuesAxis(Axis):
+    """Some elements of each float tensor are replaced by a value where kernels go wrong."""
+
+    subject = "special"
+    needs = None
+    phrases: ClassVar = {
+        "nan": "some values are NaN",
+        "infinite": "some values are infinite",
+        "zero": "some values are zero",
+        "large": "some values are as large as 100",
+    }
+    _VALUES: ClassVar = {
+        "nan": (math.nan,),
+        "infinite": (math.inf, -math.inf),
+        "zero": (-0.0, 0.0),
+        "large": (100.0, -100.0),  # Its exponential overflows float32.
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        # Core suites choose their own values, a vendor's kernel has a domain, and NaN has no slope.
+        takes_them = call.runs_on_cpu and not call.is_gradient and call.expected.takes_any_values
+        if takes_them and any(t.is_floating_point() for t in call.program.values.values()):
+            yield from (Choice(self.subject, name) for name in self._VALUES)
+
+    def changes_values(self, choice: Choice) -> bool:
+        return True
+
+    def change_values(self, call: Call, choice: Choice) -> Call:
+        floats = {n: t for n, t in call.program.values.items() if t.is_floating_point()}
+        changed = {}
+        for position, (name, tensor) in enumerate(floats.items()):
+            changed[name] = tensor.clone(memory_format=torch.contiguous_format)
+            # Far enough apart that most results of a reduction still hold a number.
+            flat, step = changed[name].view(-1), math.isqrt(tensor.numel()) * 2 + 3
+            for turn, value in enumerate(self._VALUES[choice.value]):
+                flat[position % 2 + turn * step :: step * 2] = value
+        return call.with_program(call.program.with_values(changed))
+
+
+class LayoutAxis(Axis):
+    """One tensor is a view of a larger buffer. Its choices are named after that tensor."""
+
+    subject = ""
+    _MOST_TENSORS = 6  # Of a longer list, the first five and the last stand for the rest.
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        expected = call.expected
+        never_expanded = set(expected.written)  # Its elements would overlap.
+        if call.is_gradient and "as_strided" in expected.aten:
+            never_expanded.update(call.program.inputs)  # Overlapping elements share a gradient.
+        for choice in self._of_inputs(call):
+            if not (choice.value == "expanded" and choice.subject in never_expanded):
+                yield choice
+        if FormAxis.can_write(call, "out", adapter) and not call.spec.reads_storage:
+            outs = [(part.shape, part.dtype) for part in expected.parts[: expected.returned]]
+            for trait in self._traits_for(call, outs):
+                if trait != "expanded":
+                    yield Choice(OUT.name, trait)
+
+    def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
+        # Expanding could drop the value that makes the call invalid.
+        return (c for c in self._of_inputs(call) if c.value != "expanded" and c.subject != OUT.name)
+
+    def _of_inputs(self, call: Call) -> Iterable[Choice]:
+        inputs = call.program.inputs
+        if call.spec.reads_storage or any(spec.view for spec in inputs.values()):
+            return
+        names = list(inputs)
+        del names[self._MOST_TENSORS - 1 : -1]
+        for name in names:
+            values = inputs[name].values
+            for trait in self._traits_for(call, [(tuple(values.shape), values.dtype)]):
+                yield Choice(name, trait)
+
+    @staticmethod
+    def _traits_for(call: Call, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> list[str]:
+        # The CPU's `copy_` negates after it casts, so only a copy in one dtype is settled.
+        may_cast = (call.spec.is_transfer or not call.is_core) and len(call.dtypes) > 1
+        return [
+            name
+            for name, trait in TRAITS.items()
+            if all(trait.fits(*tensor) for tensor in tensors) and not (name == "neg" and may_cast)
+        ]
+
+    def changes_values(self, choice: Choice) -> bool:
+        return choice.value == "expanded"
+
+    def change_values(self, call: Call, choice: Choice) -> Call:
+        values = broadcastable(call.program.inputs[choice.subject].values)
+        return call.with_program(call.program.with_values({choice.subject: values}))
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        name, call = choice.subject, context.call
+        traits = frozenset([each.value for each in context.variation if each.subject == name])
+        if name not in call.program.inputs:
+            outs = {n: program.inputs[n].values for n in _out_names(call.expected.returned)}
+            laid_out = {n: destination(n, tuple(t.shape), t.dtype, traits) for n, t in outs.items()}
+            return program.with_inputs(laid_out)
+        if "expanded" in traits and name in program.written:
+            raise Unjudgeable(NO_VALID_CALL)
+        if (name, traits) not in call.memo:
+            spec = program.inputs[name]
+            call.memo[name, traits] = lay_out(spec.values, traits)._replace(place=spec.place)
+        return program.with_inputs({name: call.memo[name, traits]})
+
+    def describe(self, choice: Choice) -> str:
+        return f"`{choice.subject}` {TRAITS[choice.value].phrase}"
+
+
+class GivenLayoutAxis(Axis):
+    """The tensors have the strides, offsets and shared memory that the test gave them."""
+
+    subject = "layout"
+    phrases: ClassVar = {"as_given": "the tensors have the strides and aliasing that the test gave"}
+    since = "0.2.0"
+    is_sampled = False
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        return [AS_GIVEN] if call.given_layouts else []
+
+    def changes_values(self, choice: Choice) -> bool:
+        return True
+
+    def change_values(self, call: Call, choice: Choice) -> Call:
+        """A write to one tensor shows in its aliases. Otherwise the result is the plain one."""
+        storages = {id(spec.storage) for spec in call.given_layouts.values()}
+        if call.expected.written and len(storages) < len(call.given_layouts):
+            return call.as_given()
+        return call
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        program = program.with_inputs(context.call.given_layouts)
+        return program._replace(needs_fresh_inputs=True)
+
+
+class RouteAxis(Axis):
+    """A cast also moves its tensor: to the device, from it, or to another card."""
+
+    subject = "route"
+    phrases: ClassVar = {
+        "to_device": "the copy goes from the host to the device",
+        "to_host": "the copy goes from the device to the host",
+        "across_cards": "the copy goes from one card to another",
+        "to_device_non_blocking": "the copy to the device is non-blocking",
+        "to_host_non_blocking": "the copy to the host is non-blocking",
+    }
+    _ENDS: ClassVar = {
+        "to_device": (Place.HOST, Place.CARD),
+        "to_host": (Place.CARD, Place.HOST),
+        "across_cards": (Place.CARD, Place.OTHER_CARD),
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        if not (call.spec.is_transfer and "own_memory" in adapter.features):
+            return []
+        routes = ["to_device", "to_host"]
+        if adapter.cards > 1:
+            routes.append("across_cards")
+        if {"non_blocking", "synchronize"} <= adapter.features:
+            routes += ["to_device_non_blocking", "to_host_non_blocking"]
+        return [Choice(self.subject, route) for route in routes]
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        route = choice.value.removesuffix("_non_blocking")
+        source, target = self._ENDS[route]
+        options = {} if route == choice.value else {"non_blocking": True}
+        input, dtype = context.call.program.call.args
+        if OUT.name in program.inputs:
+            nodes = [Node(Method("copy_"), (OUT, input), options, RESULT)]
+        else:
+            nodes = [Node(Method("to"), (input, target, dtype), options, RESULT)]
+        if options:
+            # With one card there is none to name, and `torch.mps.synchronize` takes none.
+            card = (Place.CARD,) if context.adapter.cards > 1 else ()
+            nodes.append(Node(InTorch(f"{context.adapter.type}.synchronize"), card))
+        inputs = {
+            name: spec._replace(place=target if name == OUT.name else source)
+            for name, spec in program.inputs.items()
+        }
+        return program._replace(inputs=inputs, nodes=tuple(nodes), result_place=target)
+
+
+class StateAxis(Axis):
+    """The state that the call meets: earlier calls, deterministic mode, the card and the stream."""
+
+    subject = "state"
+    phrases: ClassVar = {
+        "again": "the call is repeated",
+        "among_others": "calls on other values come before and after it",
+        "deterministic": "deterministic mode is on",
+        "other_card": "the tensors are not on the current card",
+        "other_card_current": "another card is current and holds the tensors",
+        "side_stream": "the current stream is not the default one",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        can_repeat, has_two_cards = not call.expected.written, adapter.cards > 1
+        is_possible = {
+            "again": can_repeat,
+            "among_others": can_repeat and call.expected.takes_any_values,
+            "deterministic": can_repeat,
+            "other_card": has_two_cards,
+            "other_card_current": has_two_cards and "current_card" in adapter.features,
+            "side_stream": "streams" in adapter.features,
+        }
+        return [Choice(self.subject, state) for state in is_possible if is_possible[state]]
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        module = context.adapter.type
+        match choice.value:
+            case "again":
+                return _repeated(program, context, must_agree=context.call.expected.is_unique)
+            case "among_others":
+                return _among_others(program, context.call)
+            case "deterministic":
+                program = _repeated(program, context, must_agree=True)
+                mode = Node(helpers.deterministic_mode)
+            case "other_card":
+                return program._replace(swaps_cards=True, current_card=Place.OTHER_CARD)
+            case "other_card_current":
+                program = program._replace(swaps_cards=True)
+                mode = Node(InTorch(f"{module}.device"), (context.adapter.other_index,))
+            case _:
+                stream = Node(helpers.side_stream, (InTorch(module), Place.CARD))
+                mode = Node(InTorch(f"{module}.stream"), (stream,))
+        return program._replace(modes=(mode,), needs_fresh_inputs=True)
+
+
+def _renamed(nodes: tuple[Node, ...], result: str) -> tuple[Node, ...]:
+    return tuple(replace(node, name=result) if node.name == RESULT else node for node in nodes)
+
+
+def _repeated(program: Program, context: Context, *, must_agree: bool) -> Program:
+    program = program._replace(nodes=(*_renamed(program.nodes, "earlier"), *program.nodes))
+    if must_agree:
+        agree = Node(helpers.same_results, (Ref("earlier"), Ref(RESULT)))
+        program = _asserting(program, "not repeatable", "`earlier == result`", agree)
+    if "rng_state" in context.adapter.features:
+        state = Node(InTorch(f"{context.adapter.type}.get_rng_state"))
+        program = program._replace(nodes=(replace(state, name="rng_state"), *program.nodes))
+        is_kept = Node(torch.equal, (state, Ref("rng_state")))
+        program = _asserting(program, "state changed", "`RNG is unchanged`", is_kept)
+    return program
+
+
+def _among_others(program: Program, call: Call) -> Program:
+    """Before, a cache that is keyed by address must notice new values in the same buffers.
+
+    After, a later call must not write to this one's result.
+    """
+    zeroed = _inputs_that_may_be_zero(call)
+    storages = {Ref(program.storage_name(name)): program.inputs[name].storage for name in zeroed}
+    clear = [Node(Method("copy_"), (ref, torch.zeros_like(data))) for ref, data in storages.items()]
+    restore = [Node(Method("copy_"), (ref, data)) for ref, data in storages.items()]
+    others = {}
+    for name, spec in program.inputs.items():
+        values = torch.zeros_like(spec.values) if name in zeroed else spec.values
+        others[name] = Node(Method("to"), (values.contiguous(), spec.place), {"copy": True})
+    unnamed = _renamed(program.nodes, "")
+    nodes = (*clear, *unnamed, *restore, *program.nodes, *substituted(unnamed, others))
+    return program._replace(nodes=nodes, needs_fresh_inputs=True)
+
+
+@lru_cache(maxsize=1)
+def _inputs_that_may_be_zero(call: Call) -> list[str]:
+    """All, if the CPU accepts that. Else the floats, since integers may be sizes or pivots."""
+    tensors = call.program.values
+    floats = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
+    for names in (list(tensors), floats) if floats else (list(tensors),):
+        zeros = {name: torch.zeros_like(tensors[name]) for name in names}
+        if call.oracle.accepts(call.program.with_values(zeros)):
+            return names
+    raise Unjudgeable("the CPU accepts no call with zeros, to make before and after this one")
+
+
+class ReadAxis(Axis):
+    """A narrow result is widened on the device, which shows bits that a plain download drops."""
+
+    subject = "read"
+    phrases: ClassVar = {"widened": "the result is widened on the device before it is read"}
+    _WIDER: ClassVar = {
+        **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32),
+        **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        parts = call.expected.parts
+        return [WIDENED] if len(parts) == 1 and parts[0].dtype in self._WIDER else []
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        return program._replace(read_as=self._WIDER[context.call.expected.parts[0].dtype])
+
+
+# The order is that in which choices are offered to the planner, and applied.
+AXES: tuple[Axis, ...] = (
+    FormAxis(),
+    SpecialValuesAxis(),
+    LayoutAxis(),
+    GivenLayoutAxis(),
+    RouteAxis(),
+    StateAxis(),
+    ReadAxis(),
+)
+_BY_SUBJECT = {axis.subject: axis for axis in AXES}
+
+NO_VALID_CALL = "the CPU does not take this variation of the call"
+
+
+def axis_of(choice: Choice) -> Axis:
+    return _BY_SUBJECT[LayoutAxis.subject if choice.is_layout else choice.subject]
+
+
+def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
+    """Every single change that this call allows on this device."""
+    choices: list[Choice] = []
+    for axis in AXES:
+        if axis.needs is None or axis.needs in adapter.features:
+            choices += (
+                axis.choices(call, adapter) if call.is_valid else axis.choices_if_invalid(call)
+            )
+    return tuple(choices)
+
+
+def vary(call: Call, variation: Variation, adapter: Adapter) -> tuple[Call, Program]:
+    """The call whose result a variation must give, and the program that makes it on the device."""
+    steps = _in_order(variation)
+    for axis, choice in steps:
+        if axis.changes_values(choice):
+            call = _with_other_values(call, choice)
+    program = call.program
+    if call.is_valid and (written := call.expected.written):
+        program = program._replace(written=written, outputs=(*program.outputs, *map(Ref, written)))
+    context = Context(call, variation, adapter)
+    for axis, choice in steps:
+        program = axis.apply(program, choice, context)
+    return call, program
+
+
+@lru_cache(maxsize=4096)  # More than the variations of the widest call.
+def _in_order(variation: Variation) -> tuple[tuple[Axis, Choice], ...]:
+    steps = ((axis_of(choice), choice) for choice in sorted(variation))
+    return tuple(sorted(steps, key=lambda step: AXES.index(step[0])))
+
+
+# Each call holds its bounds, which can be large, so only the few that pairs come back to are kept.
+@lru_cache(maxsize=5)
+def _with_other_values(call: Call, choice: Choice) -> Call:
+    return axis_of(choice).change_values(call, choice)
+
+
+def diagnosis(variation: Variation) -> str:
+    """In words, for a variation that fails where every simpler one passes."""
+    if not variation:
+        return "fails in the plainest form, with contiguous tensors"
+    choices = named_choices(variation)
+    phrases = [axis_of(choice).describe(choice) for choice in choices]
+    if len(choices) > 1:
+        return f"passes without any one of these; fails when {' and '.join(phrases)}"
+    passes = "when contiguous" if choices[0].is_layout else "in the plainest form"
+    return f"passes {passes}; fails when {phrases[0]}"

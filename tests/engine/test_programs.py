@@ -1,0 +1,309 @@
+"""What `check` takes: any pytree, modules, devices, given layouts, and compilers."""
+
+import collections
+import dataclasses
+import subprocess
+import sys
+import textwrap
+import zlib
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from conformance.call import Call, call_of
+from conformance.devices import Adapter
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.executors import executor_for
+from conformance.engine.explanation import failure_of
+from conformance.engine.trial import TrialRunner
+from conformance.ops.spec import OpSpec
+from conformance.ops.table import NAMES
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program.building import ProgramBuilder
+from conformance.program.data import Method, Node, Program, Ref, TensorSpec
+from conformance.repro.scripts import ScriptWriter
+from conformance.results import Case
+from conformance.variations.example_seed import seed_of_example
+from conformance.variations.variation import PLAIN
+
+X = torch.arange(2.0, 50.0).reshape(6, 8)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Batch:
+    tokens: torch.Tensor
+    scale: float
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+        self.layers[2].weight = self.layers[0].weight
+        self.register_buffer("shift", torch.ones(8))
+
+    def forward(self, x):
+        return {"hidden": torch.neg(self.layers(x) + self.shift)}
+
+
+class WrongNeg(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (torch.abs if func is torch.neg else func)(*args, **kwargs or {})
+
+
+WRONG_NEG = "torch.neg = torch.abs"  # The same, for a script.
+
+
+def run(test, adapter=None):
+    adapter = adapter or Adapter(name="device", type="cpu", features=frozenset({"eager"}))
+    case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+    running = CaseRun(case, adapter, Conditions(level="standard", seed=0, shields_inputs=True))
+    running.run(lambda: test(running.device), test, {"device": running.device})
+    return running
+
+
+def exit_status(script, before=""):
+    """Of a script that is run in this process, with torch as `before` leaves it."""
+    neg = torch.neg
+    try:
+        exec(before, {"torch": torch})
+        exec(compile(script, "repro", "exec"), {"__name__": __name__})
+    except SystemExit as ending:
+        return ending.code if isinstance(ending.code, int) else 1
+    finally:
+        torch.neg = neg
+    return 0
+
+
+def of_a_dict(batch):
+    return torch.neg(batch["a"]) + batch["b"][0]
+
+
+def of_a_pair(pair):
+    return Pair(pair.left, torch.neg(pair.right))
+
+
+def of_a_batch(batch):
+    return Batch(torch.neg(batch.tokens) * batch.scale, 1.0)
+
+
+def of_a_module(module, x):
+    return module(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (of_a_dict, {"a": X, "b": [X[0]]}),
+        (of_a_dict, collections.OrderedDict(a=X, b=(X,))),
+        (of_a_pair, Pair(X, X + 1)),
+        (of_a_batch, Batch(X, 2.5)),
+        (of_a_module, Block(), X),
+        (Block(), X),
+    ],
+)
+def test_any_pytree_is_checked_and_has_a_sound_script(call):
+    clean = run(lambda device: device.check(*call)).case
+    assert (clean.status, clean.checks > 10) == ("pass", True)
+    with WrongNeg():
+        running = run(lambda device: device.check(*call))
+    assert (running.case.kinds, running.case.warnings) == (["value"], [])
+    assert (exit_status(running.script, WRONG_NEG), exit_status(running.script)) == (1, 0)
+
+
+def test_a_modules_tensors_are_varied_and_its_own_are_left_alone():
+    class IgnoresStrides(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is nn.functional.linear:
+                x, weight, bias = args
+                args = x, weight.as_strided(weight.shape, (weight.shape[1], 1)), bias
+            return func(*args, **kwargs or {})
+
+    linear, norm = nn.Linear(8, 2), nn.BatchNorm1d(8)
+    with IgnoresStrides():
+        case = run(lambda device: device.check(linear, X)).case
+    assert "weight=transposed" in case.variations
+    assert case.failure.call.startswith("Linear(in_features=8, out_features=2, bias=True)(input")
+    for module in (norm, nn.GRU(8, 3)):
+        assert run(lambda device, module=module: device.check(module, X)).case.status == "pass"
+    assert run(lambda device: device.check_gradients(linear, X)).case.status == "pass"
+    assert norm.num_batches_tracked == 0
+
+
+def test_tensors_keep_the_strides_and_the_aliasing_that_they_were_given():
+    def odd_stride(x):
+        return x * (3 if x.stride(0) == 5 else 2)
+
+    def confuses_aliases(a, b):
+        is_shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        return a + (a if is_shared else b)
+
+    row = X.flatten()
+    strided = run(lambda device: device.check(odd_stride, row[1::5], reference=lambda x: x * 2))
+    shared = run(
+        lambda device: device.check(confuses_aliases, row[:4], row[2:6], reference=torch.add)
+    )
+    for running in (strided, shared):
+        assert running.case.variations == ["layout=as_given"]
+        assert exit_status(running.script) == 1
+
+
+def test_a_write_shows_in_an_alias_and_overlap_can_be_what_is_invalid():
+    def write_then_read(a, b):
+        a.add_(1)
+        return b * 2
+
+    def test(device):
+        row = X[0].clone()
+        device.check(write_then_read, row[:4], row[2:6])
+        device.check(torch.Tensor.add_, row[:4].clone(), row[:4].clone())
+        device.check_raises(torch.Tensor.add_, row[1:5], row[:4])
+
+    case = run(test).case
+    assert (case.status, case.unchecked) == ("pass", {})
+
+
+def test_scalars_and_options_shrink_for_any_op():
+    def wrong_past_two(x, shifts, scale=1.0, flag=False):
+        return x.roll(shifts[0] + (shifts[0] > 2)) * scale
+
+    def right(x, shifts, scale=1.0, flag=False):
+        return x.roll(shifts[0]) * scale
+
+    case = run(
+        lambda device: device.check(wrong_past_two, X[0], [1000], 7.25, flag=True, reference=right)
+    ).case
+    assert case.failure.call == "wrong_past_two(x, [3])"
+
+
+class Compiling(Adapter):
+    graphs = 0
+
+    def run(self, function, *tensors):
+        def backend(graph, example_inputs):
+            Compiling.graphs += 1
+            return graph.forward
+
+        return torch.compile(function, backend=backend, fullgraph=True)(*tensors)
+
+
+def test_a_correct_torch_compile_backend_passes_and_compiles_every_call():
+    def test(device):
+        for size in range(1, 5):
+            device.check(torch.add, X[:size].clone(), 1.5)
+            device.check(torch.Tensor.to, X[:size].clone(), torch.int32)
+
+    Compiling.graphs = 0
+    case = run(test, Compiling(name="compiled", type="cpu", features=frozenset())).case
+    assert (case.status, case.unchecked) == ("pass", {})
+    assert Compiling.graphs == case.checks > 8  # Dynamo's limit for one function.
+
+
+@pytest.mark.parametrize("features", [{"eager"}, set()])
+def test_a_program_of_several_nodes_is_run_and_rendered_alike(features):
+    class Direct(Adapter):
+        def run(self, function, *tensors):
+            return function(*tensors)
+
+    setup = "def run(function, *tensors): return function(*tensors)"
+    adapter = Direct(name="device", type="cpu", features=frozenset(features), setup_source=setup)
+    nodes = (
+        Node(Method("t"), (Ref("x"),), name="turned"),
+        Node(torch.neg, (Ref("turned"),), name="negated"),
+        Node(torch.mm, (Ref("x"), Ref("negated")), name="result"),
+    )
+    program = Program({"x": TensorSpec.contiguous(X)}, nodes)
+    call, executor = (
+        Call("op", torch.mm, OpSpec(), program, ReferenceOracle()),
+        executor_for(adapter),
+    )
+    assert not TrialRunner(executor).run(call, PLAIN).has_failed
+    with WrongNeg():
+        trial = TrialRunner(executor).run(call, PLAIN)
+    failure = failure_of(trial, executor, trial, None, is_flaky=False)
+    script = ScriptWriter("suite/case", executor).of_trial(failure, trial).script
+    assert (exit_status(script, WRONG_NEG), exit_status(script)) == (1, 0)
+
+
+def test_a_script_opens_with_the_bug_and_its_versions():
+    adapter = Adapter(
+        name="acme", type="cpu", features=frozenset({"eager"}), versions={"sdk": "7.1"}
+    )
+    with WrongNeg():
+        script = run(lambda device: device.check(torch.neg, X), adapter).script
+    heading, _, rest = script.partition("def reproduce():\n")
+    steps = rest.partition("\n\n")[0].splitlines()
+    assert "sdk 7.1" in heading
+    assert len(heading.splitlines()) <= 12
+    assert len(steps) <= 5
+    assert "    result = torch.neg(input)" in steps
+
+
+REGISTERS = """
+    import torch
+
+    @torch.library.custom_op("{namespace}::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+"""
+
+
+@pytest.mark.parametrize("spelling", ["op", "custom_op", "in a lambda"])
+def test_a_script_loads_what_registers_a_custom_op(spelling, tmp_path, monkeypatch):
+    namespace = {"op": "acme_a", "custom_op": "acme_b", "in a lambda": "acme_c"}[spelling]
+    source = tmp_path / f"kernels_of_{namespace}.py"
+    source.write_text(textwrap.dedent(REGISTERS.format(namespace=namespace)))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = __import__(source.stem)
+    functions = {"op": getattr(torch.ops, namespace).double, "custom_op": module.double}
+    function = functions.get(spelling, lambda x: torch.ops.acme_c.double(x))
+    running = run(lambda device: device.check(function, X, reference=lambda x: x * 2))
+    assert running.case.warnings == []
+    (script := tmp_path / "elsewhere" / "repro.py").parent.mkdir()
+    script.write_text(running.script)
+
+    def status():
+        return subprocess.run([sys.executable, "-B", script], capture_output=True).returncode
+
+    source.write_text(source.read_text().replace("x * 3", "x * 2.0"))
+    assert status() == 0
+    if spelling == "op":
+        source.unlink()
+        assert status() == 2
+
+
+def test_the_run_warns_of_a_custom_op_that_no_script_can_load():
+    scope = {}
+    exec(textwrap.dedent(REGISTERS.format(namespace="acme_d")), scope)
+    running = run(lambda device: device.check(scope["double"], X, reference=lambda x: x * 2))
+    assert "cannot load the op acme_d.double" in running.case.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "kwargs", "text"),
+    [
+        ((torch.histc, X, 4, -1.5), {}, "torch.histc(input, bins=4, min=-1.5)"),
+        ((torch.Tensor.to, X, torch.int8), {}, "input.to(torch.int8)"),
+        ((torch.cat, (X,)), {"dim": 0}, "torch.cat((input_0,), dim=0)"),
+        (
+            (torch.full_like, X, torch.inf),
+            {"device": "cpu"},
+            "torch.full_like(input, torch.inf, device=card)",
+        ),
+        ((lambda high: high, X), {}, "function(high_)"),
+    ],
+)
+def test_an_examples_seed_is_that_of_the_first_release(call, kwargs, text):
+    """Baselines of that release hold counterexamples that must meet the same variations."""
+    made = call_of(call[0], call[1:], kwargs, "op", ReferenceOracle(), ProgramBuilder())
+    assert seed_of_example(made.program) == zlib.crc32(text.encode() + X.numpy().tobytes())
+
+
+def test_each_op_has_one_row_and_is_one_of_atens():
+    assert len(NAMES) == len(set(NAMES))
+    assert [name for name in NAMES if not hasattr(torch.ops.aten, name)] == []
