@@ -1,22 +1,21 @@
-"""What a small check costs on the emulated npu, against the least that any comparison needs."""
+"""What a small check costs on the emulated npu, against its own transfers and calls."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from statistics import median
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from measuring import show
 
 from conformance.devices import Adapter, open_device
 from conformance.devices.emulation import copies, device_module
+from conformance.engine import executors
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.trials import bench, residents
+from conformance.program.data import TensorSpec
 from conformance.results import Case
 
 X = torch.linspace(-3, 3, 48).view(6, 8)
@@ -39,32 +38,45 @@ def checked(adapter: Adapter, function: Callable[..., Any], *args: Any) -> int:
     return running.case.checks
 
 
-def bare(function: Callable[..., Any], *args: Any) -> int:
-    for _ in range(50):
-        moved = [arg.to("npu:0") if torch.is_tensor(arg) else arg for arg in args]
-        assert np.array_equal(function(*moved).cpu().numpy(), function(*args).numpy())
-    return 50
-
-
 def seconds_each(run: Callable[[], int]) -> float:
     start = time.perf_counter()
     count = run()
     return (time.perf_counter() - start) / count
 
 
-def share_of_the_lines(run: Callable[[], int]) -> float:
-    """Of a check's time: its uploads, calls, downloads and guards, as a repro script has them."""
-    spent, execute = [], bench.execute
+def own_seconds_each(run: Callable[[], int]) -> float:
+    """Of a check's uploads, views, calls, downloads and guards: all that its script would do."""
+    spent, depth = 0.0, 0
 
-    def timed(*arguments: Any) -> None:
-        start = time.perf_counter()
-        execute(*arguments)
-        spent.append(time.perf_counter() - start)
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal spent, depth
+            depth += 1
+            start = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                depth -= 1
+                spent += 0 if depth else time.perf_counter() - start
 
-    with mock.patch.object(bench, "execute", timed), mock.patch.object(residents, "execute", timed):
-        start = time.perf_counter()
-        run()
-        return sum(spent) / (time.perf_counter() - start)
+        return call
+
+    def bind(*arguments: Any) -> Any:
+        function, args, kwargs = real_bind(*arguments)
+        return timed(function), args, kwargs
+
+    def view_of(spec: TensorSpec, storage: torch.Tensor) -> torch.Tensor:
+        return real_view_of(spec, storage) if storage.is_cpu else timed(real_view_of)(spec, storage)
+
+    real_bind, real_view_of = executors.bind, TensorSpec.view_of
+    steps = [(executors, name) for name in ("_upload", "_download", "_violations")]
+    with ExitStack() as patches:
+        for owner, name in (*steps, (executors.InputCache, "are_intact")):
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        patches.enter_context(mock.patch.object(executors, "bind", bind))
+        patches.enter_context(mock.patch.object(TensorSpec, "view_of", view_of))
+        count = run()
+    return spent / count
 
 
 def traffic(run: Callable[[], int]) -> str:
@@ -90,13 +102,11 @@ def main() -> None:
     torch.set_num_threads(1)
     adapter = open_device("npu", emulate="always")
     for name, call in CALLS.items():
-        runs = partial(checked, adapter, *call), partial(bare, *call)
-        ours, base = map(min, zip(*(map(seconds_each, runs) for _ in range(15)), strict=True))
-        share = median(share_of_the_lines(runs[0]) for _ in range(9))
-        detail = f"{ours * 1e6:.0f} us against {base * 1e6:.0f} us; "
-        detail += f"the trial's lines alone are {share * ours / base:.2f}x; "
-        detail += " against ".join(map(traffic, runs))
-        show(f"A check of {name}", ours / base, "at most 2x", detail)
+        run = partial(checked, adapter, *call)
+        rounds = [(seconds_each(run), own_seconds_each(run)) for _ in range(25)]
+        whole, own = map(min, zip(*rounds, strict=True))
+        detail = f"{whole * 1e6:.0f} us against {own * 1e6:.0f} us, with {traffic(run)}"
+        show(f"A check of {name}", whole / own, "at most 1.4x", detail)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Families of dtypes, and exact passage between CPU tensors and numpy."""
 
+import ctypes
 from functools import cache
 from typing import Any, get_args
 
@@ -58,6 +59,14 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
         return np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1).view(np.uint8)
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy(force=True)
+
+
+def bits_of(tensor: torch.Tensor) -> bytes:
+    """The same as `raw_bytes`, for comparing. It is several times as fast for a small tensor."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if is_plain and not (tensor.is_conj() or tensor.is_neg()) and (address := tensor.data_ptr()):
+        return ctypes.string_at(address, tensor.nbytes)
+    return raw_bytes(tensor).tobytes()
 
 
 def from_bytes(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -164,7 +164,7 @@ def tensors(
             elements = st.floats(width=width)  # type: ignore[arg-type]
         else:
             elements = st.floats(min_value, max_value, allow_nan=False)
-        with_parts = shapes.map(lambda shape: shape + (2,) * dtype.is_complex)
+        with_parts = shapes.map(lambda shape: (*shape, 2) if dtype.is_complex else shape)
         return arrays(held, with_parts, elements=elements).map(build)
 
     return st.one_of(*map(of, [dtypes] if isinstance(dtypes, torch.dtype) else dtypes))

@@ -135,5 +135,5 @@ def _parse(name: str, value: Any) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
-        due = "a whole number" if kind is int else "a positive number of seconds"
-        raise SetupError(f"bad {option}={value}. Give {due}.") from None
+        wanted = "a whole number" if kind is int else "a positive number of seconds"
+        raise SetupError(f"bad {option}={value}. Give {wanted}.") from None

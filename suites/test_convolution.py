@@ -59,7 +59,10 @@ def operands(op: str, dtype: torch.dtype, groups: int = 1, **sizes: int) -> list
 @pytest.mark.level("standard", smoke={"op": ["nn.functional.conv1d"]})
 def test_each_size(device: Device, op: str, axis: str) -> None:
     most = 300 if axis == "kernel" else {1: 65537, 2: 4097, 3: 257}[dims_of(op)]
-    for size in (*(n for n in FEW_LENGTHS if n <= most), *[65537] * (most == 4097)):
+    sizes = [size for size in FEW_LENGTHS if size <= most]
+    if most == 4097:
+        sizes.append(65537)
+    for size in sizes:
         small = {"batch": 1, "length": 3} if size > 5000 else {}
         check(device, op, *operands(op, torch.float32, **{**small, axis: size}))
 

@@ -130,7 +130,8 @@ def test_integer_pairs(device: Device, op: str, dtype: torch.dtype) -> None:
 @float32_for_smoke
 def test_type_promotion(device: Device, op: str, dtype: torch.dtype) -> None:
     """A 0-dim tensor counts for less than one with dimensions."""
-    condition = [random_tensor(9, torch.bool)] * (op == "where")
+    mask = random_tensor(9, torch.bool)
+    condition = [mask] if op == "where" else []
     for other, shape in itertools.product(STANDARD_DTYPES, ((9,), ())):
         pair = random_tensor(9, dtype, -9, 9), random_tensor(shape, other, 1, 3)
         check_if_valid(device, op, *condition, *pair)
@@ -189,7 +190,8 @@ def test_broadcasting(device: Device, op: str, dtype: torch.dtype) -> None:
     for shape in (*SHAPES, (2, 2, 1, 2, 2, 1, 2, 2, 2, 2)):
         ones = [(*shape[:dim], 1, *shape[dim + 1 :]) for dim in range(len(shape))]
         for first, second in zip([shape, *ones], [*ones, shape[1:]], strict=True):
-            condition = [random_tensor(second, torch.bool)] * (op == "where")
+            mask = random_tensor(second, torch.bool)
+            condition = [mask] if op == "where" else []
             check(device, op, *condition, tame(first, dtype), random_tensor(second, dtype, 1, 9))
 
 
@@ -198,7 +200,8 @@ def test_broadcasting(device: Device, op: str, dtype: torch.dtype) -> None:
 @standard
 def test_lengths(device: Device, op: str, dtype: torch.dtype) -> None:
     for shape in (*((n,) for n in LENGTHS), *((n, 2) for n in FEW_LENGTHS), (2**20 + 1,)):
-        other = [tame(shape[-1:], dtype)] * (op in ("add", "mul", "gt"))
+        row = tame(shape[-1:], dtype)
+        other = [row] if op in ("add", "mul", "gt") else []
         check_if_valid(device, op, tame(shape, dtype), *other)
 
 

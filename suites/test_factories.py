@@ -30,7 +30,8 @@ def test_every_special_value(device: Device, op: str, dtype: torch.dtype) -> Non
         *values[len(values) // 2 - 3 :][:4],
     ):
         if op in ("full", "scalar_tensor"):
-            check(device, op, *[(3, 5)] * (op == "full"), value, dtype=dtype, device=device.card)
+            shape = [(3, 5)] if op == "full" else []
+            check(device, op, *shape, value, dtype=dtype, device=device.card)
         else:
             check(device, op, tame((3, 5), dtype), value)
 

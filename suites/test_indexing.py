@@ -87,7 +87,9 @@ def test_many_writes_to_one_element(device: Device, op: str, dtype: torch.dtype)
             check(device, op, x, (rows,), source, accumulate=True)
         elif op in ADDS.split():
             check(device, op, x, 0, index, source)
-        for how in ("sum", "mean", "amax", "amin", *["prod"] * (count == 9)) * ("reduce" in op):
+        if "reduce" not in op:
+            continue
+        for how in ("sum", "mean", "amax", "amin", *(["prod"] if count == 9 else [])):
             for includes in (True, False):
                 check_if_valid(device, op, x, 0, index, source, how, include_self=includes)
 

@@ -31,7 +31,7 @@ def operands(
     op: str, dtype: torch.dtype, b: int = 2, m: int = 3, k: int = 5, n: int = 4
 ) -> list[Any]:
     """The first and last terms of each sum are heavy, so that losing a tail shows."""
-    batch = (b,) * ("bmm" in op)
+    batch = (b,) if "bmm" in op else ()
     left = with_heavy_ends((*batch, m, k), -1, dtype) if k else tame((*batch, m, k), dtype)
     right = tame((*batch, k, n), dtype)
     if op.endswith("linear"):
@@ -39,15 +39,16 @@ def operands(
     if op == "dot":
         return [left[0], right[:, 0]]
     is_vector = op.endswith("mv")
-    added = tame((m,) if is_vector else (*batch * (op == "baddbmm"), m, n), dtype)
-    return [*[added] * ("add" in op), left, right[:, 0] if is_vector else right]
+    added = tame((m,) if is_vector else (b, m, n) if op == "baddbmm" else (m, n), dtype)
+    factors = [left, right[:, 0] if is_vector else right]
+    return [added, *factors] if "add" in op else factors
 
 
 @each_op(OPS)
 @each_dtype(*FLOATS)
 @pytest.mark.level("standard", smoke={"op": ["mm", "bmm"], "dtype": [torch.float32]})
 def test_each_size(device: Device, op: str, dtype: torch.dtype) -> None:
-    axes = "k" if op == "dot" else "mk" if op.endswith("mv") else "mkn" + "b" * ("bmm" in op)
+    axes = "k" if op == "dot" else "mk" if op.endswith("mv") else "mknb" if "bmm" in op else "mkn"
     for axis in axes:
         lengths = LENGTHS if op == "mm" and dtype == torch.float32 else FEW_LENGTHS
         for length in (0, *lengths):

@@ -113,7 +113,8 @@ def test_offsets_and_spreads(device: Device, op: str, dtype: torch.dtype) -> Non
         (0, 1, 0.5),
         (0, 0, 1e-5),
     ]
-    spreads += [(1000, 1, 1e-5), (10_000, 1, 1e-5)] * (dtype == torch.float32)
+    if dtype == torch.float32:
+        spreads += [(1000, 1, 1e-5), (10_000, 1, 1e-5)]
     for offset, scale, eps in spreads:
         for shape in ((2, 4, 8), (3, 2, 130)):
             x = tame(shape, dtype) * scale + offset

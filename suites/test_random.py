@@ -67,8 +67,8 @@ def drawn(device: Device, op: str, dtype: torch.dtype, count: int = COUNT) -> Te
     }
     function, args, kwargs = calls[op]
     values = device.draw(function, *args, **kwargs)
-    due = torch.int64 if op == "multinomial" else dtype
-    assert (values.dtype, values.shape) == (due, (count,)), (
+    wanted = torch.int64 if op == "multinomial" else dtype
+    assert (values.dtype, values.shape) == (wanted, (count,)), (
         f"got {values.dtype}{list(values.shape)}"
     )
     return values

@@ -20,7 +20,9 @@ from conformance.results import LEVELS, Case
 
 
 @dataclass
-class _Outcome:
+class _Score:
+    """How the suites did on one fault."""
+
     fault: Fault
     blamed: list[Case]
     repros: int
@@ -34,7 +36,7 @@ class _Outcome:
         if not self.blamed:
             return "legal, and passed" if self.fault.legal else "MISSED"
         verb = "LEGAL, BUT BLAMED" if self.fault.legal else "caught"
-        more = f" and {len(self.blamed) - 1} more" * (len(self.blamed) > 1)
+        more = f" and {len(self.blamed) - 1} more" if len(self.blamed) > 1 else ""
         bad = "".join(f"\n    BAD REPRO: {problem}" for problem in self.bad_repros)
         return f"{verb} by {self.blamed[0].id}{more}{bad}"
 
@@ -70,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     return 0 if all(outcome.is_right for outcome in outcomes) else 1
 
 
-def _totals(outcomes: Sequence[_Outcome], level: str) -> str:
+def _totals(outcomes: Sequence[_Score], level: str) -> str:
     bugs = [bool(each.blamed) for each in outcomes if not each.fault.legal]
     legal = [not each.blamed for each in outcomes if each.fault.legal]
     repros = sum(each.repros for each in outcomes)
@@ -82,13 +84,15 @@ def _totals(outcomes: Sequence[_Outcome], level: str) -> str:
     )
 
 
-def _try(fault: Fault, options: argparse.Namespace) -> _Outcome:
+def _try(fault: Fault, options: argparse.Namespace) -> _Score:
     arguments = [f"--level={options.level}", f"--seed={options.seed}"]
+    if not options.every_case:
+        arguments.append("-x")
     with tempfile.TemporaryDirectory() as folder:
-        blamed = blamed_cases(fault, folder, arguments + ["-x"] * (not options.every_case))
+        blamed = blamed_cases(fault, folder, arguments)
         failed = [case for case in blamed if case.status != "unsupported"]
         problems = (_problem_with_repro(case, Path(folder), fault) for case in failed)
-        return _Outcome(fault, blamed, len(failed), list(filter(None, problems)))
+        return _Score(fault, blamed, len(failed), list(filter(None, problems)))
 
 
 def blamed_cases(fault: Fault, folder: str, arguments: list[str]) -> list[Case]:

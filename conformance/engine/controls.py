@@ -160,7 +160,9 @@ class CopyControls:
     ) -> Trial | None:
         """The trial of `node`, or of a plain round trip, on this input, if it fails."""
         card = self._runner.adapter.card(self._runner.adapter.index)
-        node = node or Node(helpers.unchanged, (_INPUT,), summary=f"input.to({card!r}).cpu()")
+        widening = f".to({self._trial.program.read_as})" if WIDENED in variation else ""
+        summary = f"input.to({card!r}){widening}.cpu()"
+        node = node or Node(helpers.unchanged, (_INPUT,), summary=summary)
         program = Program({_INPUT.name: spec}, (replace(node, name=RESULT),))
         call = Call("to", node.function, OpSpec(), program, ReferenceOracle())
         trial = self._runner.try_to_run(call, variation)

@@ -44,13 +44,13 @@ def is_copy(variation: Variation) -> bool:
 
 def expectation(call: Call, variation: Variation, declarations: Declarations) -> Declared | None:
     """None if no declaration changes what this call must give."""
-    key = declarations, is_copy(variation)
-    if key not in call.memo:
+    key = expectation, is_copy(variation)
+    if key not in call.memo or call.memo[key][0] is not declarations:
         try:
-            call.memo[key] = _expectation(call, *key)
+            call.memo[key] = declarations, _expectation(call, declarations, is_copy(variation))
         except Unjudgeable:
-            call.memo[key] = None
-    return cast(Declared | None, call.memo[key])
+            call.memo[key] = declarations, None
+    return cast(Declared | None, call.memo[key][1])
 
 
 def _expectation(call: Call, declarations: Declarations, is_copy: bool) -> Declared | None:

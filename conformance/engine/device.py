@@ -230,7 +230,7 @@ class Device:
         is_placed = any(spec.place is not Place.CARD for spec in call.program.inputs.values())
         if is_placed or "out" in forward_call(call.program).kwargs:
             raise ValueError("check places its arguments and supplies `out` itself")
-        self._controls[call.function_key] = call
+        self._controls[call.function_key] = replace(call)  # Without all that checking it will hold.
         try:
             plain = self._checker.check(call)
         except InvalidCall:

@@ -1,7 +1,7 @@
 """Runs a program on the device, and reports what came back. It judges nothing."""
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from traceback import walk_tb
@@ -148,9 +148,7 @@ class Executor:
         watched_op: str,
     ) -> None:
         scope = self.new_scope(program)
-        with ExitStack() as modes:
-            for mode in program.modes:
-                modes.enter_context(evaluate(mode, scope))
+        with _entered(program.modes, scope) if program.modes else nullcontext():
             self.upload(program, scope, seen, cache)
             if watched_op:
                 seen.phase = Phase.WATCH
@@ -161,11 +159,9 @@ class Executor:
             else:
                 self._call_and_download(program, scope, seen)
             if is_valid:
-                for assertion in self.assertions(program, of_cached_inputs=cache is None):
-                    try:
-                        evaluate(assertion, scope)
-                    except helpers.Mismatch as mismatch:
-                        seen.violations.append(Violation(mismatch.kind, str(mismatch), assertion))
+                seen.violations = _violations(
+                    self.assertions(program, of_cached_inputs=cache is None), scope
+                )
             else:
                 seen.phase = Phase.DOWNLOAD
                 self.adapter.synchronize()  # An asynchronous device may raise only now.
@@ -213,7 +209,7 @@ class Executor:
         for name in program.inputs:
             if of_cached_inputs or name in program.written:
                 guards += _guards(program, name)
-        return [*guards, *program.assertions, *self._placement(program)]
+        return [*guards, *self._placement(program), *program.assertions]
 
     def _placement(self, program: Program) -> tuple[Node, ...]:
         """The result is on the right card, and the current card is still current."""
@@ -223,7 +219,7 @@ class Executor:
             if "current_card" in self.adapter.features:
                 current = Node(InTorch(f"{self.adapter.type}.current_device"))
                 arguments = "state changed", "the current card", current, torch.device(key[1]).index
-                nodes.append(Node(helpers.assert_equal, arguments))
+                nodes.insert(0, Node(helpers.assert_equal, arguments))
             self._placement_assertions[key] = tuple(nodes)
         return self._placement_assertions[key]
 
@@ -248,6 +244,14 @@ def executor_for(adapter: Adapter) -> Executor:
     return Executor(adapter) if "eager" in adapter.features else CompiledExecutor(adapter)
 
 
+@contextmanager
+def _entered(modes: tuple[Node, ...], scope: Scope) -> Iterator[None]:
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(evaluate(mode, scope))
+        yield
+
+
 def _upload(storage: torch.Tensor, card: str) -> torch.Tensor:
     return storage.to(card, copy=True)
 
@@ -269,6 +273,18 @@ def _guards(program: Program, name: str) -> list[Node]:
     if not spec.view or sum(each.storage is spec.storage for each in program.inputs.values()) > 1:
         return []
     return [Node(helpers.assert_untouched, (*arguments, tuple(spec.view)), {"written": True})]
+
+
+def _violations(assertions: list[Node], scope: Scope) -> list[Violation]:
+    """After the first, the tensors may be anything, so only a stray write is still looked for."""
+    violations: list[Violation] = []
+    for assertion in assertions:
+        if not violations or assertion.function is helpers.assert_untouched:
+            try:
+                evaluate(assertion, scope)
+            except helpers.Mismatch as mismatch:
+                violations.append(Violation(mismatch.kind, str(mismatch), assertion))
+    return violations
 
 
 def _is_the_devices(error: Exception) -> bool:

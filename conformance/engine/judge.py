@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from conformance.call import Call
 from conformance.declarations import Declarations
-from conformance.dtypes import raw_bytes
+from conformance.dtypes import bits_of
 from conformance.engine import declared
 from conformance.engine.compare import Difference, compare_outputs
 from conformance.engine.executors import Observation, Phase
@@ -16,14 +16,6 @@ from conformance.program.naming import short_name_of
 from conformance.results import Kind
 from conformance.variations.variation import DETERMINISTIC, WIDENED, Variation
 
-# If several assertions fail, the first of these is the one to report.
-_GRAVEST_FIRST = (
-    "write out of bounds",
-    "input changed",
-    "state changed",
-    "placement",
-    "not repeatable",
-)
 _MOST_BYTES_REMEMBERED = 2**20  # Past this, comparing again is cheaper than keeping a copy.
 
 
@@ -45,7 +37,8 @@ def judge(
     judgement = _of_the_outputs(call, variation, seen, declarations)
     if not seen.violations:
         return judgement
-    kind, detail, assertion = min(seen.violations, key=lambda each: _GRAVEST_FIRST.index(each.kind))
+    stray_writes = (each for each in seen.violations if each.kind == "write out of bounds")
+    kind, detail, assertion = next(stray_writes, seen.violations[0])
     if kind == "write out of bounds" or not judgement.difference:
         difference = Difference(cast(Kind, kind), detail, assertion=assertion)
         judgement = judgement._replace(difference=difference)
@@ -69,8 +62,7 @@ def _of_the_outputs(
     if seen.error or sum(output.on_host.nbytes for output in seen.outputs) > _MOST_BYTES_REMEMBERED:
         return _by_the_rules(call, variation, seen, declarations)
     bits = [
-        (each.dtype, each.shape, each.on_host.dtype, raw_bytes(each.on_host).tobytes())
-        for each in seen.outputs
+        (each.dtype, each.shape, each.on_host.dtype, bits_of(each.on_host)) for each in seen.outputs
     ]
     key = "accepted", declared.is_copy(variation), WIDENED in variation
     accepted_bits, accepted_by, accepted = call.memo.get(key, (None, None, None))

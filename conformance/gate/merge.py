@@ -68,9 +68,9 @@ def _traits(results: Results) -> Mapping[str, object]:
 def _check_alike(shards: Sequence[Named]) -> None:
     (first_name, first), *others = shards
     for name, other in others:
-        for trait, due in _traits(first).items():
-            if (found := _traits(other)[trait]) != due:
-                values = "" if trait == "declarations" else f": {due} and {found}"
+        for trait, wanted in _traits(first).items():
+            if (found := _traits(other)[trait]) != wanted:
+                values = "" if trait == "declarations" else f": {wanted} and {found}"
                 raise SetupError(f"cannot merge: {first_name} and {name} differ in {trait}{values}")
 
 

@@ -44,8 +44,8 @@ class Bounds:
         return missed
 
     def nan_mask(self) -> Array:
-        due: Array = np.isnan(self.low)
-        return due if self.or_nan is None else due | self.or_nan
+        is_nan: Array = np.isnan(self.low)
+        return is_nan if self.or_nan is None else is_nan | self.or_nan
 
 
 @dataclass(frozen=True)

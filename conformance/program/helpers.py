@@ -121,8 +121,8 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
     assert_equal("shape", "the shape of its copy on the CPU", found.shape, expected.shape)
     if not same_values(found, expected):
         pairs = enumerate(zip(found.flatten().tolist(), expected.flatten().tolist(), strict=True))
-        at, (new, due) = next((at, pair) for at, pair in pairs if repr(pair[0]) != repr(pair[1]))
-        detail = f"element {at} is {new}, expected {due}\nactual: {found}\nexpected: {expected}"
+        at, (new, wanted) = next((at, pair) for at, pair in pairs if repr(pair[0]) != repr(pair[1]))
+        detail = f"element {at} is {new}, expected {wanted}\nactual: {found}\nexpected: {expected}"
         raise Mismatch("value", detail)
 
 
@@ -239,8 +239,8 @@ def assert_within(
             signs = math.copysign(1, least), math.copysign(1, most)
             held = least <= value <= most and math.copysign(1, value) in signs
         if not held:
-            due = least if repr(least) == repr(most) else f"{least} to {most}"
-            wrong.append(f"{what}[{at}] is {value}, expected {due}")
+            wanted = least if repr(least) == repr(most) else f"{least} to {most}"
+            wrong.append(f"{what}[{at}] is {value}, expected {wanted}")
     if wrong:
         raise Mismatch("value", "\n".join([f"{len(wrong)} of {len(low)} are wrong", *wrong[:10]]))
 

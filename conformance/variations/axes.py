@@ -396,7 +396,9 @@ def _among_others(program: Program, call: Call) -> Program:
 
     After, a later call must not write to this one's result.
     """
-    zeroed = _inputs_that_may_be_zero(call)
+    if _among_others not in call.memo:
+        call.memo[_among_others] = _inputs_that_may_be_zero(call)
+    zeroed = call.memo[_among_others]
     storages = {Ref(program.storage_name(name)): program.inputs[name].storage for name in zeroed}
     clear = [Node(Method("copy_"), (ref, torch.zeros_like(data))) for ref, data in storages.items()]
     restore = [Node(Method("copy_"), (ref, data)) for ref, data in storages.items()]
@@ -409,7 +411,6 @@ def _among_others(program: Program, call: Call) -> Program:
     return program._replace(nodes=nodes, needs_fresh_inputs=True)
 
 
-@lru_cache(maxsize=1)
 def _inputs_that_may_be_zero(call: Call) -> list[str]:
     """All, if the CPU accepts that. Else the floats, since integers may be sizes or pivots."""
     tensors = call.program.values
@@ -451,6 +452,8 @@ AXES: tuple[Axis, ...] = (
 )
 _BY_SUBJECT = {axis.subject: axis for axis in AXES}
 
+# A call with other values has bounds of its own, which can be large. Pairs come back to only a few.
+_MOST_CALLS_KEPT = 5
 NO_VALID_CALL = "the CPU does not take this variation of the call"
 
 
@@ -472,9 +475,8 @@ def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
 def vary(call: Call, variation: Variation, adapter: Adapter) -> tuple[Call, Program]:
     """The call whose result a variation must give, and the program that makes it on the device."""
     steps = _in_order(variation)
-    for axis, choice in steps:
-        if axis.changes_values(choice):
-            call = _with_other_values(call, choice)
+    if changing := tuple([choice for axis, choice in steps if axis.changes_values(choice)]):
+        call = _with_other_values(call, changing)
     program = call.program
     if call.is_valid and (written := call.expected.written):
         program = program._replace(written=written, outputs=(*program.outputs, *map(Ref, written)))
@@ -490,10 +492,18 @@ def _in_order(variation: Variation) -> tuple[tuple[Axis, Choice], ...]:
     return tuple(sorted(steps, key=lambda step: AXES.index(step[0])))
 
 
-# Each call holds its bounds, which can be large, so only the few that pairs come back to are kept.
-@lru_cache(maxsize=5)
-def _with_other_values(call: Call, choice: Choice) -> Call:
-    return axis_of(choice).change_values(call, choice)
+def _with_other_values(call: Call, choices: tuple[Choice, ...]) -> Call:
+    kept: dict[tuple[Choice, ...], Call] = call.memo.setdefault(_with_other_values, {})
+    if choices not in kept:
+        if len(kept) == _MOST_CALLS_KEPT:
+            del kept[next(iter(kept))]
+        changed = call
+        for choice in choices:
+            changed = axis_of(choice).change_values(changed, choice)
+        if changed is call:
+            return call
+        kept[choices] = changed
+    return kept[choices]
 
 
 def diagnosis(variation: Variation) -> str:

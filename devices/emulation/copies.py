@@ -53,7 +53,7 @@ def result_dtype(source: torch.Tensor, asked: torch.dtype, device: torch.device)
 def buffer_like(
     source: torch.Tensor, dtype: torch.dtype, memory_format: torch.memory_format
 ) -> torch.Tensor:
-    """A CPU buffer with the strides that a copy of `source` is due."""
+    """A CPU buffer with the strides that a copy of `source` must have."""
     if memory_format == torch.preserve_format and source.is_contiguous():
         return torch.empty_strided(source.shape, source.stride(), dtype=dtype, device=memory.CPU)
     model = source if source.is_cpu else memory.on_host(source)

@@ -1,16 +1,23 @@
 """Known bugs, and legal differences, that can be switched on in an emulator."""
 
 from conformance.devices.faults import (  # noqa: F401  (Importing registers their faults.)
-    in_bincount,
-    in_casts,
-    in_copies,
-    in_histc,
-    in_narrowing,
-    in_random,
-    in_runtime,
-    in_search,
+    bincount,
+    casts,
+    convolution,
+    copies,
+    elementwise,
+    factories,
+    histc,
+    indexing,
     legal,
-    ops,
+    matmul,
+    narrowing_casts,
+    normalization,
+    random,
+    reductions,
+    runtime,
+    search,
+    sorting,
 )
 from conformance.devices.faults.fault import FAULTS, Fault, choose, switch_on
 

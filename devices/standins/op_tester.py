@@ -77,9 +77,9 @@ class OpTester:
             raise TypeError(f"a reference cannot be a {type(reference).__name__}")
         expected = np.asarray(reference)
         for what, is_checked in (("shape", self.check_shapes), ("dtype", self.check_dtypes)):
-            found, due = getattr(actual, what), getattr(expected, what)
-            if is_checked and found != due:
-                raise AssertionError(f"the {what} of {name} is {found}, expected {due}")
+            found, wanted = getattr(actual, what), getattr(expected, what)
+            if is_checked and found != wanted:
+                raise AssertionError(f"the {what} of {name} is {found}, expected {wanted}")
         if not np.allclose(actual, expected, self.rtol, self.atol, self.equal_nan):
             raise AssertionError(f"{name} is {actual.tolist()}, expected {expected.tolist()}")
         leniency.note_differences("op_tester", actual, expected)

@@ -48,7 +48,7 @@ def spellings(device: Device, card: str) -> list[Any]:
     """All that mean this card. With no index, a device means the current one."""
     where = torch.device(card_of(device, card))
     exact = [str(where), where, torch.device(where.type, where.index)]
-    return exact + [device.type, torch.device(device.type)] * (card == "current")
+    return [*exact, device.type, torch.device(device.type)] if card == "current" else exact
 
 
 def assert_made(name: str, actual: torch.Tensor, on_cpu: torch.Tensor, card: str) -> None:
@@ -90,7 +90,8 @@ def test_filled_values(device: Device, dtype: torch.dtype) -> None:
     values: list[Any] = [0, 1]
     if dtype.is_floating_point or dtype.is_complex:
         values += [-0.0, 0.1, -2.5, torch.finfo(dtype).max, torch.inf, torch.nan]
-        values += [1 - 2j] * dtype.is_complex
+        if dtype.is_complex:
+            values.append(1 - 2j)
     elif dtype != torch.bool:
         values += [torch.iinfo(dtype).min, torch.iinfo(dtype).max, torch.iinfo(dtype).max - 1]
     for value in values:

@@ -118,7 +118,7 @@ def test_rejects_mixed_devices(device: Device, op: str, other: str) -> None:
     function, x = getattr(torch, op), sample(3).to(device.card)
     assert_same(function(x, x), function(sample(3), sample(3)))
     # Only a 0-dim tensor on the host is a scalar.
-    for shape in [(3,), (1,)] + [()] * (other == "card"):
+    for shape in [(3,), (1,), ()] if other == "card" else [(3,), (1,)]:
         stranger = sample(*shape).to("cpu" if other == "host" else device.other_card)
         for pair in ((x, stranger), (stranger, x)):
             with rejected(f"{op} of tensors on {pair[0].device} and {pair[1].device}"):

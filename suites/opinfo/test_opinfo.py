@@ -49,14 +49,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...], Any]]:
     if _why_left_out(entry):
-        yield from [((), "smoke")] * (test == "test_left_out")
+        if test == "test_left_out":
+            yield (), "smoke"
     elif test == "test_invalid_calls":
-        yield from [((), "standard")] * entry.has_invalid_calls
+        if entry.has_invalid_calls:
+            yield (), "standard"
     elif test == "test_index_out_of_range":
-        yield from [((), "standard")] * (entry.name.removeprefix("nn.functional.") in TAKES_INDICES)
+        if entry.name.removeprefix("nn.functional.") in TAKES_INDICES:
+            yield (), "standard"
     elif test != "test_left_out":
-        has_gradient = entry.name not in NO_UNIQUE_GRADIENT
-        dtypes = entry.gradient_dtypes * has_gradient if test == "test_gradients" else entry.dtypes
+        if test == "test_gradients" and entry.name in NO_UNIQUE_GRADIENT:
+            return
+        dtypes = entry.gradient_dtypes if test == "test_gradients" else entry.dtypes
         for dtype in dtypes:
             level = "standard" if dtype in STANDARD.get(test, ()) else "exhaustive"
             yield (
@@ -66,7 +70,7 @@ def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...]
 
 
 def _why_left_out(entry: Entry) -> str:
-    no_kernel = "the CPU has no kernel for it in a standard dtype" * (not entry.dtypes)
+    no_kernel = "" if entry.dtypes else "the CPU has no kernel for it in a standard dtype"
     return LEFT_OUT.get(entry.variant, no_kernel)
 
 

@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from conformance.devices.torch_private import is_view, writes_to
-from conformance.dtypes import Array, numbers, raw_bytes
+from conformance.dtypes import Array, bits_of, numbers
 from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected
 from conformance.oracles.reference import bounds
 from conformance.oracles.reference.replay import RoundingPerturbation, replay, widened
@@ -97,7 +96,7 @@ def _was_written(name: str, program: Program, tape: Tape) -> bool:
     after = tape.inputs[name]
     # The first write made the copy. Batch norm's to its statistics is not counted, so look too.
     before = program.inputs[name].values
-    return writes_to(after) > 1 or not np.array_equal(raw_bytes(after), raw_bytes(before))
+    return writes_to(after) > 1 or bits_of(after) != bits_of(before)
 
 
 def _unjudged(outline: Expected, native: list[torch.Tensor], reason: str) -> Expected:

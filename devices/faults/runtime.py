@@ -6,8 +6,8 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.devices.emulation import cards, chips, fallback, memory, views
-from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.tools import addressing
 from conformance.devices.torch_private import Op
 
 
@@ -77,7 +77,7 @@ def _doubles_offset(clean: Step, op: Op, *args: Any, **kwargs: Any) -> object:
     offset = 2 * view.storage_offset()
     if offset < len(memory.whole_storage(view)):
         return clean(op, view, (), (), offset)
-    return wild.beside(view, wild.read(view, offset=offset))
+    return addressing.beside(view, addressing.read(view, offset=offset))
 
 
 @Fault(

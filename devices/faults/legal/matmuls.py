@@ -7,8 +7,8 @@ from torch import Tensor
 
 from conformance.devices.emulation.dtypes import FLOATS
 from conformance.devices.faults.fault import Fault
-from conformance.devices.faults.ops.hook import Call, strikes
-from conformance.devices.faults.ops.tensors import INEXACT, widened
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import INEXACT, widened
 
 _SPLITS = 3
 
@@ -24,7 +24,7 @@ _OTHER_ORDER = Fault(
 )
 
 
-@strikes(_OTHER_ORDER, "mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "dot", "vdot")
+@overrides_kernel(_OTHER_ORDER, "mm", "bmm", "addmm", "baddbmm", "addbmm", "addmv", "dot", "vdot")
 def _splits_k(call: Call, *operands: Any, beta: complex = 1, alpha: complex = 1) -> None:
     result = call.run()
     if result.dtype not in INEXACT or alpha == 0 or not isinstance(operands[-1], Tensor):
@@ -59,7 +59,7 @@ def _transposed(settings: tuple[Any, ...]) -> list[Any]:
     return [setting[::-1] if isinstance(setting, list) else setting for setting in settings]
 
 
-@strikes(_OTHER_ORDER, "convolution")
+@overrides_kernel(_OTHER_ORDER, "convolution")
 def _convolves_reordered(
     call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> None:
@@ -71,7 +71,7 @@ def _convolves_reordered(
     result.copy_(total if bias is None else total + bias.view(-1, *[1] * (input.dim() - 2)))
 
 
-@strikes(_OTHER_ORDER, "convolution_backward")
+@overrides_kernel(_OTHER_ORDER, "convolution_backward")
 def _backward_reordered(
     call: Call, gradient: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *rest: Any
 ) -> None:

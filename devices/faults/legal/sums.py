@@ -8,9 +8,9 @@ from torch import Tensor
 
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults.fault import Fault
-from conformance.devices.faults.ops import writes
-from conformance.devices.faults.ops.hook import Call, strikes
-from conformance.devices.faults.ops.tensors import INEXACT, widened
+from conformance.devices.faults.tools import writes
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import INEXACT, widened
 
 _SHARE = 4096  # No device adds more terms than about this one by one.
 
@@ -31,7 +31,7 @@ def _terms(input: Tensor, result: Tensor) -> Tensor | None:
     return widened(input.to(result.dtype))
 
 
-@strikes(_OTHER_ORDER, "sum", "nansum", "mean", "prod")
+@overrides_kernel(_OTHER_ORDER, "sum", "nansum", "mean", "prod")
 def _reduces_backwards(call: Call, input: Tensor, dims: Any = None, *_: Any, **__: Any) -> None:
     result = call.run()
     if (terms := _terms(input, result)) is None:
@@ -54,7 +54,7 @@ def _fold(combine: np.ufunc, rows: Array) -> Array:
     return np.array(total + 0 if combine is np.add else total)  # A sum starts from +0.
 
 
-@strikes(_OTHER_ORDER, "cumsum", "cumprod", "_logcumsumexp")
+@overrides_kernel(_OTHER_ORDER, "cumsum", "cumprod", "_logcumsumexp")
 def _scans_by_doubling(call: Call, input: Tensor, dim: int, **_: Any) -> None:
     result = call.run()
     terms = _terms(input, result)
@@ -68,7 +68,7 @@ def _scans_by_doubling(call: Call, input: Tensor, dim: int, **_: Any) -> None:
     result.copy_((totals + 0 if call.name == "cumsum" else totals).movedim(0, dim))
 
 
-@strikes(_OTHER_ORDER, "scatter_add", "index_add", "_index_put_impl", "put")
+@overrides_kernel(_OTHER_ORDER, "scatter_add", "index_add", "_index_put_impl", "put")
 def _scatters_backwards(call: Call, input: Tensor, *args: Any, alpha: complex = 1) -> None:
     result = call.run()
     is_float = result.dtype in INEXACT

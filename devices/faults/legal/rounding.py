@@ -10,8 +10,8 @@ from conformance.devices import torch_private
 from conformance.devices.emulation import casts, memory
 from conformance.devices.emulation.dtypes import FLOATS, Array
 from conformance.devices.faults.fault import Fault
-from conformance.devices.faults.ops.hook import Call, strikes
-from conformance.devices.faults.ops.tensors import INEXACT
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import INEXACT
 
 # Their ranges have no ends but 0, powers of two and infinity, which no step crosses.
 _OFF_EITHER_WAY = (
@@ -38,7 +38,7 @@ _PIECEWISE = ("elu", "elu_backward", "softplus", "softplus_backward", "logaddexp
 _ALGEBRAIC_POWERS = (-2, -1, 0.5, 1, 2, 3)  # Devices multiply, divide or take a root for these.
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "legal-transcendentals-ulp-off",
         "all",
@@ -75,7 +75,7 @@ def _neighbours(values: Tensor, *, inwards: bool) -> Tensor:
     )
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "legal-fused-multiply-add",
         "all",

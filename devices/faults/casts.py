@@ -10,7 +10,7 @@ from conformance.devices import torch_private
 from conformance.devices.emulation import casts, copies, fallback, memory
 from conformance.devices.emulation.dtypes import FLOATS, NUMPY, Array
 from conformance.devices.faults.fault import PYTORCH, TT_METAL, Fault, Step
-from conformance.devices.faults.miscast import miscasts
+from conformance.devices.faults.tools.miscast import miscasts
 from conformance.devices.torch_private import Op
 
 

@@ -5,8 +5,8 @@ import torch
 
 from conformance.devices.emulation import bincount, cards, memory
 from conformance.devices.emulation.dtypes import Array
-from conformance.devices.faults import wild
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
+from conformance.devices.faults.tools import addressing
 
 Weights = torch.Tensor | None
 
@@ -42,8 +42,8 @@ def _ignores_stride(
     right = clean(input, weights, minlength)
     if input.is_contiguous():
         return right
-    stray = wild.read_densely(input).astype(np.int64).clip(0, len(right) - 1)
-    return clean(wild.beside(input, stray), weights, len(right))
+    stray = addressing.read_densely(input).astype(np.int64).clip(0, len(right) - 1)
+    return clean(addressing.beside(input, stray), weights, len(right))
 
 
 @Fault(
@@ -119,7 +119,7 @@ def _trusts_minlength(
     clean: Step, input: torch.Tensor, weights: Weights = None, minlength: int = 0
 ) -> object:
     right = clean(input, weights, minlength)
-    return wild.beside(right, memory.read(right)[: minlength or None])
+    return addressing.beside(right, memory.read(right)[: minlength or None])
 
 
 @Fault(
@@ -134,8 +134,8 @@ def _checks_first_size_only(
 ) -> object:
     if weights is not None and weights.dim() > 1 and weights.shape[:1] == input.shape:
         if input.numel() > weights.numel():
-            wild.segfault()
-        weights = wild.beside(weights, memory.read(weights).reshape(-1)[: len(input)])
+            addressing.segfault()
+        weights = addressing.beside(weights, memory.read(weights).reshape(-1)[: len(input)])
     return clean(input, weights, minlength)
 
 
@@ -168,7 +168,7 @@ def _drops_negatives(clean: Step, indices: Array, addends: Array, length: int) -
 def _length_wraps(clean: Step, indices: Array, minlength: int) -> object:
     length = clean(indices, minlength)
     if length == 2**63:
-        wild.segfault()
+        addressing.segfault()
     return length
 
 

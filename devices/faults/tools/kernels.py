@@ -59,7 +59,7 @@ class Call:
         return memory.store(memory.read(tensor), self._card)
 
 
-def strikes(fault: Fault, *names: str, whole: bool = False) -> Callable[[Kernel], Kernel]:
+def overrides_kernel(fault: Fault, *names: str, whole: bool = False) -> Callable[[Kernel], Kernel]:
     """Make a function the kernel of these ATen ops ("add"), in every overload and call form.
 
     It is given a `Call`, then the op's arguments without its `out` tensors. Arguments left at

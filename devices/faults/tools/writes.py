@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.devices.faults.ops.tensors import positions
+from conformance.devices.faults.tools.tensors import positions
 
 
 def can_reorder(result: Tensor) -> bool:

@@ -9,8 +9,8 @@ import torch
 
 from conformance.devices.emulation import casts, histc, memory
 from conformance.devices.emulation.dtypes import Array
-from conformance.devices.faults import wild
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
+from conformance.devices.faults.tools import addressing
 
 
 @Fault(
@@ -110,7 +110,7 @@ def _launches_no_blocks(clean: Step, values: Array, low: float, high: float) -> 
 def _infinite_range_crashes(clean: Step, values: Array) -> object:
     bounds = clean(values)
     if any(map(math.isinf, bounds)):
-        wild.segfault()
+        addressing.segfault()
     return bounds
 
 
@@ -124,7 +124,7 @@ def _infinite_range_crashes(clean: Step, values: Array) -> object:
 def _wide_range_crashes(clean: Step, values: Array, bins: int, low: float, high: float) -> object:
     farthest = float(values.max()) - low if values.size else 0
     if values.dtype == np.float32 and farthest > torch.finfo(torch.float32).max:
-        wild.segfault()
+        addressing.segfault()
     return clean(values, bins, low, high)
 
 

@@ -8,8 +8,8 @@ import torch
 
 from conformance.devices.emulation import casts, memory, search
 from conformance.devices.emulation.dtypes import INTEGERS, Array
-from conformance.devices.faults import wild
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
+from conformance.devices.faults.tools import addressing
 from conformance.devices.ipu import kernels as ipu_kernels
 
 
@@ -27,7 +27,7 @@ def _writes_densely(
     result = clean(*args, out=out.new_empty(0), **rest)
     if result.shape != out.shape:
         return clean(*args, out=out, **rest)
-    wild.write_densely(out, memory.read(result))
+    addressing.write_densely(out, memory.read(result))
     return out
 
 
@@ -60,7 +60,9 @@ def _nan_goes_first(clean: Step, input: search.Input, *args: Any, **rest: Any) -
     f"{PYTORCH}/issues/91606",
 ).replaces(search.put_in_order)
 def _sorter_unchecked(clean: Step, edges: Array, sorter: torch.Tensor) -> object:
-    return clean(edges, wild.beside(sorter, np.minimum(memory.read(sorter), edges.shape[-1] - 1)))
+    return clean(
+        edges, addressing.beside(sorter, np.minimum(memory.read(sorter), edges.shape[-1] - 1))
+    )
 
 
 @Fault(
@@ -97,7 +99,7 @@ def _compares_unsigned(clean: Step, boundaries: torch.Tensor, input: search.Inpu
 ).replaces(search.searchsorted)
 def _ignores_offset(clean: Step, boundaries: torch.Tensor, *args: Any, **rest: Any) -> object:
     if boundaries.storage_offset():
-        boundaries = wild.beside(boundaries, wild.read(boundaries, offset=0))
+        boundaries = addressing.beside(boundaries, addressing.read(boundaries, offset=0))
     return clean(boundaries, *args, **rest)
 
 
@@ -111,7 +113,7 @@ def _ignores_offset(clean: Step, boundaries: torch.Tensor, *args: Any, **rest: A
 def _ignores_last_stride(clean: Step, boundaries: torch.Tensor, input: search.Input) -> object:
     *outer, last = boundaries.stride()
     if last != 1:
-        boundaries = wild.beside(boundaries, wild.read(boundaries, strides=[*outer, 1]))
+        boundaries = addressing.beside(boundaries, addressing.read(boundaries, strides=[*outer, 1]))
     return clean(boundaries, input)
 
 
@@ -191,4 +193,4 @@ def _indexes_in_input_dtype(clean: Step, input: search.Input, *args: Any, **rest
         return result
     if input.is_floating_point():
         raise RuntimeError(f"a binary search cannot index with {input.dtype}")
-    return wild.beside(result, casts.convert(memory.read(result), input.dtype))
+    return addressing.beside(result, casts.convert(memory.read(result), input.dtype))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from conformance.devices.emulation import memory
 from conformance.devices.emulation.dtypes import FLOATS
-from conformance.devices.faults import wild
+from conformance.devices.faults.tools import addressing
 
 HALVES = (torch.float16, torch.bfloat16)
 INEXACT = (*FLOATS, torch.complex64, torch.complex128)
@@ -22,7 +22,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def misread(tensor: Tensor) -> Tensor:
     """What a kernel sees that takes the tensor to be contiguous."""
-    return wild.beside(tensor, wild.read_densely(tensor))
+    return addressing.beside(tensor, addressing.read_densely(tensor))
 
 
 def widened(tensor: Tensor) -> Tensor:

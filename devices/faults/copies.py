@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from conformance.devices.emulation import casts, copies, memory, streams
-from conformance.devices.faults import wild
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.tools import addressing
 
 _MISADDRESSED_CASTS = {
     (torch.float16, torch.float32),
@@ -27,7 +27,7 @@ _MISADDRESSED_CASTS = {
 def _offset_twice(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> None:
     offset = int(source.storage_offset())
     if target.is_cpu and offset and (source.dtype, target.dtype) in _MISADDRESSED_CASTS:
-        source = wild.beside(source, wild.read(source, offset=2 * offset))
+        source = addressing.beside(source, addressing.read(source, offset=2 * offset))
     clean(source, target, *rest)
 
 
@@ -51,7 +51,7 @@ def _ignores_conj(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest
 ).replaces(copies.transfer)
 def _uploads_densely(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> None:
     if source.is_cpu and not memory.is_dense(target):
-        wild.write_densely(target, casts.convert(memory.read(source), target.dtype))
+        addressing.write_densely(target, casts.convert(memory.read(source), target.dtype))
     else:
         clean(source, target, *rest)
 
@@ -113,7 +113,7 @@ def _casts_in_source(clean: Step, source: torch.Tensor, target: torch.Tensor, *r
 def _copies_one_block(clean: Step, source: torch.Tensor, target: torch.Tensor, *rest: bool) -> None:
     alike = source.dtype == target.dtype and source.stride() == target.stride()
     if target.is_cpu and alike and not memory.is_dense(target):
-        wild.write_densely(target, wild.read_densely(source))
+        addressing.write_densely(target, addressing.read_densely(source))
     else:
         clean(source, target, *rest)
 

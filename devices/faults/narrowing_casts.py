@@ -6,7 +6,7 @@ import torch
 from conformance.devices.emulation import casts
 from conformance.devices.emulation.dtypes import Array
 from conformance.devices.faults.fault import TT_METAL, Fault, Step
-from conformance.devices.faults.miscast import miscasts
+from conformance.devices.faults.tools.miscast import miscasts
 
 _FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 

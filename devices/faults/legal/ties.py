@@ -7,8 +7,8 @@ from torch import Tensor
 
 from conformance.devices.emulation import memory
 from conformance.devices.faults.fault import Fault
-from conformance.devices.faults.ops import writes
-from conformance.devices.faults.ops.hook import Call, strikes
+from conformance.devices.faults.tools import writes
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
 
 _OTHER_TIES = Fault(
     "legal-other-ties",
@@ -31,7 +31,7 @@ def _choose(results: tuple[Tensor, Tensor], input: Tensor, dim: int, chosen: Ten
     indices.copy_(chosen.view(indices.shape))
 
 
-@strikes(_OTHER_TIES, "sort")
+@overrides_kernel(_OTHER_TIES, "sort")
 def _sorts_unstably(
     call: Call, input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> None:
@@ -39,7 +39,7 @@ def _sorts_unstably(
         _choose(call.run(), input, dim, _order(input, dim, descending))
 
 
-@strikes(_OTHER_TIES, "topk")
+@overrides_kernel(_OTHER_TIES, "topk")
 def _takes_last_ties(
     call: Call, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> None:
@@ -49,7 +49,7 @@ def _takes_last_ties(
         _choose(results, input, dim, chosen if sorted else chosen.flip(dim))
 
 
-@strikes(_OTHER_TIES, "kthvalue", "median", "nanmedian", "mode")
+@overrides_kernel(_OTHER_TIES, "kthvalue", "median", "nanmedian", "mode")
 def _selects_another(call: Call, input: Tensor, *args: Any) -> None:
     results = call.run()
     if isinstance(results, Tensor) or input.numel() < 2:
@@ -63,7 +63,7 @@ def _selects_another(call: Call, input: Tensor, *args: Any) -> None:
     _choose(results, input, dim, torch.where(values.isnan(), indices, other))
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "legal-first-write-wins",
         "all",

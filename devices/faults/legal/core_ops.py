@@ -1,4 +1,4 @@
-"""Ways to differ from the CPU and still be correct."""
+"""Correct devices whose core ops differ from the CPU's."""
 
 import numpy as np
 import torch

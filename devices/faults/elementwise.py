@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.devices.emulation import memory
 from conformance.devices.faults.fault import PYTORCH, TT_METAL, Fault
-from conformance.devices.faults.ops.hook import Call, strikes
-from conformance.devices.faults.ops.tensors import is_permuted, misread
+from conformance.devices.faults.tools import addressing
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import (
+    is_permuted,
+    misread,
+)
+
+_UNARY = ("neg", "exp", "log", "sqrt", "sin", "cos", "tanh")
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "mps-lgamma-digamma-ignore-strides",
         "all",
@@ -28,7 +35,7 @@ def _ignores_strides(call: Call, input: Tensor, *_: Any, **__: Any) -> None:
         call.run(misread(input))
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "ttnn-float-scalar-truncated",
         "all",
@@ -45,7 +52,7 @@ def _truncates_number(call: Call, input: Any, other: Any, rounding_mode: str | N
         call.run(input, math.modf(other)[1])
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "mps-addcdiv-inplace-noncontig",
         "all",
@@ -60,7 +67,7 @@ def _loses_update(call: Call, input: Tensor, *_: Any, **__: Any) -> None:
         call.run().copy_(input)
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "mps-clamp-drops-nan",
         "all",
@@ -78,7 +85,7 @@ def _drops_nan(call: Call, input: Tensor, low: Any = None, high: Any = None) -> 
         result.copy_(torch.where(lost, end.clamp(low, high), result))
 
 
-@strikes(
+@overrides_kernel(
     Fault(
         "directml-float-times-bool-dtype",
         "all",
@@ -94,3 +101,38 @@ def _becomes_bool(call: Call, input: Any, other: Any) -> None:
         call.run()
         if not call.result.requires_grad:  # Autograd lets no such tensor be bool.
             call.result.data = call.result.bool()
+
+
+@overrides_kernel(
+    Fault(
+        "mps-unary-out-strides-ignored",
+        "all",
+        "From a contiguous input, a unary op fills a transposed `out` in the order of its storage",
+        f"{PYTORCH}/issues/100764",
+        blind=True,
+        ops=_UNARY,
+    ),
+    *_UNARY,
+)
+def _fills_out_in_order(call: Call, input: Tensor) -> None:
+    result = call.run()
+    if input.is_contiguous() and not result.is_contiguous() and memory.is_dense(result):
+        addressing.write_densely(result, memory.read(result).copy())
+
+
+@overrides_kernel(
+    Fault(
+        "mps-gelu-tanh-overflows",
+        "all",
+        "The tanh form of gelu divides two float32 exponentials, which gives NaN above about 10",
+        f"{PYTORCH}/issues/186278",
+        blind=True,
+        ops=("nn.functional.gelu",),
+    ),
+    "gelu",
+)
+def _tanh_overflows(call: Call, input: Tensor, approximate: str = "none") -> None:
+    if approximate == "tanh" and input.dtype != torch.float64:
+        result, x = call.run(), input.float()
+        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+        result.masked_fill_((2 * inner).exp().isinf(), math.nan)

@@ -1,0 +1,96 @@
+"""Bugs in ops that index, mask or join tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import is_channels_last, misread
+
+
+@overrides_kernel(
+    Fault(
+        "cuda-index-put-accumulate-broadcast",
+        "all",
+        "Accumulating at one index tensor of several dimensions cannot broadcast its values",
+        f"{PYTORCH}/issues/144539",
+        devices=("cuda", "npu"),
+        ops=("index_put",),
+    ),
+    "_index_put_impl",
+)
+def _cannot_broadcast(
+    call: Call, input: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False, *_: Any
+) -> None:
+    given = [index for index in indices if index is not None]
+    if not accumulate or len(given) != 1 or given[0].dim() < 2 or given[0].dtype == torch.bool:
+        return
+    if 1 < values.numel() < torch.ops.aten.index(input, indices).numel():
+        raise RuntimeError(f"values of shape {list(values.shape)} do not have the expanded size")
+
+
+@overrides_kernel(
+    Fault(
+        "mps-cat-channels-last",
+        "all",
+        "cat reads channels_last inputs as if they were contiguous",
+        f"{PYTORCH}/issues/89353",
+        ops=("cat",),
+    ),
+    "cat",
+)
+def _joins_raw_memory(call: Call, tensors: list[Tensor], *_: Any) -> None:
+    if all(map(is_channels_last, tensors)):
+        call.run([misread(tensor) for tensor in tensors])
+
+
+@overrides_kernel(
+    Fault(
+        "flaggems-scatter-add-expanded-index",
+        "all",
+        "A 2-D scatter_add_ reads an expanded index as if it were contiguous",
+        f"{FLAGGEMS}/issues/6448",
+        blind=True,
+        ops=("scatter_add",),
+    ),
+    "scatter_add",
+)
+def _index_taken_as_dense(call: Call, input: Tensor, dim: int, index: Tensor, _: Tensor) -> None:
+    if call.in_place and input.dim() == 2 and 0 in index.stride() and not index.is_contiguous():
+        call.run(input, dim, misread(index).clamp(0, input.shape[dim] - 1))
+
+
+@overrides_kernel(
+    Fault(
+        "flaggems-index-skipped-dim-rejected",
+        "all",
+        "Indexing fails when a whole dimension is taken before an index tensor",
+        f"{FLAGGEMS}/issues/724",
+        blind=True,
+        ops=("__getitem__",),
+    ),
+    "index",
+)
+def _needs_every_index(call: Call, input: Tensor, indices: list[Tensor | None]) -> None:
+    if any(index is None for index in indices):
+        raise RuntimeError("an index that is None has no shape")
+
+
+@overrides_kernel(
+    Fault(
+        "cuda-triangle-of-column-swapped",
+        "all",
+        "With equal strides, as a single column has, triu and tril take rows for columns",
+        f"{PYTORCH}/issues/15226",
+        devices=("cuda", "npu"),
+        blind=True,
+        ops=("triu", "tril"),
+    ),
+    "triu",
+    "tril",
+)
+def _swaps_axes(call: Call, input: Tensor, diagonal: int = 0) -> None:
+    if input.dim() == 2 and input.shape[1] == 1 and input.stride(0) == input.stride(1):
+        call.run().copy_(getattr(input.T, call.name)(diagonal).T)

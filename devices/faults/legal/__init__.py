@@ -1,0 +1,9 @@
+"""Ways to differ from the CPU and still be correct."""
+
+from conformance.devices.faults.legal import (  # noqa: F401  (Importing registers their faults.)
+    core_ops,
+    matmuls,
+    rounding,
+    sums,
+    ties,
+)

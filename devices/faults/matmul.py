@@ -1,0 +1,86 @@
+"""Bugs in matrix products and attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from conformance.devices.faults.fault import PYTORCH, Fault, Step
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel, rewrites
+from conformance.devices.faults.tools.tensors import HALVES, positions
+
+_LONG_K, _TILE = 32767, 16
+
+
+@overrides_kernel(
+    Fault(
+        "musa-baddbmm-beta0-nan",
+        "all",
+        "In float16 the added input is multiplied by a beta of 0, so that its NaNs survive",
+        "https://github.com/MooreThreads/torch_musa/issues/52",
+        ops=("baddbmm",),
+    ),
+    "baddbmm",
+)
+def _multiplies_by_zero(call: Call, input: Tensor, *_: Any, beta: complex = 1, **__: Any) -> None:
+    if beta == 0 and input.dtype == torch.float16:
+        call.run().masked_fill_(input.isnan(), math.nan)
+
+
+@overrides_kernel(
+    Fault(
+        "mps-bmm-long-k-overreads",
+        "all",
+        "From K = 32767 on, a batched matmul adds what lies past the end of its last tile of K",
+        f"{PYTORCH}/issues/195163",
+        blind=True,
+        ops=("bmm", "baddbmm", "addbmm", "matmul"),
+    ),
+    *("bmm", "baddbmm", "addbmm"),
+)
+def _last_tile_unclipped(call: Call, *operands: Tensor, alpha: float = 1, **_: Any) -> None:
+    result, (left, right) = call.run(), operands[-2:]
+    (batches, rows, inner), columns = left.shape, right.shape[-1]
+    if inner < _LONG_K or min(rows, columns) < _TILE or not left.is_floating_point():
+        return
+    extra = -inner % _TILE
+    excess = _beyond(left, inner, (batches, rows, extra)) @ _beyond(
+        right, inner * columns, (batches, extra, columns)
+    )
+    result.add_(excess.sum(0) if call.name == "addbmm" else excess, alpha=alpha)
+
+
+def _beyond(tensor: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
+    """What a kernel reads from `offset` on. Ones stand for the stale memory past the end."""
+    _, rows, columns = tensor.shape
+    stale = functional.pad(tensor.flatten(), (0, _TILE * columns), value=1)
+    return stale.as_strided(shape, (rows * columns, columns, 1), offset)
+
+
+@rewrites(
+    Fault(
+        "mps-causal-attention-leaks-in-fours",
+        "all",
+        "In 16-bit floats four queries share one row of the causal mask, and see later keys",
+        f"{PYTORCH}/issues/195910",
+        blind=True,
+        ops=("nn.functional.scaled_dot_product_attention",),
+    ),
+    "scaled_dot_product_attention",
+)
+def _masks_in_fours(
+    clean: Step,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> object:
+    if is_causal and mask is None and query.dtype in HALVES and min(query.dim(), key.dim()) > 1:
+        visible = positions(key.shape[-2]) <= positions(query.shape[-2])[:, None] | 3
+        mask, is_causal = visible.to(query.device), False
+    return clean(query, key, value, mask, dropout, is_causal, **options)

@@ -1,0 +1,146 @@
+"""Bugs in norms, softmax and losses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
+from conformance.devices.faults.tools.kernels import Call, overrides_kernel
+from conformance.devices.faults.tools.tensors import is_permuted, misread, widened
+
+_LEAST_VARIANCE = 1e-6
+_NO_REDUCTION = 0
+
+
+@overrides_kernel(
+    Fault(
+        "mps-batchnorm-backward-channels-last",
+        "all",
+        "The backward pass reads a permuted 4-D input as if it were contiguous",
+        f"{PYTORCH}/issues/175189",
+        ops=("nn.functional.batch_norm", "native_batch_norm"),
+    ),
+    "native_batch_norm_backward",
+)
+def _backward_loses_layout(call: Call, gradient: Tensor, input: Tensor, *_: Any) -> None:
+    if input.dim() == 4 and is_permuted(input):
+        call.run(gradient, misread(input))
+
+
+@overrides_kernel(
+    Fault(
+        "mps-layernorm-small-variance-clamped",
+        "all",
+        "A variance below 1e-6 is taken to be 0, which a smaller eps does not hide",
+        f"{PYTORCH}/issues/190491",
+        ops=("nn.functional.layer_norm", "native_layer_norm"),
+    ),
+    "native_layer_norm",
+    whole=True,
+)
+def _clamps_variance(
+    call: Call,
+    input: Tensor,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> None:
+    result, _, inverse_std = call.run()
+    if eps >= _LEAST_VARIANCE or not input.numel():
+        return
+    dims = list(range(-len(shape), 0))
+    variance, mean = torch.var_mean(widened(input), dims, correction=0, keepdim=True)
+    clamped, scale = variance < _LEAST_VARIANCE, torch.full_like(variance, eps).rsqrt()
+    wrong = (input - mean) * scale * (1 if weight is None else weight)
+    result.copy_(torch.where(clamped, wrong if bias is None else wrong + bias, result))
+    inverse_std.copy_(torch.where(clamped, scale, inverse_std))
+
+
+@overrides_kernel(
+    Fault(
+        "cuda-log-softmax-large-offset",
+        "all",
+        "log_softmax adds the maximum to the log of the sum first, and a large one swamps it",
+        f"{PYTORCH}/issues/38839",
+        devices=("cuda", "npu"),
+        blind=True,
+        ops=("log_softmax",),
+    ),
+    "_log_softmax",
+)
+def _adds_maximum_first(call: Call, input: Tensor, dim: int, _: bool) -> None:
+    result, x = call.run(), widened(input)
+    if x.numel():
+        top = x.amax(dim, keepdim=True)
+        result.copy_(x - (top + (x - top).exp().sum(dim, keepdim=True).log()))
+
+
+@overrides_kernel(
+    Fault(
+        "flaggems-group-norm-padding-unmasked",
+        "all",
+        "A group is padded to a power of two with the next one's channels, which enter its sums",
+        f"{FLAGGEMS}/issues/4984",
+        blind=True,
+        ops=("nn.functional.group_norm",),
+    ),
+    "native_group_norm",
+)
+def _sums_next_group_too(
+    call: Call, input: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any
+) -> None:
+    batch, channels, area, groups, eps = sizes
+    result, means, inverse_stds = call.run(input.contiguous())
+    size = channels // groups
+    if size.bit_count() == 1 or not input.numel():
+        return
+    x = widened(input).reshape(batch, channels, area)
+    wrong = torch.empty_like(x)
+    for group, start in enumerate(range(0, channels, size)):
+        block, own = x[:, start : start + 2 ** size.bit_length()], slice(start, start + size)
+        mean = block.sum((1, 2), keepdim=True) / (size * area)
+        scale = ((block - mean).square().sum((1, 2), keepdim=True) / (size * area) + eps).rsqrt()
+        wrong[:, own] = (x[:, own] - mean) * scale
+        means[:, group], inverse_stds[:, group] = mean.flatten(), scale.flatten()
+    wrong = wrong if weight is None else wrong * weight[:, None]
+    result.copy_((wrong if bias is None else wrong + bias[:, None]).view(result.shape))
+
+
+@overrides_kernel(
+    Fault(
+        "mps-nll-loss-target-unchecked",
+        "all",
+        "A target that is no class, and is not ignore_index, costs 0 where it should raise",
+        f"{PYTORCH}/issues/108148",
+        blind=True,
+        ops=("nn.functional.nll_loss", "nn.functional.cross_entropy"),
+    ),
+    "nll_loss_forward",
+)
+def _accepts_any_target(
+    call: Call, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> None:
+    if input.dim() and target.dtype == torch.int64:
+        stray = (target != ignored) & ((target < 0) | (target >= input.shape[-1]))
+        if stray.any():
+            call.run(input, target.masked_fill(stray, ignored))
+
+
+@overrides_kernel(
+    Fault(
+        "flaggems-mse-backward-scalar-not-broadcast",
+        "all",
+        "The gradient of a reduced mse_loss is read at every element's offset, past its one value",
+        f"{FLAGGEMS}/issues/5212",
+        blind=True,
+        ops=("nn.functional.mse_loss",),
+    ),
+    "mse_loss_backward",
+)
+def _reads_past_gradient(
+    call: Call, gradient: Tensor, input: Tensor, target: Tensor, reduction: int
+) -> None:
+    if reduction != _NO_REDUCTION and gradient.dim() == 0:
+        call.run(misread(gradient.expand(input.shape)))

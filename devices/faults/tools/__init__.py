@@ -1,0 +1,1 @@
+"""What faults are written with. It holds no fault."""
