@@ -91,7 +91,9 @@ class ExpectedTensor:
 
     def example(self) -> torch.Tensor:
         """A tensor that is within the bounds of each element."""
-        return from_numbers(self.values.high, self.dtype, self.shape)
+        high = self.values.high
+        valid = np.minimum(high, 1) if self.dtype == torch.bool else high  # It is read as a byte.
+        return from_numbers(valid, self.dtype, self.shape)
 
 
 @dataclass(frozen=True)

@@ -269,3 +269,19 @@ def test_a_16_bit_scan_may_be_declared():
         return function(x, dim, **out).mul_(1.001)
 
     assert status(long.float(), lazy_scan, declarations=declared) == "fail"
+
+
+def test_a_result_that_may_hold_anything_does_not_turn_the_blame_on_the_copy():
+    def kernel(func, x, *args, **kwargs):
+        if func.__name__ == "sort":
+            result = func(x, *args, **kwargs)
+            result[1].zero_()
+            return result
+        if x.dtype == torch.bool and kwargs.get("copy"):  # A real transfer keeps each byte.
+            return func(x.view(torch.uint8), *args, **kwargs).view(torch.bool)
+        return func(x, *args, **kwargs)
+
+    def test(device):
+        device.check(torch.sort, X > 9, canonical=CANONICAL["sort"])
+
+    assert run(test, "sort to", kernel).kinds == ["value"]
