@@ -12,6 +12,11 @@ test: lint
 	.ci/install-browser
 	$(BIN)/pytest -n 2 --dist=worksteal tests
 
+# The tests that start few processes. It takes about a minute.
+QUICK := tests/engine tests/gate tests/oracles tests/reports --ignore=tests/reports/test_reports_browser.py
+quick: lint
+	$(BIN)/pytest -q -n 2 --dist=worksteal $(QUICK)
+
 # Every fault, each on its own suite or ops. About ten minutes.
 selfcheck: $(READY)
 	$(BIN)/conformance selfcheck
@@ -29,7 +34,8 @@ seed-%: $(READY)
 
 # Installs the harness beside each of these torches and numpys, from conda-forge, checks that pip
 # has changed neither, and runs every suite on the CPU. It needs micromamba.
-VERSIONS := 2.7.1+1.26 2.9.1+2 2.14.1+2
+# Each is TORCH+NUMPY+PYTHON.
+VERSIONS := 2.7.1+1.26+3.10 2.9.1+2+3.11 2.14.1+2+3.13
 versions: $(VERSIONS:%=version-%)
 version-%:
 	.ci/try-version $(subst +, ,$*)

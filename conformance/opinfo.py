@@ -20,7 +20,6 @@ _NEED_ONLY_A_LIST = ((2, 12), (2, 13), (2, 14))
 @cache
 def database() -> list[Any]:
     """Its entries. Importing them takes seconds."""
-    backends: Any = torch.backends
     profile = settings.get_current_profile_name()
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
@@ -29,7 +28,7 @@ def database() -> list[Any]:
         from torch.testing._internal.common_methods_invocations import op_db
     # The import replaces Hypothesis's settings, and freezes the flags of `torch.backends`.
     settings.load_profile(profile)
-    vars(backends.m)["__allow_nonbracketed_mutation_flag"] = True
+    torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
     return list(op_db)
 
 

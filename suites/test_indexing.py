@@ -98,6 +98,8 @@ def keys() -> list[tuple[Any, ...]]:
     """For a tensor of shape (5, 4, 3, 6)."""
     rows, grid, every = torch.tensor([4, -5, 2]), torch.tensor([[0, 2], [-1, 1]]), slice(None)
     mask = torch.arange(20).view(5, 4) % 3 == 0
+    # The indexing of torch 2.7 counts a mask as one dimension, and rejects an integer after it.
+    after_a_mask = every if torch.__version__ < "2.8" else 1
     return [
         (rows,),
         (rows.int(),),
@@ -109,7 +111,7 @@ def keys() -> list[tuple[Any, ...]]:
         (..., rows),
         (rows, every, torch.tensor([0, -1, 1])),
         (rows[:, None], torch.tensor([3, 0])),
-        (mask, 1, slice(1, None, 2)),
+        (mask, after_a_mask, slice(1, None, 2)),
         (None, slice(1, 4), torch.tensor(2), every, rows),
     ]
 

@@ -58,7 +58,8 @@ def results_in(*values: Any) -> list[torch.Tensor]:
     for value in values:
         for leaf in leaves_of(value):
             if isinstance(leaf, torch.Tensor):
-                found.append(leaf)
+                # Autograd may give a tensor of zeros that has no memory, which cannot be read.
+                found.append(leaf.clone() if leaf._is_zerotensor() else leaf)
             elif isinstance(leaf, int | float | complex):
                 dtype = {float: torch.float64, complex: torch.complex128}.get(type(leaf))
                 found.append(torch.tensor(leaf, dtype=dtype, device="cpu"))
@@ -254,7 +255,7 @@ def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Ten
 
 
 def cannot_run(remedy: str) -> NoReturn:
-    print(f"NOT RUN: {remedy}", file=sys.stderr)
+    print(f"NOT RUN: {remedy}")
     sys.exit(2)
 
 

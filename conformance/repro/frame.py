@@ -14,6 +14,14 @@ _SECONDS_TO_START = 20  # For a child process to import torch and open the devic
 
 _REST = "# The rest readies the device, holds the data and the helpers, and calls `reproduce`."
 
+_BEFORE_THE_SETUP = """\
+def set_up_failed(kind, error, traceback):
+    print(f"NOT RUN: the set-up failed with {error!r}")
+    sys.exit(2)
+
+
+sys.excepthook = set_up_failed  # Until `reproduce` is called, an error is not the bug."""
+
 _ISOLATION = """\
 if "--here" not in sys.argv:  # The bug kills or hangs its process, so that is a child.
     command = [sys.executable, "-X", "faulthandler", __file__, "--here"]
@@ -22,10 +30,13 @@ if "--here" not in sys.argv:  # The bug kills or hangs its process, so that is a
     except subprocess.TimeoutExpired:
         sys.exit("FAILED: expected the call to return, but it hung for {seconds} s")
     print(child.stdout, end="")
+    if child.returncode == 2 and "NOT RUN" in child.stdout:
+        sys.exit(2)
     has_passed = child.returncode == 0 and child.stdout.endswith("passed\\n")
     sys.exit(0 if has_passed else f"FAILED: the process ended with status {{child.returncode}}")"""
 
 _ENDING = """\
+sys.excepthook = sys.__excepthook__
 try:
     {run}
 except AssertionError as mismatch:
@@ -77,10 +88,10 @@ class Frame:
         isolation = ""
         if self.hang_limit:
             isolation = _ISOLATION.format(seconds=round(self.hang_limit + _SECONDS_TO_START))
-            extract.imports |= {"import subprocess", "import sys"}
-        imports = sorted(
-            extract.imports - {"import torch"}, key=lambda x: (x.startswith("from"), x)
-        )
+            extract.imports.add("import subprocess")
+        imports = {"import sys", *extract.imports} - {"import torch"}
+        in_order = sorted(imports, key=lambda line: (line.startswith("from"), line))
         top = f"{heading}\nfrom __future__ import annotations\n\nimport torch"
-        setup = "\n".join(filter(None, [_REST, *imports, isolation, adapter.setup_source]))
-        return "\n\n\n".join([top, *first, setup, *extract.definitions, ending]) + "\n"
+        rest = "\n".join(filter(None, [_REST, *in_order, isolation]))
+        setup = f"{_BEFORE_THE_SETUP}\n{adapter.setup_source}".strip()
+        return "\n\n\n".join([top, *first, rest, setup, *extract.definitions, ending]) + "\n"

@@ -21,10 +21,12 @@ from conformance.engine.trial import TrialRunner
 from conformance.ops.spec import OpSpec
 from conformance.ops.table import NAMES
 from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import Method, Node, Program, Ref, TensorSpec
+from conformance.repro.frame import Frame
 from conformance.repro.scripts import ScriptWriter
-from conformance.results import Case
+from conformance.results import Case, Failure
 from conformance.variations.example_seed import seed_of_example
 from conformance.variations.variation import PLAIN
 
@@ -230,6 +232,12 @@ def test_a_program_of_several_nodes_is_run_and_rendered_alike(features):
     assert (exit_status(script, WRONG_NEG), exit_status(script)) == (1, 0)
 
 
+def test_a_gradient_with_no_memory_is_read_as_zeros():
+    (gradient,) = helpers.gradients(torch.sgn, [X], [X])
+    assert gradient.data_ptr() == 0
+    assert helpers.results_in(gradient)[0].flatten().tolist() == [0.0] * X.numel()
+
+
 def test_a_script_opens_with_the_bug_and_its_versions():
     adapter = Adapter(
         name="acme", type="cpu", features=frozenset({"eager"}), versions={"sdk": "7.1"}
@@ -242,6 +250,19 @@ def test_a_script_opens_with_the_bug_and_its_versions():
     assert len(heading.splitlines()) <= 12
     assert len(steps) <= 5
     assert "    result = torch.neg(input)" in steps
+
+
+@pytest.mark.parametrize("is_isolated", [False, True])
+def test_a_script_that_cannot_ready_the_device_does_not_claim_the_bug(is_isolated, tmp_path):
+    adapter = Adapter(
+        name="acme", type="cpu", features=frozenset({"eager"}), setup_source="import no_such_sdk"
+    )
+    failure, frame = Failure(call="torch.neg(input)"), Frame(hang_limit=60 * is_isolated)
+    writer = ScriptWriter("suite/case", executor_for(adapter))
+    explanation = writer.of_test(failure, of_a_dict, {"batch": 1}, 0, frame)
+    (script := tmp_path / "repro.py").write_text(explanation.script)
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (ran.returncode, "no_such_sdk" in ran.stdout) == (2, True)
 
 
 REGISTERS = """
