@@ -85,6 +85,7 @@ class Twins:
 
 
 def replay(device: Device, steps: list[list[Any]]) -> None:
+    device.require("eager")  # A baseline's counterexample is replayed before the test begins.
     twins = Twins(device)
     try:
         for step in steps:

@@ -251,3 +251,8 @@ def test_an_unwritable_baseline_is_found_before_the_run(run, project):
     ran = run("", *COUNTS, "--baseline=file/known.toml", "--update-baseline")
     assert ran.status == 4
     assert "cases:" not in ran.output
+
+
+def test_an_error_in_a_replayed_counterexample_is_the_devices(after):
+    ran = after("fill raises", "fill raises", "--suite=device", "-k", "any_sequence")
+    assert (ran.status, ran.statuses) == (0, {"device/any_sequence": "fail"})

@@ -128,6 +128,11 @@ def _(clean, x):
     return changed(clean(), lambda result: -result)
 
 
+@bends_op("fill raises", "fill")
+def _(clean, *args):
+    raise RuntimeError("the launch failed")
+
+
 @bends_op("no flip", "flip")
 @bends_op("no roll", "roll")
 def _(clean, *args):
