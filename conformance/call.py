@@ -12,7 +12,7 @@ from conformance.inputs import random_tensor
 from conformance.ops.spec import CoreOp, OpSpec
 from conformance.ops.table import core_op_of, spec_of
 from conformance.oracles.core import CoreOracle
-from conformance.oracles.expected import Expected, InvalidCall
+from conformance.oracles.expected import Expected, InvalidCall, TooLarge
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import (
@@ -53,6 +53,17 @@ class Call:
     def expected(self) -> Expected:
         """What PyTorch's rules demand. It raises what the oracle raises."""
         return self.oracle.expect(self.program)
+
+    @cached_property
+    def is_too_large(self) -> bool:
+        """Whether it is invalid because its result would fit in no device's memory."""
+        if self.is_valid or not self.is_core:
+            return False
+        try:
+            self.oracle.expect(self.program)
+        except InvalidCall as invalid:
+            return isinstance(invalid, TooLarge)
+        return False
 
     @cached_property
     def forms(self) -> dict[str, Node]:

@@ -10,7 +10,7 @@ from conformance.engine import declared
 from conformance.engine.compare import Difference, compare_outputs
 from conformance.engine.executors import Observation, Phase
 from conformance.errors import in_brief
-from conformance.oracles.expected import MUST_RAISE, Expected, InvalidCall, MustRaise, TooLarge
+from conformance.oracles.expected import MUST_RAISE, Expected, MustRaise
 from conformance.program import helpers
 from conformance.program.naming import short_name_of
 from conformance.results import Kind
@@ -107,7 +107,9 @@ def _difference(
     if seen.error is not None:
         is_the_calls = seen.phase in (Phase.CALL, Phase.DOWNLOAD)
         if isinstance(expected, MustRaise):
-            may_raise = helpers.is_rejection(seen.error) or _is_too_large(call, seen.error)
+            may_raise = helpers.is_rejection(seen.error) or (
+                helpers.is_out_of_memory(seen.error) and call.is_too_large
+            )
         else:
             may_raise = DETERMINISTIC in variation and helpers.refuses_determinism(seen.error)
         if is_the_calls and may_raise:
@@ -123,17 +125,6 @@ def _difference(
     if difference and expected.alternative:
         return difference if _difference(call, variation, seen, expected.alternative) else None
     return difference
-
-
-def _is_too_large(call: Call, error: Exception) -> bool:
-    """Whether the device ran out of memory for an invalid call, as any device would."""
-    if not (call.is_core and helpers.is_out_of_memory(error)):
-        return False
-    try:
-        call.oracle.expect(call.program)
-    except InvalidCall as invalid:
-        return isinstance(invalid, TooLarge)
-    return False
 
 
 def part_names(call: Call, expected: Expected) -> list[str]:

@@ -152,13 +152,16 @@ def assert_untouched(
 
 
 @contextmanager
-def rejected(what: str) -> Iterator[None]:
-    """The block must raise. The error's type and wording are free."""
+def rejected(what: str, *, is_too_large: bool = False) -> Iterator[None]:
+    """The block must raise. The error's type and wording are free.
+
+    To run out of memory counts only if the result `is_too_large` for any device.
+    """
     __tracebackhide__ = True
     try:
         yield
     except Exception as error:
-        if not is_rejection(error):
+        if not (is_rejection(error) or (is_too_large and is_out_of_memory(error))):
             raise
         return
     raise Mismatch("missing error", f"{what} was accepted, expected an error")

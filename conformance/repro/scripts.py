@@ -79,7 +79,9 @@ class ScriptWriter:
         program = self._executor.prepare(trial.program)
         renderer = _ScriptRenderer(program, self._executor)
         expected = trial.judgement.expected
-        steps = self._steps(program, renderer, is_valid=isinstance(expected, Expected))
+        steps = self._steps(
+            trial.call, program, renderer, must_raise=not isinstance(expected, Expected)
+        )
         if trial.difference.assertion:
             steps.append(renderer.expression(trial.difference.assertion))
         elif isinstance(expected, Expected):
@@ -103,7 +105,7 @@ class ScriptWriter:
         """For a call that may kill or hang its process."""
         program = self._executor.prepare(program)
         renderer = _ScriptRenderer(program, self._executor)
-        steps = self._steps(program, renderer, is_valid=call.is_valid)
+        steps = self._steps(call, program, renderer, must_raise=not call.is_valid)
         if call.is_valid:
             steps += map(renderer.expression, self._executor.assertions(program))
         frame = Frame(hang_limit=hang_limit, may_refuse_determinism=DETERMINISTIC in variation)
@@ -138,17 +140,20 @@ class ScriptWriter:
         explanation = self._explanation(failure, steps, frame, extract, first)
         return explanation if _compiles(explanation.script) else None  # A fixture has no literal.
 
-    def _steps(self, program: Program, renderer: _ScriptRenderer, *, is_valid: bool) -> list[str]:
+    def _steps(
+        self, call: Call, program: Program, renderer: _ScriptRenderer, *, must_raise: bool
+    ) -> list[str]:
         """Up to the download of the results."""
         uploads, calls = renderer.uploads(program), renderer.statements(program.nodes)
         read = f"tensor.to({program.read_as}).cpu()" if program.read_as else "tensor.cpu()"
         results = renderer.expression(Node(helpers.results_in, program.outputs))
         calls.append(f"{ACTUAL.name} = [{read} for tensor in {results}]")
-        if is_valid:
+        if not must_raise:
             return [*uploads, *calls]
         if "synchronize" in self._adapter.features:
             calls.append(f"torch.{self._adapter.type}.synchronize()")
-        rejected = renderer.expression(Node(helpers.rejected, ("the invalid call",)))
+        options = {"is_too_large": True} if call.is_too_large else {}
+        rejected = renderer.expression(Node(helpers.rejected, ("the invalid call",), options))
         return [*uploads, *block(f"with {rejected}:", calls)]
 
     def _explanation(

@@ -276,3 +276,12 @@ def test_selfcheck_catches_a_fault_of_each_suite(project):
     ran = project.conformance("selfcheck", "--level=smoke", "--jobs=1", *faults)
     assert ran.status == 0, ran.output
     assert "5 of 5 faults caught, 1 of 1 legal variants passed, 5 of 5 repros" in ran.output
+
+
+def test_the_script_of_a_call_that_is_too_large_accepts_running_out_of_memory(project):
+    fault = "--fault=cpu-bincount-int64-max-crashes"
+    ran = project.pytest("--device=npu", "--emulate=always", fault, "-k", "more_bins_than")
+    case_id = f"bincount/rejects_more_bins_than_can_exist[value={2**63 - 1}]"
+    assert project.repro(ran, case_id).status == 1
+    project.env["CONFORMANCE_FAULTS"] = ""
+    assert project.repro(ran, case_id).status == 0
