@@ -103,7 +103,7 @@ def verdict(results: Results, gate: Gate) -> str:
 
 def describe(finding: Finding) -> str:
     if finding.category == "broken copy":  # The copy is what to name, and no one case.
-        return f"{finding.reason}, which spoilt {counted(len(finding.cases), 'case')}"
+        return f"{finding.reason}. This copy spoilt {counted(len(finding.cases), 'case')}"
     return ": ".join(filter(None, (finding.case, finding.reason)))
 
 

@@ -69,7 +69,10 @@ def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
     if case.status == "unsupported":
         return Verdict("undeclared unsupported", case.message)
     if case.blames_a_copy:
-        return Verdict("broken copy", case.message.removeprefix("broken copy: "))
+        reason = case.message.removeprefix("broken copy: ")
+        if case.failure:  # The call alone does not show which view is broken.
+            reason += f". It {case.failure.diagnosis}"
+        return Verdict("broken copy", reason)
     category: Category = "failure in a new case" if context.inventoried is False else "new failure"
     return Verdict(category, f"{case.status}: {case.message}" if case.message else case.status)
 

@@ -55,6 +55,7 @@ def test_a_broken_copy_is_one_finding_and_not_the_ops(after, project, way, optio
     (finding,) = ran.results["gate"]["findings"]
     assert finding["category"] == "broken copy"
     assert finding["others"]
+    assert "It fails in the plainest form" in finding["reason"]
     failed = [case for case in ran.cases.values() if case["status"] == "fail"]
     assert {(*case["kinds"], *case["variations"]) for case in failed} == {
         ("broken copy", "copy=transfer")
