@@ -152,7 +152,10 @@ class CaseRun:
         # An invalid call that the test caught itself may have poisoned the device.
         self._runner.is_poisoned = self.is_poisoned or not self._adapter.is_healthy()
         if all(isinstance(r, NotChecked) and r.extent is Extent.VARIATION for r in self.results):
-            self._results.append(Passed(is_by_the_test=True))  # It made no check, and asserted.
+            if "device" in arguments and not self.device.is_used_directly:
+                self.skipped("it made no check, and never used the device")
+            else:  # It made no check, and its own assertions held.
+                self._results.append(Passed(is_by_the_test=True))
 
     def skipped(self, reason: str) -> None:
         self._results.append(

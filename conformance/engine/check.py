@@ -1,5 +1,6 @@
 """Checks a call: plan its variations, run and judge each, and send failures to triage."""
 
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from conformance.variations.planner import Planner
 from conformance.variations.variation import PLAIN, TO_OUT, Variation, combined
 
 _MOST_BYTES_CACHED = 2**22  # Every layout of a call's inputs may be on the device at once.
+_MIXED_DEVICES = re.compile("same device|expected device", re.IGNORECASE)  # As PyTorch words it.
 
 
 class Checker:
@@ -47,8 +49,10 @@ class Checker:
         self.runner, self._refusals, self._triage = runner, refusals, triage
         self.record, self._caches_inputs = record, caches_inputs
         self._planner = new_planner()
-        self._planner_if_unjudged = new_planner()  # So that such calls take no turns from others.
-        self._watched: set[Hashable] = set()
+        # Calls take turns at the variations. Those that cannot be judged must not use any up.
+        self._planner_if_unjudged = new_planner()
+        self._observed_topics: set[str] = set()
+        self._calls_with_coverage: set[Hashable] = set()
 
     def check(self, call: Call) -> Trial | None:
         """Returns the plain trial, if there was one. Raises `InvalidCall` if the CPU refuses."""
@@ -63,13 +67,18 @@ class Checker:
         except Unjudgeable as reason:
             self.record(NotChecked(str(reason), Extent.CALL))
             return None
-        if self._is_refused(plain):
+        if call.expected.captures_tensors and _MIXED_DEVICES.search(str(plain.seen.error)):
+            raise ValueError(
+                "the function uses CPU tensors that are not among its arguments, and only "
+                "arguments are moved to the device. Pass those tensors, or their module, to check"
+            )
+        if self._record_if_refused(plain):
             return plain
         if plain.seen.error is None:
             for earlier in self._refusals.note_working(call):
                 self.record(self._triage.classify(earlier.call, earlier, {}))
-        for name in call.expected.uncompared:
-            self.record(NotChecked(f"a result of type {name} cannot be compared"))
+        for what in call.expected.uncompared:
+            self.record(NotChecked(what))
         self._check_variations(call, plain, self._plan(plain), cache)
         return plain
 
@@ -90,7 +99,7 @@ class Checker:
         call = plain.call
         choices = choices_for(call, self.runner.adapter)
         if not call.is_core and any(plain.judgement.declared.values()):
-            # It deviates, so no dtype is known for its `out`.
+            # A declared deviation may change the result's dtype, so that of `out` is unknown.
             choices = tuple(choice for choice in choices if choice.subject not in ("form", "out"))
         if _why_unjudged(plain):  # What is left to check is that it writes only where it may.
             choices = tuple(c for c in choices if c.is_layout or c.subject == "form")
@@ -100,25 +109,30 @@ class Checker:
     def _check_variations(
         self, call: Call, plain: Trial, variations: list[Variation], cache: InputCache | None
     ) -> None:
-        """A trial gets its result once its cached inputs are known to have been intact."""
-        __tracebackhide__ = True
-        earlier: Trials = {}
-        waiting = [plain]
+        """Runs each variation, and records a result for it.
 
-        def record_the_waiting() -> None:
+        Trials share their cached inputs, and a result is valid only if no earlier trial has
+        changed those. Reading them back is slow, so trials wait unrecorded until one fails or
+        the last has run.
+        """
+        __tracebackhide__ = True
+        earlier: Trials = {}  # Triage reuses these, and adds those that it makes itself.
+        unrecorded = [plain]
+
+        def record_results() -> None:
             __tracebackhide__ = True
-            for trial in self._with_intact_inputs(call, waiting, cache):
+            for trial in self._with_intact_inputs(call, unrecorded, cache):
                 self.record(self._result_of(call, trial, earlier))
-            waiting.clear()
+            unrecorded.clear()
 
         for variation in variations:
-            if waiting and (cache is None or waiting[-1].has_failed):
-                record_the_waiting()
+            if unrecorded and (cache is None or unrecorded[-1].has_failed):
+                record_results()
             try:
-                waiting.append(earlier.get(variation) or self.runner.run(call, variation, cache))
+                unrecorded.append(earlier.get(variation) or self.runner.run(call, variation, cache))
             except Unjudgeable as reason:
                 self.record(NotChecked(str(reason)))
-        record_the_waiting()
+        record_results()
 
     def _with_intact_inputs(
         self, call: Call, trials: list[Trial], cache: InputCache | None
@@ -150,7 +164,7 @@ class Checker:
             return Deviated(names=needed, notes=notes)
         return Passed(notes=notes)
 
-    def _is_refused(self, plain: Trial) -> bool:
+    def _record_if_refused(self, plain: Trial) -> bool:
         __tracebackhide__ = True
         if refused := self._refusals.of_plain(plain):
             if plain.call.is_core or plain.seen.is_poisoned:
@@ -163,7 +177,7 @@ class Checker:
         """If the control raises, that is the result of this check."""
         __tracebackhide__ = True
         trial = self.runner.run(control, PLAIN)
-        if self._is_refused(trial):
+        if self._record_if_refused(trial):
             return False
         can_write = "out" in control.forms and "eager" in self.runner.adapter.features
         if trial.seen.error is None and with_out and can_write:
@@ -182,8 +196,8 @@ class Checker:
         observed = {}
         if isinstance(expected, Expected) and expected.parts and not plain.has_failed:
             for freedom in expected.parts[0].freedoms:
-                if freedom.topic not in self._watched and freedom.where.any():
-                    self._watched.add(freedom.topic)
+                if freedom.topic not in self._observed_topics and freedom.where.any():
+                    self._observed_topics.add(freedom.topic)
                     observed[freedom.topic] = freedom.choice(numbers(plain.seen.outputs[0].on_host))
         return Notes(aten_ops=self._ops_reached(plain), declared=declared, observed=observed)
 
@@ -191,9 +205,10 @@ class Checker:
         call = plain.call
         if overload := core_overload(call):
             return {overload.partition(".")[0]: plain.seen.execution}
-        if (call.function_key, call.expected.aten) in self._watched or self.runner.is_poisoned:
+        key = call.function_key, call.expected.aten
+        if key in self._calls_with_coverage or self.runner.is_poisoned:
             return {}
-        self._watched.add((call.function_key, call.expected.aten))
+        self._calls_with_coverage.add(key)
         return coverage.ops_reached(call, self.runner.executor)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from conformance.call import Call, call_of, gradient_call_of
-from conformance.devices import Feature
+from conformance.devices import Adapter, Feature
 from conformance.devices.torch_private import map_leaves, python_overrides
 from conformance.engine import coverage
 from conformance.engine.check import Checker
@@ -46,24 +46,40 @@ class Device:
         skips_unsafe_calls: bool = False,
     ) -> None:
         self._checker, self._op = checker, op
-        self._adapter = adapter = checker.runner.adapter
+        self._adapter = checker.runner.adapter
         self._on_direct_use, self._on_progress = on_direct_use, on_progress
         self._skips_unsafe_calls = skips_unsafe_calls
-        self._controls: dict[
-            Hashable, Call
-        ] = {}  # The last call of each function that was checked.
+        # The last call of each function that was checked.
+        self._controls: dict[Hashable, Call] = {}
         self._drawn: set[Function] = set()
-        self.type = adapter.type
-        """The torch device type, as in "npu"."""
-        self.index = adapter.index
-        self.card = adapter.card(adapter.index)
-        """The card under test, as in "npu:0"."""
-        self.cards = adapter.cards
-        self.module: Any = adapter.module
-        """`torch.npu` or its like, or None."""
+        self.is_used_directly = False
+        """Whether the test has asked for anything that lets it put tensors on the device itself."""
         self.replay: tuple[Function, Mapping[str, Any]] | None = None
         """A test that builds its input step by step sets this to a function of its module and the
         arguments, besides `device`, that make the same steps. Repro scripts call that instead."""
+
+    @property
+    def type(self) -> str:
+        """The torch device type, as in "npu"."""
+        return self._for_direct_use().type
+
+    @property
+    def index(self) -> int:
+        return self._for_direct_use().index
+
+    @property
+    def card(self) -> str:
+        """The card under test, as in "npu:0"."""
+        return self._adapter.card(self.index)
+
+    @property
+    def cards(self) -> int:
+        return self._for_direct_use().cards
+
+    @property
+    def module(self) -> Any:
+        """`torch.npu` or its like, or None."""
+        return self._for_direct_use().module
 
     def check(
         self,
@@ -184,6 +200,10 @@ class Device:
         if gigabytes and (self._adapter.free_memory() or 0) < gigabytes * 2**30:
             pytest.skip(f"needs {gigabytes} GB of device memory that is known to be free")
 
+    def _for_direct_use(self) -> Adapter:
+        self.is_used_directly = True
+        return self._adapter
+
     @contextmanager
     def _checking(self) -> Iterator[None]:
         """A device's errors end inside a check, so any that comes out is the test's or our own."""
@@ -230,7 +250,7 @@ class Device:
         is_placed = any(spec.place is not Place.CARD for spec in call.program.inputs.values())
         if is_placed or "out" in forward_call(call.program).kwargs:
             raise ValueError("check places its arguments and supplies `out` itself")
-        self._controls[call.function_key] = replace(call)  # Without all that checking it will hold.
+        self._controls[call.function_key] = replace(call)  # A copy, which keeps no bounds alive.
         try:
             plain = self._checker.check(call)
         except InvalidCall:

@@ -29,7 +29,7 @@ from conformance.results import Execution
 
 
 class Phase(Enum):
-    """What an executor is doing, and so what an error there says about whom."""
+    """What an executor is doing, which says who is to blame for an error."""
 
     BOOKKEEPING = auto()  # Its own steps: entering modes, finding arguments, assertions.
     WATCH = auto()  # The adapter's own code, which tells where an op runs.
@@ -193,7 +193,7 @@ class Executor:
         seen.phase = Phase.BOOKKEEPING
         for node in program.nodes:
             function, args, kwargs = bind(node, scope)
-            # A function of the device's module, such as `synchronize`, is the harness's own idea.
+            # The harness adds calls such as `synchronize`, so their errors are not the op's.
             seen.phase = Phase.BOOKKEEPING if type(node.function) is InTorch else Phase.CALL
             scope[node.name] = function(*args, **kwargs)
             seen.phase = Phase.BOOKKEEPING
@@ -261,7 +261,7 @@ def _download(tensor: torch.Tensor, read_as: torch.dtype | None) -> torch.Tensor
 
 
 def _guards(program: Program, name: str) -> list[Node]:
-    """An input is as it was. If it may be written to, the rest of its buffer is."""
+    """An input must be unchanged. If it may be written to, the rest of its buffer must be."""
     spec = program.inputs[name]
     arguments = name, Ref(program.storage_name(name)), spec.storage
     if name not in program.written:

@@ -41,6 +41,8 @@ def failure_of(
         if _fits(trial, name, declarations) and _fits(unshrunk, name, declarations):
             failure.detail += f". That fits the deviation `{name}`, which is not declared"
             break
+    if trial.kind == "missing error" and _is_valid_on_the_cpu(trial.call):
+        failure.detail += ". The CPU accepts it too, so the test may be wrong"
     if spoilt:
         failure.kind = "broken copy"
         failure.diagnosis += f". No op is involved, so {spoilt.call.op} could not be judged"
@@ -48,6 +50,12 @@ def failure_of(
         failure.kind = "not repeatable"
         failure.diagnosis = f"the same call failed and then passed ({label(trial.variation)})"
     return failure
+
+
+def _is_valid_on_the_cpu(call: Call) -> bool:
+    """The CPU cannot say so of a call whose tensors lie on several devices."""
+    is_on_one_card = all(spec.place is Place.CARD for spec in call.program.inputs.values())
+    return is_on_one_card and call.runs_on_cpu and call.oracle.accepts(call.program)
 
 
 def _fits(trial: Trial, name: DeviationName, declarations: Declarations) -> bool:

@@ -24,8 +24,8 @@ class Judgement(NamedTuple):
 
     expected: Expected | MustRaise  # What it was held against in the end.
     difference: Difference | None = None
-    declared: Mapping[str, bool] = {}  # The declarations that spoke, and whether each was needed.
-    # Kept apart, or junk that now and then holds the right values would hide and show it by turns.
+    declared: Mapping[str, bool] = {}  # The declarations that applied, and if each was needed.
+    # Apart from `difference`, so that a misplaced result is reported even if its values are wrong.
     is_misplaced: bool = False
 
 
@@ -83,9 +83,8 @@ def _by_the_rules(
         expected = expected.looser()
         difference = _difference(call, variation, seen, expected)
     if difference is None and not call.is_core:
-        return Judgement(
-            expected
-        )  # Its loosest bound is too dear only to call a declaration stale.
+        # It has passed. To learn whether a declaration was needless would cost all the replays.
+        return Judgement(expected)
 
     declaration = declared.expectation(call, variation, declarations)
     if declaration is None:

@@ -1,4 +1,6 @@
-"""Triage: decides whom a failed trial is against, and explains the device's failures."""
+"""Triage: decides who is to blame for a failed trial, and explains the device's failures."""
+
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -28,6 +30,14 @@ _REPEATS = 2
 _COPIES_BLAMED_SINCE = "0.2.0"
 
 
+class _Sort(NamedTuple):
+    """What decides which of a case's failures it shows."""
+
+    is_flaky: bool
+    is_of_a_copy: bool
+    is_plain: bool
+
+
 class Triage:
     """Turns the failed trials of one case into results."""
 
@@ -37,7 +47,7 @@ class Triage:
         self._runner, self._refusals, self._scripts = runner, refusals, scripts
         self._shrinks = shrinks
         self._steady: set[tuple[str, Kind | None]] = set()  # Variations, and how each has failed.
-        self._explained: set[tuple[bool, bool, bool]] = set()
+        self._explained: set[_Sort] = set()
 
     def classify(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
         """`trial` is a variation of `call`, and `earlier` holds its others."""
@@ -83,8 +93,9 @@ class Triage:
 
         # A case shows one failure. This could be that one only if it is the first of its sort.
         explanation = None
-        if (sort := (is_flaky, bool(spoilt), name == "plain")) not in self._explained:
-            self._explained |= {sort, (is_flaky, bool(spoilt), False)}
+        sort = _Sort(is_flaky, is_of_a_copy=bool(spoilt), is_plain=name == "plain")
+        if sort not in self._explained:
+            self._explained |= {sort, sort._replace(is_plain=False)}
             explanation = self._explain(trial, spoilt, is_flaky=is_flaky)
         return _failed(trial, name, since, kinds, is_flaky=is_flaky, explanation=explanation)
 

@@ -110,7 +110,8 @@ class Expected:
     # For a result that is not unique: makes the canonical tensors of the list `ACTUAL`.
     canonical: Node | None = None
     why_unjudged: str = ""  # If PyTorch does not settle the values. `parts` then hold anything.
-    uncompared: tuple[str, ...] = ()  # The types of what it returns besides tensors and numbers.
+    uncompared: tuple[str, ...] = ()  # In words, what it gives that cannot be compared.
+    captures_tensors: bool = False  # It uses tensors that are no arguments, and so are not moved.
     # The bound is dear to work out in full, so `parts` may be tighter, and this gives the next.
     looser: "Callable[[], Expected] | None" = None
     alternative: "Expected | None" = None  # Another set of results that is as good.

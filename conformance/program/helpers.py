@@ -96,9 +96,10 @@ def assert_equal(kind: str, what: str, actual: object, expected: object) -> None
 
 
 def assert_on(result: Any, card: str) -> None:
-    for leaf in leaves_of(result):
-        if isinstance(leaf, torch.Tensor):
-            assert_equal("placement", "the device", home_of(leaf), card)
+    tensors = [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]
+    for at, tensor in enumerate(tensors):
+        what = f"the device of tensor {at} of the result" if len(tensors) > 1 else "the device"
+        assert_equal("placement", what, home_of(tensor), card)
 
 
 def assert_types(result: Any, *expected: tuple[torch.dtype, tuple[int, ...]]) -> None:

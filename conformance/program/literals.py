@@ -13,6 +13,10 @@ from conformance.dtypes import name_of, raw_bytes
 
 _SPELLED_OUT = 512  # Nobody reads more elements than this, so a larger tensor is packed.
 _SHOWN = 12  # About as many elements as fit on a line of a message.
+_PLAIN_TYPES = {
+    *("NoneType", "bool", "int", "float", "complex", "str", "bytes"),
+    *("ellipsis", "slice", "range", "set", "frozenset"),
+}
 
 
 def literal(value: Any, of_item: Callable[[Any], str] | None = None) -> str:
@@ -35,6 +39,14 @@ def literal(value: Any, of_item: Callable[[Any], str] | None = None) -> str:
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     return repr(value)
+
+
+def has_literal(value: Any) -> bool:
+    """Whether what `literal` writes for it, but for its items, runs with no import but torch."""
+    kind = type(value)
+    is_torchs = isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format)
+    is_data = isinstance(value, torch.Tensor | np.generic | list | tuple | dict)
+    return is_torchs or is_data or (kind.__module__ == "builtins" and kind.__name__ in _PLAIN_TYPES)
 
 
 def can_be_spelled_out(tensor: torch.Tensor) -> bool:

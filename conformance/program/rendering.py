@@ -1,6 +1,7 @@
 """Prints a program as Python, for a failure's message or a repro script."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ class Renderer:
         """Of a CPU tensor that is part of the program."""
         return literal(tensor)
 
+    def constant(self, value: Any) -> str:
+        """Of any other argument, such as a number or a list."""
+        return literal(value, self.expression)
+
     def shorten(self, node: Node) -> str:
         """What to show in place of a node, or "" to show it in full."""
         return node.summary
@@ -55,7 +60,9 @@ class Renderer:
                 return self.name_tensor(value)
             case _ if callable(value):
                 return path_of(value) or self.name_function(value)
-        return literal(value, self.expression)
+            case Enum():
+                return f"{self.expression(type(value))}({self.expression(value.value)})"
+        return self.constant(value)
 
     def statements(self, nodes: tuple[Node, ...]) -> list[str]:
         lines = []

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -232,13 +233,29 @@ def _bindings(path: str) -> dict[str, ast.stmt]:
 
 
 def _node_of(function: Callable[..., Any], path: str) -> ast.FunctionDef | ast.Lambda:
+    code, found = function.__code__, []
     for node in ast.walk(_tree(path)):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             first = [*getattr(node, "decorator_list", []), node][0]
-            is_named = getattr(node, "name", "<lambda>") == function.__code__.co_name
-            if is_named and first.lineno == function.__code__.co_firstlineno:
-                return node
-    raise NoSource
+            is_named = getattr(node, "name", "<lambda>") == code.co_name
+            if is_named and first.lineno == code.co_firstlineno:
+                found.append(node)
+    if len(found) > 1:  # Several lambdas start on its line.
+        found = [node for node in found if _is_source_of(node, code)]
+    if len(found) != 1:
+        raise NoSource
+    return found[0]
+
+
+def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    """Whether it has the code's parameters, and holds all of its instructions."""
+    if not hasattr(code, "co_positions"):  # Python 3.10 keeps no columns.
+        return False
+    parameters = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+    starts = [(line, column) for line, _, column, end in code.co_positions() if end]
+    first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    is_inside = all(first <= start < last for start in starts)
+    return is_inside and parameters == list(code.co_varnames[: code.co_argcount])
 
 
 def _used_names(node: ast.AST) -> Iterator[str]:

@@ -17,6 +17,7 @@ from conformance.engine.trial import Trial
 from conformance.oracles.expected import ACTUAL, Bounds, Expected
 from conformance.program import helpers
 from conformance.program.data import Function, Node, Program
+from conformance.program.literals import has_literal
 from conformance.program.naming import short_name_of
 from conformance.program.rendering import Renderer
 from conformance.repro.extraction import Extract, NoSource
@@ -56,6 +57,13 @@ class _ScriptRenderer(Renderer):
             name = self._new_name(hint.upper(), tensor)
             self.extract.definitions.append(f"{name} = {source}")
         return self._names[id(tensor)][0]
+
+    def constant(self, value: Any) -> str:
+        if has_literal(value):
+            return super().constant(value)
+        what = f"a value of type {type(value).__name__}"
+        self.extract.problems.append(f"run, since {what} has no Python literal")
+        return f"{self.extract.add_helper('cannot_run')}({f'put {what} here'!r})"
 
     def _new_name(self, stem: str, value: object) -> str:
         name, number = stem, 1
@@ -167,7 +175,9 @@ class ScriptWriter:
         heading = comment(self._case_id, failure, self._adapter, _USAGE)
         reproduce = "\n".join(block("def reproduce():", steps))
         script = frame.around(heading, [*filter(None, first), reproduce], self._adapter, extract)
-        warnings = [f"its repro script cannot {problem}" for problem in extract.problems]
+        warnings = [
+            f"its repro script cannot {problem}" for problem in dict.fromkeys(extract.problems)
+        ]
         if not _compiles(script):
             warnings.append("its repro script cannot run, since an argument has no Python literal")
         return Explanation(failure=failure, script=script, warnings=tuple(warnings))

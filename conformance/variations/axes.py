@@ -79,14 +79,15 @@ class FormAxis(Axis):
         "empty_out": "`out` must be resized",
         "in_place": "it is done in place",
     }
+    _WRITING = frozenset(phrases)  # The forms that write their result to an existing tensor.
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         for form in call.forms:
-            if form not in self.phrases or self.can_write(call, form, adapter):
+            if form not in self._WRITING or self.can_write(call, form, adapter):
                 yield Choice(self.subject, form)
 
     def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
-        return (Choice(self.subject, form) for form in call.forms if form not in self.phrases)
+        return (Choice(self.subject, form) for form in call.forms if form not in self._WRITING)
 
     @staticmethod
     def can_write(call: Call, form: str, adapter: Adapter) -> bool:
@@ -112,7 +113,7 @@ class FormAxis(Axis):
 
     def _spelled(self, program: Program, choice: Choice, call: Call) -> Program:
         program = program.with_call(call.forms[choice.value])
-        if choice.value not in self.phrases:
+        if choice.value not in self._WRITING:
             return program
         if choice == IN_PLACE:
             names = [next(iter(program.inputs))]
@@ -165,7 +166,8 @@ class SpecialValuesAxis(Axis):
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        # Core suites choose their own values, a vendor's kernel has a domain, and NaN has no slope.
+        # Not for core ops, whose suites choose such values, nor for a vendor's own kernel, which
+        # may not be defined for them. Nor for gradients, which PyTorch does not settle there.
         takes_them = call.runs_on_cpu and not call.is_gradient and call.expected.takes_any_values
         if takes_them and any(t.is_floating_point() for t in call.program.values.values()):
             yield from (Choice(self.subject, name) for name in self._VALUES)
@@ -246,6 +248,9 @@ class LayoutAxis(Axis):
             return program.with_inputs(laid_out)
         if "expanded" in traits and name in program.written:
             raise Unjudgeable(NO_VALID_CALL)
+        is_custom = not (call.is_core or call.runs_on_cpu)
+        if is_custom and name in program.written and traits & {"conj", "neg"}:
+            raise Unjudgeable("PyTorch cannot give a custom op a lazy view to write to")
         if (name, traits) not in call.memo:
             spec = program.inputs[name]
             call.memo[name, traits] = lay_out(spec.values, traits)._replace(place=spec.place)
@@ -452,7 +457,7 @@ AXES: tuple[Axis, ...] = (
 )
 _BY_SUBJECT = {axis.subject: axis for axis in AXES}
 
-# A call with other values has bounds of its own, which can be large. Pairs come back to only a few.
+# Each call with other values holds its own bounds, which can be large. Pairs reuse only a few.
 _MOST_CALLS_KEPT = 5
 NO_VALID_CALL = "the CPU does not take this variation of the call"
 

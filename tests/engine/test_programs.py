@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import decimal
+import enum
 import subprocess
 import sys
 import textwrap
@@ -328,3 +330,129 @@ def test_an_examples_seed_is_that_of_the_first_release(call, kwargs, text):
 def test_each_op_has_one_row_and_is_one_of_atens():
     assert len(NAMES) == len(set(NAMES))
     assert [name for name in NAMES if not hasattr(torch.ops.aten, name)] == []
+
+
+class Sign(enum.Enum):
+    MINUS = -1
+
+
+def with_an_option(x, option):
+    return torch.neg(x)
+
+
+@pytest.mark.parametrize("option", [Sign.MINUS, slice(1, None), ..., torch.channels_last, {1}])
+def test_a_script_holds_any_plain_argument(option):
+    with WrongNeg():
+        script = run(lambda device: device.check(with_an_option, X, option)).script
+    assert (exit_status(script, WRONG_NEG), exit_status(script)) == (1, 0)
+
+
+@pytest.mark.parametrize("option", [object(), decimal.Decimal(1)])
+def test_a_script_that_cannot_hold_an_argument_says_so(option):
+    with WrongNeg():
+        running = run(lambda device: device.check(with_an_option, X, option))
+    assert exit_status(running.script) == 2
+    assert "has no Python literal" in running.case.warnings[0]
+
+
+ON_ONE_LINE = lambda x: x + 1, lambda x: torch.neg(x), (lambda k: lambda x: torch.neg(x) * k)(2)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps no columns")
+@pytest.mark.parametrize("function", ON_ONE_LINE[1:])
+def test_a_script_holds_the_right_one_of_the_lambdas_on_a_line(function):
+    with WrongNeg():
+        script = run(lambda device: device.check(function, X)).script
+    assert (exit_status(script, WRONG_NEG), exit_status(script)) == (1, 0)
+
+
+class ExpOneUlpOff(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result.nextafter(result * 2) if func is torch.exp else result
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist])
+def test_a_rounded_python_float_is_not_held_to_float64(read):
+    def with_a_tensor(x):
+        return read(torch.exp(x)), torch.neg(x)
+
+    with ExpOneUlpOff():
+        alone = run(lambda device: device.check(lambda x: read(torch.exp(x)), X[0, :1])).case
+        beside = run(lambda device: device.check(with_a_tensor, X[0, :1])).case
+    assert (alone.status, beside.status) == ("skipped", "pass")
+    assert "return it as a tensor" in alone.message
+    assert alone.message in beside.unchecked
+    with WrongNeg():
+        assert run(lambda device: device.check(with_a_tensor, X[0, :1])).case.kinds == ["value"]
+        exact = run(lambda device: device.check(lambda x: read(torch.neg(x)), X[0, :1])).case
+    assert exact.kinds == ["value"]
+
+
+class KeepsItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(6, 8))
+
+    def forward(self, x):
+        self.last = torch.neg(x)
+        return x + 1
+
+
+def stores_in(batch):
+    batch["y"] = torch.neg(batch["x"])
+    return batch["x"] + 1
+
+
+@pytest.mark.parametrize("call", [(KeepsItsInput(), X), (stores_in, {"x": X})])
+def test_a_tensor_that_is_stored_in_an_argument_is_counted_as_not_checked(call):
+    reason = "a tensor that the call stores in an argument is not compared"
+    assert run(lambda device: device.check(*call)).case.unchecked == {reason: 1}
+    assert not run(lambda device: device.check(nn.BatchNorm1d(8), X)).case.unchecked
+
+
+@torch.library.custom_op("test_programs::double_into", mutates_args=("y",))
+def double_into(x: torch.Tensor, y: torch.Tensor) -> None:
+    y.copy_(x * 2)
+
+
+def test_a_custom_op_may_write_to_an_argument():
+    def reference(x, y):
+        y.copy_(x * 2)
+
+    assert (
+        run(lambda device: device.check(double_into, X, -X, reference=reference)).case.status
+        == "pass"
+    )
+
+
+def test_a_test_that_never_reaches_the_device_does_not_pass():
+    def with_an_empty_loop(device):
+        for x in ():
+            device.check(torch.neg, x)
+
+    def asserting(device):
+        assert torch.ones(1, device=device.card) == 1
+
+    assert (run(with_an_empty_loop).case.status, run(asserting).case.status) == ("skipped", "pass")
+
+
+def test_check_raises_says_when_the_cpu_accepts_the_call_too():
+    def test(device):
+        device.check(torch.flip, X, [0])
+        device.check_raises(torch.flip, X, [1])
+
+    assert "The CPU accepts it too" in run(test).case.message
+
+
+def test_a_function_that_captures_a_tensor_is_the_tests_mistake():
+    class RefusesOtherTensors(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.add:
+                raise RuntimeError("Expected all tensors to be on the same device")
+            return func(*args, **kwargs or {})
+
+    with RefusesOtherTensors():
+        assert run(lambda device: device.check(torch.add, X, X)).case.status == "unsupported"
+        with pytest.raises(ValueError, match="not among its arguments"):
+            run(lambda device: device.check(lambda x: torch.add(x, X), X))

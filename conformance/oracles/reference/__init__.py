@@ -26,6 +26,9 @@ from conformance.program.transforms import forward_call, substituted, with_forwa
 # none. Three try each dtype that a scalar may be rounded to, and eighteen try each six times.
 _REPLAYS_BY_STAGE = (0, 3, 18)
 
+# A replay follows tensors, and loses a number at `item` or `tolist`.
+_PYTHON_FLOAT = "the rounding of a Python float cannot be bounded: return it as a tensor"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceOracle:
@@ -66,7 +69,8 @@ class ReferenceOracle:
             aten=frozenset(step.name for step in tape.steps),
             takes_any_values=all(step.accuracy.takes_any_values for step in tape.steps),
             needs_a_kernel=not all(is_view(step.op) for step in tape.steps),
-            uncompared=tape.uncompared,
+            uncompared=tuple(tape.uncompared),
+            captures_tensors=tape.captures_tensors,
         )
         if reason := tape.left_open(has_canonical=self.canonical is not None):
             return _unjudged(outline, native, reason)
@@ -76,6 +80,10 @@ class ReferenceOracle:
         if not tape.rounding_steps:
             exact = (bounds.exactly(t, tape) for t in _compared(native, outline.canonical))
             return replace(outline, parts=(*outline.parts, *exact))
+        if tape.python_floats and not self.canonical:
+            if tape.python_floats.issuperset(slots):
+                return _unjudged(outline, native, _PYTHON_FLOAT)
+            outline = replace(outline, uncompared=(*outline.uncompared, _PYTHON_FLOAT))
         try:
             return _Replays(self, program, tape, slots, outline).stage(0)
         except _NoReplay:
@@ -135,7 +143,11 @@ class _Replays:
 
     def stage(self, index: int) -> Expected:
         tape, envelopes = self._tape, self._envelopes
-        parts = (*self._outline.parts, *(envelope.expected(tape) for envelope in envelopes))
+        judged = [envelope.expected(tape) for envelope in envelopes]
+        for at, slot in enumerate(self._slots):
+            if slot in tape.python_floats and not self._canonical:
+                judged[at] = bounds.anything(self._results[at])
+        parts = (*self._outline.parts, *judged)
         if index + 1 < len(_REPLAYS_BY_STAGE):
             return replace(self._outline, parts=parts, looser=partial(self._advance, index + 1))
         if any(envelope.is_lost(tape) for envelope in envelopes):

@@ -17,7 +17,7 @@ from conformance.ops.spec import AtenCall, OpSpec
 from conformance.ops.table import accuracy_of, spec_of
 from conformance.oracles.expected import Arithmetic, InvalidCall, Unjudgeable
 from conformance.oracles.rounding import format_of
-from conformance.program.data import Place, Program, Scope, evaluate, make_inputs, run_nodes
+from conformance.program.data import Place, Program, Scope, bind, evaluate, make_inputs
 from conformance.program.helpers import is_out_of_memory, leaves_of, results_in
 
 Tensors = Mapping[str, torch.Tensor]
@@ -52,7 +52,8 @@ class Tape:
     input_slots: dict[str, Slot] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     results: list[Slot] = field(default_factory=list)
-    uncompared: tuple[str, ...] = ()  # The types of results that are no tensors or numbers.
+    python_floats: set[Slot] = field(default_factory=set)  # The results that were no tensors.
+    uncompared: list[str] = field(default_factory=list)  # In words, what else the call gave.
     returns_an_empty_list: bool = False  # As `unbind` may, and that is a result too.
     tensors: list[torch.Tensor] = field(default_factory=list)  # By slot. Held, so no id recurs.
     _slots: dict[Hashable, Slot] = field(default_factory=dict)
@@ -69,6 +70,13 @@ class Tape:
     def feeds_infinity_to_a_formula(self) -> bool:
         formulas = (s for s in self.steps if s.accuracy is FORMULA or s.spec.cancels_infinity)
         return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
+
+    @property
+    def captures_tensors(self) -> bool:
+        """Whether an op got a tensor that is no argument, no scalar and no op's result."""
+        known = {*self.input_slots.values(), *(s for step in self.steps for s in step.results)}
+        steps = (step for step in self.steps if step.name != "lift_fresh")
+        return any(s not in known and self.tensors[s].ndim for step in steps for s in step.operands)
 
     def slot(self, tensor: torch.Tensor, *, is_result: bool = False) -> Slot:
         """Autograd hands back what it saved as another object, which is known by its memory."""
@@ -157,9 +165,13 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
     tape = Tape(copies, arithmetic)
     tape.input_slots = {name: tape.slot(copy, is_result=True) for name, copy in copies.items()}
     scope: Scope = {**copies, **dict.fromkeys(Place, "cpu")}
+    given = []
     try:
         with torch_private.only_intercepting(tape.add_step):
-            run_nodes(program.nodes, scope)
+            for node in program.nodes:
+                function, args, kwargs = bind(node, scope)
+                scope[node.name] = function(*args, **kwargs)
+                given.append((function, args, kwargs))
             returned = evaluate(program.outputs, scope)
             results = results_in(*returned)
     except Unjudgeable:
@@ -173,11 +185,29 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
     leaves = leaves_of(returned)
     if any(isinstance(leaf, np.ndarray) for leaf in leaves):
         raise InvalidCall("it returned a numpy array, and must return tensors")
-    comparable = torch.Tensor | int | float | complex | None
-    tape.uncompared = tuple(type(x).__name__ for x in leaves if not isinstance(x, comparable))
+    compared = []
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor | int | float | complex):
+            compared.append(leaf)
+        elif leaf is not None:
+            tape.uncompared.append(f"a result of type {type(leaf).__name__} cannot be compared")
+    if _holds_new_tensors(given, copies):
+        tape.uncompared.append("a tensor that the call stores in an argument is not compared")
     tape.returns_an_empty_list = not leaves and isinstance(returned[0], list | tuple)
     tape.results = [tape.slot(tensor) for tensor in results]
+    for slot, leaf in zip(tape.results, compared, strict=True):
+        if isinstance(leaf, float | complex):
+            tape.python_floats.add(slot)
     return tape
+
+
+def _holds_new_tensors(arguments: object, inputs: Tensors) -> bool:
+    """Whether a module or a container among the arguments now holds a tensor that is no input."""
+    storages = {tensor.untyped_storage().data_ptr() for tensor in inputs.values()}
+    return any(
+        isinstance(leaf, torch.Tensor) and leaf.untyped_storage().data_ptr() not in storages
+        for leaf in leaves_of(arguments)
+    )
 
 
 def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
