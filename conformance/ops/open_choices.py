@@ -28,6 +28,14 @@ def order_or_ties(call: AtenCall) -> str:
     return order(call) or ties(call)
 
 
+def singular_matrix(call: AtenCall) -> str:
+    """Whether its last pivot comes out as 0, or as a tiny number of either sign, is an accident."""
+    matrix = call.operands[0]
+    if matrix.isfinite().all() and (torch.linalg.matrix_rank(matrix) < matrix.shape[-1]).any():
+        return "the sign and the logarithm of a singular matrix's determinant depend on rounding"
+    return ""
+
+
 def rounding_to_integers(call: AtenCall) -> str:
     return "" if is_inexact(call.results[0].dtype) else _TO_INTEGER
 

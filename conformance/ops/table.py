@@ -160,6 +160,7 @@ _ROWS = {
     "convolution convolution_backward": OpSpec(precision_switch="convolution"),
     "gelu mish silu": OpSpec(cancellation=Cancellation.GATE),
     "gelu_backward silu_backward": OpSpec(cancellation=Cancellation.GRADIENT),
+    "_linalg_slogdet": OpSpec(open_choice=open_choices.singular_matrix),
     "linspace": OpSpec(open_choice=open_choices.uneven_integer_steps),
     "upsample_trilinear3d": OpSpec(works_in_float32=True),
     # In deterministic mode, PyTorch finds their pixels in float32 on any device but the CPU.

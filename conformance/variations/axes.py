@@ -401,6 +401,8 @@ def _among_others(program: Program, call: Call) -> Program:
 
     After, a later call must not write to this one's result.
     """
+    if call.expected.has_dynamic_shape and any(program.inputs[n].view for n in program.written):
+        raise Unjudgeable("a call on other values would resize `out`, and so change its layout")
     if _among_others not in call.memo:
         call.memo[_among_others] = _inputs_that_may_be_zero(call)
     zeroed = call.memo[_among_others]

@@ -164,6 +164,15 @@ def test_a_bug_that_the_cpu_shares_is_the_cpus_alone():
     assert list(case.unchecked) == ["PyTorch's CPU gets this variation just as wrong"]
 
 
+def test_an_out_that_an_earlier_call_resizes_is_not_held_to_its_old_layout():
+    case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+    adapter = Adapter(name="cpu", type="cpu", features=frozenset({"eager"}))
+    running = CaseRun(case, adapter, Conditions(level="exhaustive", seed=0))
+    running.run(lambda: running.device.check(torch.nonzero, X), run, {"device": running.device})
+    assert running.case.status == "pass"
+    assert any("would resize `out`" in reason for reason in running.case.unchecked)
+
+
 def test_a_case_that_judges_nothing_does_not_pass():
     def only_invalid(device):
         with suppress(InvalidCall):

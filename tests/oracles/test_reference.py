@@ -157,6 +157,7 @@ def test_an_argument_that_is_written_to_is_judged():
             (torch.ones(2), [torch.tensor([1, -1])], torch.arange(2.0)),
         ),
         ("partial product", torch.prod, (torch.tensor([0.0, 1e30, 1e30]),)),
+        ("singular", torch.logdet, (torch.tensor([[0.3, 0.7], [0.3, 0.7]]),)),
         ("does not fit", torch.Tensor.byte, (torch.tensor([-3.0]),)),
     ],
 )
