@@ -1,6 +1,7 @@
 """Size and speed of the HTML report, on made-up results: python benchmarks/report.py"""
 
 import base64
+import inspect
 import itertools
 import os
 import random
@@ -15,6 +16,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from conformance.declarations import DTYPES
 from conformance.gate import evaluate_run
+from conformance.program import helpers
 from conformance.reports.folder import PAGE, write_page
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
@@ -27,11 +29,7 @@ LARGE_SCRIPT_RATE = 0.004
 REPEATS = 5
 MOST_MEGABYTES, MOST_OPENING_MS, MOST_FILTER_MS = 10, 2000, 200
 
-HELPERS = (
-    (Path(__file__).parents[1] / "conformance/engine/source/portable.py")
-    .read_text()
-    .split("\n\n\n")
-)
+HELPERS = inspect.getsource(helpers).split("\n\n\n")
 VARIATIONS = ("plain", "input=strided", "input=offset+route=to_host", "state=other_card")
 STEPS = [  # A view, a field and its value.
     (view, field, value)
@@ -94,8 +92,8 @@ def make_fail(case: Case, draw: random.Random, folder: Path) -> Case:
     steps = [f"# {case.id}\n# {detail}", *(f"{name} = {values}" for name in ("input", "expected"))]
     if draw.random() < LARGE_SCRIPT_RATE:
         steps.append(f"weights = {base64.b64encode(draw.randbytes(225_000))!r}")
-    helpers = [helper for helper in HELPERS if draw.random() < 0.8]
-    case.repro = save_script(case.id, "\n\n\n".join([*steps, *helpers]), folder)
+    used = [helper for helper in HELPERS if draw.random() < 0.8]
+    case.repro = save_script(case.id, "\n\n\n".join([*steps, *used]), folder)
     return case
 
 
