@@ -35,6 +35,8 @@ Kind = Literal[
     "not repeatable",
     "assertion",
     "broken copy",
+    "aliasing",
+    "cannot compile",
 ]
 Category = Literal[  # Why a gate fails, in the order that reports show.
     "incomplete",
