@@ -66,6 +66,7 @@ LENIENCY = "a vendor's assertion is lenient"  # A topic of `Case.observed`, and 
 SAMPLED_OUT = "an audit samples later calls, unless it is given --every-call"  # In `unchecked`.
 PARTLY_JUDGED = "calls that are judged in part"  # A topic of `Case.observed`.
 STILL_GOING = "the run was killed, or is still going"  # In `Run.incomplete`.
+MISSING_SPELLING = "the device lacks the spelling "  # How the reason for such a refusal begins.
 MODEL_SUITES = ("audit", "models", "workload")
 FIRST_RELEASE = "0.1.0"
 CORE_SUITES = ("bincount", "bucketize", "cast", "device", "histc")

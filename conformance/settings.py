@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
 
     device: str = ""
     device_import: tuple[str, ...] = ()
+    compile: str = ""
     emulate: Emulate = "auto"
     fault: tuple[str, ...] = ()
     suite: tuple[str, ...] = ()
@@ -76,7 +77,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
         yield from (f"--fault={fault}" for fault in self.fault)
         yield from (f"--workload={file}" for file in self.workload)
         defaults = Settings()
-        for name in ("emulate", "level", "seed", "declarations"):
+        for name in ("compile", "emulate", "level", "seed", "declarations"):
             if (value := getattr(self, name)) != getattr(defaults, name):
                 yield f"--{name}={value}"
 
@@ -154,7 +155,7 @@ def _parse(name: str, value: Any) -> Any:
         if value.lower() not in choices:
             raise unknown(f"{option} value", value, choices)
         return value.lower()
-    if value == "" and name in ("device", "report_dir"):
+    if value == "" and name in ("device", "compile", "report_dir"):
         raise SetupError(f"{option} needs a value")
     kind = next(field.type for field in msgspec.structs.fields(Settings) if field.name == name)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -24,7 +24,15 @@ Feature = Literal[
     "events",  # torch.<type>.Event
     "pinned_memory",
     "non_blocking",  # Copies with non_blocking=True, both ways.
+    # The rest say what a graph adapter's `run` can do, besides taking contiguous tensors.
+    "graph_gradients",  # Autograd can differentiate its results.
+    "graph_layouts",  # It takes tensors of any strides and offsets.
+    "graph_in_place",  # Writes reach the caller's tensors, and results alias as in eager mode.
+    "graph_reuse",  # It takes one function again, with other values and other shapes.
+    "graph_arguments",  # It takes arguments that are no tensors: numbers, lists and modules.
+    "graph_packing",  # Compiling is slow, so independent calls should share a graph.
 ]
+GRAPH_FEATURES = frozenset[Feature](f for f in get_args(Feature) if f.startswith("graph_"))
 
 _Kernel = tuple[Callable[[Any], Any], int]  # A function, and what it multiplies its argument by.
 _KERNELS: tuple[_Kernel, ...] = (lambda x: x + x, 2), (torch.neg, -1)
@@ -32,11 +40,16 @@ _COPY: _Kernel = (lambda x: x), 1
 _PROBE_NUMBERS = itertools.cycle(range(1, 128))  # Even bfloat16 holds each, and its double.
 
 
+class CannotCompile(RuntimeError):
+    """A graph adapter raises this if its compiler gives no code for a function."""
+
+
 @dataclass
 class Watch:
-    """Where a call ran. Filled in when `Adapter.watch` exits."""
+    """Where a call ran. Filled in when `Adapter.watch` or `Adapter.watch_graph` exits."""
 
     execution: Execution = "unknown"
+    is_idle: bool = False  # No graph ran, and nothing ran in its place.
 
 
 @dataclass(kw_only=True)
@@ -75,6 +88,10 @@ class Adapter:
         """The precision that a switch such as TF32 lets a float32 "matmul" or "convolution" use."""
         bits = {"high": 11, "medium": 8}.get(torch.get_float32_matmul_precision())
         return {"matmul": bits} if bits else {}
+
+    def is_eager_or_has(self, *features: Feature) -> bool:
+        """An eager device can do all that the graph features promise."""
+        return "eager" in self.features or self.features.issuperset(features)
 
     def card(self, index: int) -> str:
         """How torch spells one card."""
@@ -120,6 +137,11 @@ class Adapter:
     @contextmanager
     def watch(self, aten_op: str) -> Iterator[Watch]:
         """Tell whether the call inside, of "histc" or "searchsorted.Tensor", say, ran natively."""
+        yield Watch()
+
+    @contextmanager
+    def watch_graph(self) -> Iterator[Watch]:
+        """For graph adapters: tell whether each `run` inside was compiled, or ran eagerly."""
         yield Watch()
 
 

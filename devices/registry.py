@@ -2,17 +2,19 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 
 from conformance.devices import probe, torch_private
-from conformance.devices.adapter import Adapter
+from conformance.devices.adapter import Adapter, Feature
 from conformance.devices.eager import EagerAdapter, open_backend
 from conformance.errors import SetupError, in_brief, unknown
 
@@ -45,13 +47,22 @@ def open_device(
 ) -> Adapter:
     """Ready the device NAME[:INDEX], and make that card current. Raises `SetupError`."""
     name, index = _parse(spec)
-    preamble = [_load(target) for target in imports]
-    emulated, why = _decide(name, emulate)
+    loaded = [_load(target) for target in imports]
+    preamble = [each.source for each in loaded]
+    given = next((each for each in loaded if each.adapter and each.adapter.name == name), None)
+    is_given = given is not None and emulate != "always"
+    emulated, why = (False, "--device-import gave it") if is_given else _decide(name, emulate)
     if emulated:
         adapter: Adapter = _emulator(name).open_emulated(index, faults)
     elif faults:
         remedy = "--emulate=always" if name in _EMULATED else "--device=npu or --device=cuda"
         raise SetupError(f"--fault needs an emulator, and this {name} is real. Use {remedy}.")
+    elif given and given.adapter:
+        if index != given.adapter.index:
+            raise SetupError(f"{given.target} gave card {given.adapter.index}, and not {index}.")
+        adapter = _checked(given.adapter, given.target, index)
+        if "eager" not in adapter.features and not adapter.setup_source:
+            preamble[loaded.index(given)] = given.source_with_run
     else:
         adapter = _open_real(name, index)
     adapter.why = adapter.why or why
@@ -86,19 +97,41 @@ def _parse(spec: str) -> tuple[str, int]:
     return name, int(index or 0)
 
 
-def _load(target: str) -> str:
-    """Import MODULE, call its FUNC if one is named, and return source that does the same."""
+@dataclass(frozen=True)
+class _Loaded:
+    """What one `--device-import` did."""
+
+    target: str
+    imports: list[str]  # This and `call` do the same in a repro script.
+    call: str
+    adapter: Adapter | None  # If its function returned one.
+
+    @property
+    def source(self) -> str:
+        return "\n".join([*self.imports, self.call]).strip()
+
+    @property
+    def source_with_run(self) -> str:
+        return "\n".join([*self.imports, f"run = {self.call}.run"])
+
+
+def _load(target: str) -> _Loaded:
+    """Import MODULE, which may be a file in the current folder, and call its FUNC if it has one."""
     module, _, function = target.partition(":")
+    imports = [f"import {module}"]
+    if module.isidentifier() and Path(f"{module}.py").is_file():
+        sys.path.append(str(Path.cwd()))
+        imports.insert(0, f"import sys\nsys.path.append({str(Path.cwd())!r})")
     try:
         loaded = importlib.import_module(module)
-        if function:
-            attrgetter(function)(loaded)()
+        returned = attrgetter(function)(loaded)() if function else None
     except Exception as error:
         raise SetupError(
             f"--device-import={target} failed ({in_brief(error)}). "
-            "Give MODULE or MODULE:FUNC, installed in this environment."
+            "Give MODULE or MODULE:FUNC, installed or in the current folder."
         ) from error
-    return f"import {module}\n{module}.{function}()" if function else f"import {module}"
+    call = f"{module}.{function}()" if function else ""
+    return _Loaded(target, imports, call, returned if isinstance(returned, Adapter) else None)
 
 
 def _decide(name: str, emulate: str) -> tuple[bool, str]:
@@ -149,9 +182,16 @@ def _open_plugin(plugin: EntryPoint, index: int) -> Adapter:
             f"the adapter {plugin.value} failed ({in_brief(error)}). "
             "Repair or uninstall the package that registers it."
         ) from error
-    probe.require_card(plugin.name, index, adapter.cards)
+    return _checked(adapter, plugin.value, index)
+
+
+def _checked(adapter: Adapter, origin: str, index: int) -> Adapter:
+    """An adapter that is not the harness's own."""
+    probe.require_card(adapter.name, index, adapter.cards)
     if "eager" not in adapter.features and type(adapter).run is Adapter.run:
-        raise SetupError(f"the adapter {plugin.value} needs the feature `eager`, or its own `run`.")
+        raise SetupError(f"the adapter {origin} needs the feature `eager`, or its own `run`.")
+    for feature in adapter.features.difference(get_args(Feature)):
+        raise unknown(f"feature of the adapter {origin}:", feature, get_args(Feature))
     return adapter
 
 

@@ -31,14 +31,16 @@ from conformance.engine.check_results import (
 )
 from conformance.engine.device import Device, NoResult, StopAtFailure
 from conformance.engine.examples import Examples, Test
-from conformance.engine.executors import executor_for
 from conformance.engine.explanation import running
+from conformance.engine.graph_executor import executor_for
+from conformance.engine.packing import PackingChecker
 from conformance.engine.raised_by_test import as_refusal, is_the_tests_own
 from conformance.engine.refusals import Refusals
 from conformance.engine.summary import shown_explanation, summarize
 from conformance.engine.triage import Triage, out_of_memory
 from conformance.engine.trial import POISONED, TrialRunner
 from conformance.errors import in_brief
+from conformance.generated.checker import GeneratedChecker
 from conformance.oracles.expected import InvalidCall
 from conformance.program.data import Program
 from conformance.program.helpers import Mismatch, is_out_of_memory
@@ -95,10 +97,15 @@ class CaseRun:
         self._runner = TrialRunner(executor_for(adapter), self._before_each_trial)
         self._scripts = ScriptWriter(case.id, self._runner.executor)
         self._refusals = Refusals(self._runner)
-        checker = Checker(
+        triage = Triage(self._runner, self._refusals, self._scripts, shrinks=conditions.shrinks)
+        # A crash, a debugger and a counterexample each need to know which one call failed.
+        packs = "graph_packing" in adapter.features and not (
+            conditions.journal or conditions.stops_at_failure or case.is_property
+        )
+        checker = (PackingChecker if packs else Checker)(
             self._runner,
             self._refusals,
-            Triage(self._runner, self._refusals, self._scripts, shrinks=conditions.shrinks),
+            triage,
             self._new_planner,
             self._record,
             caches_inputs=conditions.journal is None,  # Each call's script must stand alone.
@@ -112,6 +119,7 @@ class CaseRun:
             on_direct_use=self._drop_shield,
             on_progress=conditions.on_progress,
             check_recorded=self._check_recorded,
+            check_programs=GeneratedChecker(checker, triage, case.op, packs=packs).check,
             skips_unsafe_calls=conditions.skips_unsafe_calls,
         )
 
@@ -252,6 +260,7 @@ class CaseRun:
                     call()
             finally:
                 self._restore_card()
+                self.device.finish()
 
     def _drop_shield(self) -> None:
         self._shield.close()

@@ -58,30 +58,53 @@ class Checker:
     def check(self, call: Call) -> Trial | None:
         """Returns the plain trial, if there was one. Raises `InvalidCall` if the CPU refuses."""
         __tracebackhide__ = True
+        cache = self._new_cache(call)
+        plain, variations = self._check_plain(call, cache)
+        if plain and variations is not None:
+            self._check_variations(call, plain, variations, cache)
+        return plain
+
+    def check_soon(self, call: Call) -> None:
+        """As `check`, for a caller that needs no result. It may wait until `finish`."""
+        __tracebackhide__ = True
+        self.check(call)
+
+    def finish(self) -> None:
+        """Makes any check that is still waiting."""
+
+    def _new_cache(self, call: Call) -> InputCache | None:
+        size = sum(spec.storage.nbytes for spec in call.program.inputs.values())
+        return InputCache() if self._caches_inputs and size <= _MOST_BYTES_CACHED else None
+
+    def _run(self, call: Call, variation: Variation, cache: InputCache | None) -> Trial:
+        return self.runner.run(call, variation, cache)
+
+    def _check_plain(
+        self, call: Call, cache: InputCache | None
+    ) -> tuple[Trial | None, list[Variation] | None]:
+        """The plain trial, and the variations to go on with. None if there is nothing to go on."""
+        __tracebackhide__ = True
         if call.runs_on_cpu and not _reaches_the_device(call):
             self.record(NotChecked("no argument puts the call on the device", Extent.CALL))
-            return None
-        size = sum(spec.storage.nbytes for spec in call.program.inputs.values())
-        cache = InputCache() if self._caches_inputs and size <= _MOST_BYTES_CACHED else None
+            return None, None
         try:
-            plain = self.runner.run(call, PLAIN, cache)
+            plain = self._run(call, PLAIN, cache)
         except Unjudgeable as reason:
             self.record(NotChecked(str(reason), Extent.CALL))
-            return None
+            return None, None
         if call.expected.captures_tensors and _MIXED_DEVICES.search(str(plain.seen.error)):
             raise ValueError(
                 "the function uses CPU tensors that are not among its arguments, and only "
                 "arguments are moved to the device. Pass those tensors, or their module, to check"
             )
         if self._record_if_refused(plain):
-            return plain
+            return plain, None
         if plain.seen.error is None:
             for earlier in self._refusals.note_working(call):
                 self.record(self._triage.classify(earlier.call, earlier, {}))
         for what in call.expected.uncompared:
             self.record(NotChecked(what))
-        self._check_variations(call, plain, self._plan(plain), cache)
-        return plain
+        return plain, self._plan(plain)
 
     def check_raises(self, call: Call, control: Call) -> None:
         """An error counts only if `control`, a valid call of the same function, gives none."""
@@ -130,7 +153,7 @@ class Checker:
             if unrecorded and (cache is None or unrecorded[-1].has_failed):
                 record_results()
             try:
-                unrecorded.append(earlier.get(variation) or self.runner.run(call, variation, cache))
+                unrecorded.append(earlier.get(variation) or self._run(call, variation, cache))
             except Unjudgeable as reason:
                 self.record(NotChecked(str(reason)))
         record_results()
@@ -155,12 +178,21 @@ class Checker:
                 return replace(result, notes=self._notes_of_plain(trial))
             return result
         earlier[trial.variation] = None
+        return self.result_of_pass(trial)
+
+    def result_of_pass(self, trial: Trial) -> CheckResult:
+        """Of a trial in which no difference was seen."""
         if reason := _why_unjudged(trial) or ("" if trial.judgement.is_convincing else TOO_WIDE):
             return NotChecked(reason, Extent.VARIATION if trial.variation else Extent.CALL)
         declared = trial.judgement.declared
-        if trial.variation and not declared:
+        if not trial.variation:
+            notes = self._notes_of_plain(trial)
+        elif trial.seen.execution == "fallback":  # A compiler may take only some variations.
+            notes = Notes(aten_ops=self._ops_reached(trial), declared=declared)
+        elif declared:
+            notes = Notes(declared=declared)
+        else:
             return PASSED
-        notes = Notes(declared=declared) if trial.variation else self._notes_of_plain(trial)
         if needed := tuple(name for name, is_needed in declared.items() if is_needed):
             return Deviated(names=needed, notes=notes)
         return Passed(notes=notes)
@@ -206,6 +238,8 @@ class Checker:
         call = plain.call
         if overload := core_overload(call):
             return {overload.partition(".")[0]: plain.seen.execution}
+        if "eager" not in self.runner.adapter.features:
+            return dict.fromkeys(call.expected.aten, plain.seen.execution)
         key = call.function_key, call.expected.aten
         if key in self._calls_with_coverage or self.runner.is_poisoned:
             return {}

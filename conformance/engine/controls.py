@@ -48,10 +48,11 @@ def is_no_valid_call(trial: Trial) -> bool:
         on_cpu = _on_the_cpu(trial, forms)
         if on_cpu is None or on_cpu.has_failed:
             return True
-    if trial.kind not in ("unexpected error", "missing error"):
+    kind = "unexpected error" if trial.kind == "cannot compile" else trial.kind
+    if kind not in ("unexpected error", "missing error"):
         return False
     on_cpu = _on_the_cpu(trial, trial.variation)
-    return on_cpu is not None and on_cpu.kind == trial.kind
+    return on_cpu is not None and on_cpu.kind == kind
 
 
 def _reference_raises_the_same(trial: Trial) -> bool:

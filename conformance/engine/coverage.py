@@ -9,7 +9,7 @@ import torch
 from conformance.call import Call
 from conformance.devices import Adapter, torch_private
 from conformance.engine.executors import Executor, Observation
-from conformance.program.data import evaluate
+from conformance.program.data import run_nodes
 from conformance.results import AtenOps, Execution, least_native
 
 # Core ATen ops that no suite can judge.
@@ -29,7 +29,7 @@ def ops_reached(call: Call, executor: Executor) -> dict[str, Execution]:
             executor.upload(program, scope, Observation())
         except Exception:  # The call's own checks show what is wrong with its copies.
             return dict.fromkeys(call.expected.aten, "unknown")
-        return observe(lambda: evaluate(program.call, scope), call.function, executor.adapter)
+        return observe(lambda: run_nodes(program.nodes, scope), call.function, executor.adapter)
 
 
 def observe(call: Callable[[], object], function: object, adapter: Adapter) -> dict[str, Execution]:

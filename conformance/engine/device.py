@@ -10,12 +10,12 @@ import torch
 
 from conformance.call import Call, call_of, gradient_call_of
 from conformance.declarations import CastPolicy
-from conformance.devices import Adapter, Feature
+from conformance.devices import Adapter, Feature, Watch
 from conformance.devices.torch_private import map_leaves, python_overrides
 from conformance.engine import coverage
 from conformance.engine.check import Checker
 from conformance.engine.check_results import Errored, Extent, NotChecked, Notes, Passed
-from conformance.engine.trial import POISONED
+from conformance.engine.trial import NOTHING_COMPILED, POISONED, Trial
 from conformance.engine.unsafe_calls import why_unsafe
 from conformance.errors import in_brief, unknown
 from conformance.oracles.expected import InvalidCall, Unjudgeable
@@ -46,9 +46,10 @@ class Device:
         on_direct_use: Callable[[], None],
         on_progress: Callable[[], None],
         check_recorded: Callable[[RecordedCall], None],
+        check_programs: Callable[[str, torch.dtype, int], None],
         skips_unsafe_calls: bool = False,
     ) -> None:
-        self._check_recorded = check_recorded
+        self._check_recorded, self._check_programs = check_recorded, check_programs
         self._checker, self._op = checker, op
         self._adapter = checker.runner.adapter
         self._on_direct_use, self._on_progress = on_direct_use, on_progress
@@ -104,25 +105,31 @@ class Device:
         """
         __tracebackhide__ = True
         with self._checking():
-            self._check(self._call(function, args, kwargs, reference, canonical))
+            call = self._call(function, args, kwargs, reference, canonical)
+            self._check(call, self._checker.check_soon)
 
     def check_gradients(
         self, function: Function, /, *args: Any, reference: Function | None = None, **kwargs: Any
     ) -> None:
         """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
         __tracebackhide__ = True
-        if not self.has("eager"):
-            self._checker.record(NotChecked("needs the feature `eager`", Extent.CALL))
+        if self._records_lack_of("graph_gradients"):
             return
         with self._checking():
             oracle, builder = self._oracle(reference, None), self._builder()
-            self._check(gradient_call_of(function, args, kwargs, self._op, oracle, builder))
+            call = gradient_call_of(function, args, kwargs, self._op, oracle, builder)
+            self._check(call, self._checker.check_soon)
+
+    def check_programs(self, theme: str, dtype: torch.dtype, count: int) -> None:
+        """Draw this many short programs on a theme, from the case's seed, and judge each."""
+        __tracebackhide__ = True
+        with self._checking():
+            self._check_programs(theme, dtype, count)
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
         """Make each of these calls of a workload once, at its own size, and judge it."""
         __tracebackhide__ = True
-        if not self.has("eager"):
-            self._checker.record(NotChecked("needs the feature `eager`", Extent.CALL))
+        if self._records_lack_of("graph_layouts", "graph_in_place", "graph_arguments"):
             return
         for call in calls:
             with self._checking():
@@ -131,27 +138,44 @@ class Device:
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`check`, and return the plain result on the CPU. With no right result, the test ends."""
         __tracebackhide__ = True
-        result = None
+        plain = None
         with self._checking():
-            result = self._check(self._call(function, args, kwargs))
-        if result is None:
+            plain = self._check(self._call(function, args, kwargs), self._checker.check)
+        if plain is None or plain.right_result is None:
             raise NoResult
+        return plain.right_result
+
+    def execute(self, function: Function, /, *args: Any) -> Any:
+        """Call a function of tensors that are on `card`, for the test to judge what it returns.
+
+        A graph device compiles the function. An eager one just calls it.
+        """
+        __tracebackhide__ = True
+        self.require()
+        if self.has("eager"):
+            return function(*args)
+        with self._adapter.watch_graph() as watch:
+            result = self._adapter.run(function, *args)
+        self._note_how_it_ran(watch)
         return result
 
     def draw(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Call a random op on the device, and bring its result back for the test to judge."""
         __tracebackhide__ = True
-        self.require("eager")
+        self.require(*(() if self.has("graph_arguments") else ["eager"]))
         if self._checker.runner.is_poisoned:
             self._checker.record(NotChecked(POISONED, Extent.REST_OF_THE_TEST))
             raise NoResult
 
         def call() -> torch.Tensor:
             moved = map_leaves(lambda tensor: tensor.to(self.card, copy=True), args)
-            return results_in(function(*moved, **kwargs))[0]
+            return results_in(self._checker.runner.executor.call(function, moved, kwargs))[0]
 
-        result = call().cpu()
-        if function not in self._drawn:
+        with self._adapter.watch_graph() as watch:
+            result = call().cpu()
+        if not self.has("eager"):
+            self._note_how_it_ran(watch)
+        elif function not in self._drawn:
             self._drawn.add(function)
             notes = Notes(aten_ops=coverage.observe(call, function, self._adapter))
             self._checker.record(Passed(notes=notes, is_by_the_test=True))
@@ -230,6 +254,29 @@ class Device:
         self.declaration = declared.name
         return declared.policy
 
+    def finish(self) -> None:
+        """The harness calls this when the test ends, to make the checks that are still waiting."""
+        __tracebackhide__ = True
+        with self._checking():
+            self._checker.finish()
+
+    def _records_lack_of(self, *features: Feature) -> bool:
+        """For a check that a graph device can make only with these features."""
+        for feature in features:
+            if not self._adapter.is_eager_or_has(feature):
+                reason = f"needs the feature `eager` or `{feature}`"
+                self._checker.record(NotChecked(reason, Extent.CALL))
+                return True
+        return False
+
+    def _note_how_it_ran(self, watch: Watch) -> None:
+        """Of a graph that the test judges itself."""
+        if watch.is_idle:
+            self._checker.record(NotChecked(NOTHING_COMPILED, Extent.CALL, bars_a_pass=True))
+        elif watch.execution == "fallback":
+            notes = Notes(aten_ops={self._op: watch.execution})
+            self._checker.record(Passed(notes=notes, is_by_the_test=True))
+
     def _for_direct_use(self) -> Adapter:
         self.is_used_directly = True
         return self._adapter
@@ -274,17 +321,15 @@ class Device:
         oracle = self._oracle(reference, canonical)
         return call_of(function, args, kwargs, self._op, oracle, self._builder())
 
-    def _check(self, call: Call) -> torch.Tensor | None:
-        """Returns the plain call's first result, if that was right."""
+    def _check(self, call: Call, check: Callable[[Call], Trial | None]) -> Trial | None:
         __tracebackhide__ = True
         is_placed = any(spec.place is not Place.CARD for spec in call.program.inputs.values())
         if is_placed or "out" in forward_call(call.program).kwargs:
             raise ValueError("check places its arguments and supplies `out` itself")
         self._controls[call.function_key] = replace(call)  # A copy, which keeps no bounds alive.
         try:
-            plain = self._checker.check(call)
+            return check(call)
         except InvalidCall:
             if call.is_core or not call.given_layouts:
                 raise
-            plain = self._checker.check(call.as_given())  # It may need the strides that it has.
-        return plain.right_result if plain else None
+            return check(call.as_given())  # It may need the strides that it has.

@@ -1,26 +1,26 @@
 """Runs a program on the device, and reports what came back. It judges nothing."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from traceback import walk_tb
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from conformance.devices import Adapter
+from conformance.devices import Adapter, Watch
 from conformance.devices.torch_private import python_overrides
 from conformance.program import helpers
 from conformance.program.data import (
     RESULT,
+    Function,
     InTorch,
     Node,
     Place,
     Program,
     Ref,
     Scope,
-    Subprogram,
     TensorSpec,
     bind,
     evaluate,
@@ -66,6 +66,7 @@ class Observation:
     phase: Phase = Phase.BOOKKEEPING  # The last that began, and so that of the error.
     is_poisoned: bool = False  # The device has not worked since the error.
     execution: Execution = "unknown"  # Where the watched op ran.
+    is_idle: bool = False  # The program gave a compiler nothing to run.
 
 
 class InputCache:
@@ -106,6 +107,18 @@ class Executor:
         """The program as this executor runs it, and as a script must."""
         return program
 
+    def _runnable(self, program: Program, *, may_reuse: bool) -> Program:
+        """The prepared program. `may_reuse` allows it what an earlier one has compiled."""
+        return self.prepare(program)
+
+    def call(self, function: Function, args: Any, kwargs: Any) -> Any:
+        """Makes one call, whose tensors are on the device already."""
+        return function(*args, **kwargs)
+
+    def watch(self, aten_op: str) -> AbstractContextManager[Watch] | None:
+        """What tells where a call runs. None if there is nothing to watch."""
+        return self.adapter.watch(aten_op) if aten_op else None
+
     def cards(self, program: Program) -> dict[Place, str]:
         return self._cards[program.swaps_cards]
 
@@ -125,7 +138,7 @@ class Executor:
         watched_op: str = "",
     ) -> Observation:
         """An error of the device is observed. One of the harness or the adapter is raised."""
-        program, seen = self.prepare(program), Observation()
+        program, seen = self._runnable(program, may_reuse=cache is not None), Observation()
         cache = None if program.needs_fresh_inputs else cache
         with self.on_device():
             try:
@@ -150,12 +163,13 @@ class Executor:
         scope = self.new_scope(program)
         with _entered(program.modes, scope) if program.modes else nullcontext():
             self.upload(program, scope, seen, cache)
-            if watched_op:
+            if watcher := self.watch(watched_op):
                 seen.phase = Phase.WATCH
-                with self.adapter.watch(watched_op) as watch:
+                with watcher as watch:
                     self._call_and_download(program, scope, seen)
                     seen.phase = Phase.WATCH
                 seen.phase, seen.execution = Phase.BOOKKEEPING, watch.execution
+                seen.is_idle = watch.is_idle
             else:
                 self._call_and_download(program, scope, seen)
             if is_valid:
@@ -222,26 +236,6 @@ class Executor:
                 nodes.insert(0, Node(helpers.assert_equal, arguments))
             self._placement_assertions[key] = tuple(nodes)
         return self._placement_assertions[key]
-
-
-class CompiledExecutor(Executor):
-    """Hands all of a program's nodes, as one function, to the adapter's `run`."""
-
-    _RUN = Ref("run")  # A repro script gets this name from the adapter's `setup_source`.
-
-    def prepare(self, program: Program) -> Program:
-        # A graph has to return what it writes to.
-        returns = program.outputs if len(program.outputs) > 1 else program.outputs[0]
-        graph = Subprogram(tuple(program.inputs), program.nodes, returns)
-        call = Node(self._RUN, (graph, *map(Ref, program.inputs)), name=RESULT)
-        return program._replace(nodes=(call,), outputs=(Ref(RESULT),))
-
-    def new_scope(self, program: Program) -> Scope:
-        return {**super().new_scope(program), self._RUN.name: self.adapter.run}
-
-
-def executor_for(adapter: Adapter) -> Executor:
-    return Executor(adapter) if "eager" in adapter.features else CompiledExecutor(adapter)
 
 
 @contextmanager

@@ -20,8 +20,13 @@ def running(call: Call, variation: Variation, program: Program, executor: Execut
     for name, spec in call.program.inputs.items():
         where = "" if spec.place is Place.CARD else f", on the {spec.place.value}"
         arguments[name] = describe(spec.values) + where
+    renderer = Renderer(executor.cards(program))
+    if call.program.definitions:
+        text = "\n".join(renderer.statements(call.program.nodes))
+    else:  # The diagnosis tells of any graph that a variation has put around it.
+        text = renderer.expression((call.program if program.definitions else program).call)
     return Failure(
-        call=Renderer(executor.cards(program)).expression(program.call),
+        call=text,
         arguments=arguments,
         diagnosis=f"the variation that was running: {label(variation)}",
     )

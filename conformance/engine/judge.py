@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 from conformance.call import Call
 from conformance.declarations import Declarations
+from conformance.devices import CannotCompile
 from conformance.dtypes import bits_of
 from conformance.engine import declared
 from conformance.engine.compare import Difference, compare_outputs, is_convincing
@@ -124,6 +125,8 @@ def _difference(
             may_raise = DETERMINISTIC in variation and helpers.refuses_determinism(seen.error)
         if is_the_calls and may_raise:
             return None
+        if isinstance(seen.error, CannotCompile):
+            return Difference("cannot compile", str(seen.error))
         return Difference("unexpected error", in_brief(seen.error))
     if isinstance(expected, MustRaise):
         return Difference("missing error", "the call was accepted, expected an error")
@@ -139,9 +142,11 @@ def _difference(
 
 def part_names(call: Call, expected: Expected) -> list[str]:
     """For a failure to say which result is wrong. Empty if there is only the one."""
-    if call.is_gradient:
+    if call.program.result_names:
+        returned = list(call.program.result_names)
+    elif call.is_gradient:
         returned = [f"the gradient of `{name}`" for name in call.program.call.args[0].parameters]
-    elif len(expected.parts) == 1:
+    elif len(expected.parts) == 1 and expected.returned:
         return []
     elif expected.result_names:
         returned = [f"the result {name!r}" for name in expected.result_names]

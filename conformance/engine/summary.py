@@ -104,7 +104,8 @@ def _message(results: Sequence[CheckResult]) -> str:
         return ""
     failure = explanation.failure
     first_line = failure.detail.partition("\n")[0]
-    return ": ".join(filter(None, (failure.kind, failure.call, first_line)))
+    call = "" if "\n" in failure.call else failure.call  # A whole program is too long.
+    return ": ".join(filter(None, (failure.kind, call, first_line)))
 
 
 def _failing_variations(failed: list[Failed]) -> list[FailingVariation]:

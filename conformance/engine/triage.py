@@ -1,5 +1,6 @@
 """Triage: decides who is to blame for a failed trial, and explains the device's failures."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -16,6 +17,7 @@ from conformance.engine.check_results import (
 from conformance.engine.explanation import failure_of
 from conformance.engine.refusals import Refusals
 from conformance.engine.shrink import shrunk
+from conformance.engine.spellings import MissingSpellings
 from conformance.engine.trial import Trial, TrialRunner
 from conformance.program.helpers import is_out_of_memory
 from conformance.repro.scripts import ScriptWriter
@@ -28,6 +30,7 @@ Trials = dict[Variation, Trial | None]  # Of one call. None stands for one that 
 # With two, a fault that strikes every other call is still seen to pass once.
 _REPEATS = 2
 _COPIES_BLAMED_SINCE = "0.2.0"
+_PACKS_SINCE = "0.2.0"
 
 
 class _Sort(NamedTuple):
@@ -38,6 +41,16 @@ class _Sort(NamedTuple):
     is_plain: bool
 
 
+class Smallest(NamedTuple):
+    """What shrinking has made of a failure."""
+
+    trial: Trial
+    diagnosis: str = ""  # In place of the one that its variation gives.
+
+
+Shrinker = Callable[[Trial], Smallest]
+
+
 class Triage:
     """Turns the failed trials of one case into results."""
 
@@ -46,11 +59,17 @@ class Triage:
     ) -> None:
         self._runner, self._refusals, self._scripts = runner, refusals, scripts
         self._shrinks = shrinks
+        self._spellings = MissingSpellings(runner)
         self._steady: set[tuple[str, Kind | None]] = set()  # Variations, and how each has failed.
         self._explained: set[_Sort] = set()
 
-    def classify(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
-        """`trial` is a variation of `call`, and `earlier` holds its others."""
+    def classify(
+        self, call: Call, trial: Trial, earlier: Trials, shrinker: Shrinker | None = None
+    ) -> CheckResult:
+        """`trial` is a variation of `call`, and `earlier` holds its others.
+
+        A `shrinker` takes the place of the one that shrinks a single call.
+        """
         if trial.seen.error and is_out_of_memory(trial.seen.error):
             return out_of_memory(bars_a_pass=trial.call.is_valid and not trial.program.swaps_cards)
         if refused := self._refusals.if_expected(trial):
@@ -58,6 +77,8 @@ class Triage:
         if controls.is_no_valid_call(trial):
             return NotChecked(NO_VALID_CALL)
         trial = self._simplest_like(call, trial, earlier)
+        if refused := self._spellings.refusal_in(call, trial):
+            return refused
         name = label(trial.variation)
         if (name, trial.kind) in self._steady:
             return _failed(trial, name, _since(trial.variation), trial.kinds)
@@ -65,7 +86,7 @@ class Triage:
             return self._refusals.of_copy(control) or self.report_failure(control, spoilt=trial)
         if self._runner.adapter.name != "cpu" and controls.is_pytorchs_own_bug(trial):
             return NotChecked("PyTorch's CPU gets this variation just as wrong")
-        return self.report_failure(trial)
+        return self.report_failure(trial, shrinker=shrinker)
 
     def _simplest_like(self, call: Call, trial: Trial, earlier: Trials) -> Trial:
         """The trial with the fewest of this one's choices that fails in the same way."""
@@ -78,7 +99,16 @@ class Triage:
                 return simpler
         return trial
 
-    def report_failure(self, trial: Trial, spoilt: Trial | None = None) -> Failed:
+    def report_packed_failure(self, trial: Trial) -> Failed:
+        """The trial failed in a graph that it shared, all of whose calls pass alone."""
+        failure = failure_of(trial, self._runner.executor, trial, None, is_flaky=False)
+        failure.diagnosis = "passes alone; fails in one graph with the other calls of its script"
+        explanation = self._scripts.of_trial(failure, trial)
+        return _failed(trial, "graph=shared", _PACKS_SINCE, trial.kinds, explanation=explanation)
+
+    def report_failure(
+        self, trial: Trial, spoilt: Trial | None = None, shrinker: Shrinker | None = None
+    ) -> Failed:
         """The failure is the device's. If `trial` is a control, `spoilt` is the op's trial."""
         if spoilt:
             name = "copy=view" if controls.has_a_layout(trial.variation) else "copy=transfer"
@@ -96,7 +126,7 @@ class Triage:
         sort = _Sort(is_flaky, is_of_a_copy=bool(spoilt), is_plain=name == "plain")
         if sort not in self._explained:
             self._explained |= {sort, sort._replace(is_plain=False)}
-            explanation = self._explain(trial, spoilt, is_flaky=is_flaky)
+            explanation = self._explain(trial, spoilt, shrinker, is_flaky=is_flaky)
         return _failed(trial, name, since, kinds, is_flaky=is_flaky, explanation=explanation)
 
     def _passes_when_repeated(self, trial: Trial) -> bool:
@@ -106,11 +136,14 @@ class Triage:
                 return True
         return False
 
-    def _explain(self, trial: Trial, spoilt: Trial | None, *, is_flaky: bool) -> Explanation:
-        smallest = trial
+    def _explain(
+        self, trial: Trial, spoilt: Trial | None, shrinker: Shrinker | None, *, is_flaky: bool
+    ) -> Explanation:
+        smallest, diagnosis = trial, ""
         if self._shrinks and not is_flaky and trial.kind != "missing error" and trial.call.is_valid:
-            smallest = shrunk(trial, self._runner)
+            smallest, diagnosis = shrinker(trial) if shrinker else (shrunk(trial, self._runner), "")
         failure = failure_of(smallest, self._runner.executor, trial, spoilt, is_flaky=is_flaky)
+        failure.diagnosis = diagnosis or failure.diagnosis
         return self._scripts.of_trial(failure, smallest, is_flaky=is_flaky)
 
 

@@ -17,6 +17,7 @@ from conformance.variations.axes import NO_VALID_CALL, vary
 from conformance.variations.variation import Variation
 
 POISONED = "an earlier call left the device unusable"
+NOTHING_COMPILED = "the call leaves the compiler nothing to do"
 
 
 class Trial(NamedTuple):
@@ -75,6 +76,16 @@ class TrialRunner:
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
         """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
+        call, program = self.varied(call, variation)
+        watched_op = "" if variation else core_overload(call)
+        seen = self.observe(call, variation, program, cache, watched_op)
+        judgement = judge(call, variation, seen, self.adapter.declarations)
+        if seen.is_idle and call.is_valid and not judgement.difference:
+            raise Unjudgeable(NOTHING_COMPILED)
+        return Trial(call, variation, program, seen, judgement)
+
+    def varied(self, call: Call, variation: Variation) -> tuple[Call, Program]:
+        """What `run` would judge by, and what it would run. It raises as `run` does."""
         if self.is_poisoned:
             raise Unjudgeable(POISONED)
         try:
@@ -85,15 +96,24 @@ class TrialRunner:
             raise
         if self.adapter.other_card_problem and _uses_the_other_card(program):
             raise Unjudgeable(self.adapter.other_card_problem)
+        return call, program
+
+    def observe(
+        self,
+        call: Call,
+        variation: Variation,
+        program: Program,
+        cache: InputCache | None = None,
+        watched_op: str = "",
+    ) -> Observation:
+        """Runs the program, and judges nothing."""
         if self._before_each:
             self._before_each(call, variation, program)
-        watched_op = "" if variation else core_overload(call)
         seen = self.executor.run(
             program, is_valid=call.is_valid, cache=cache, watched_op=watched_op
         )
         self.is_poisoned = seen.is_poisoned
-        judgement = judge(call, variation, seen, self.adapter.declarations)
-        return Trial(call, variation, program, seen, judgement)
+        return seen
 
     def try_to_run(self, call: Call, variation: Variation) -> Trial | None:
         """For a trial that triage would like, and can do without."""

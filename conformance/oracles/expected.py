@@ -180,6 +180,7 @@ class Arithmetic:
 
     casts_to_float32: bool = False  # Where float64 is asked for.
     rounds_partial_sums: bool = False  # Those of a 16-bit scan, which PyTorch keeps in float32.
+    is_rewritten: bool = False  # A compiler may regroup a chain of sums, and fold `x + 0`.
 
 
 USUAL = Arithmetic()

@@ -18,6 +18,7 @@ _RUN_NO_CASE = (  # pytest's own options, by their names in `config.option`.
 _OPTIONS = {
     "--device=NAME[:INDEX]": "the device to test: npu, cuda, ipu, cpu, or any that torch knows",
     "--device-import=MODULE[:FUNC]": "import, and call, this before the device is opened",
+    "--compile=BACKEND": "put every check through torch.compile with this backend",
     "--emulate=auto|never|always": "auto emulates only where the vendor's stack is not installed",
     "--suite=NAME,...": "core (the default), all, or suites by name",
     "--workload=FILE": "run the calls that `conformance record` wrote, in place of the core suites",

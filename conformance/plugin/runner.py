@@ -99,6 +99,10 @@ class Runner:
         if not adapter.is_healthy():
             card = adapter.card(adapter.index)
             raise SetupError(f"{card} cannot copy one float there and back. Reset the device.")
+        if settings.compile:
+            from conformance.devices.compiling import through_compiler
+
+            return through_compiler(adapter, settings.compile)
         return adapter
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:

@@ -3,11 +3,10 @@
 The same data is run by an executor and printed into a repro script, so the two cannot differ.
 """
 
-import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -87,6 +86,33 @@ class Method:
         return getattr(owner, self.name)(*args, **kwargs)
 
 
+_OPERATORS: dict[str, Function] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "[]": operator.getitem,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """As a node's function, it applies this Python operator to the two arguments."""
+
+    symbol: str
+
+    def __call__(self, left: Any, right: Any, /) -> Any:
+        return _OPERATORS[self.symbol](left, right)
+
+
+def define(function: Function) -> Function:
+    """As a node's function, it gives the node's name to a subprogram, which later nodes call.
+
+    On a graph device, that subprogram is what is compiled.
+    """
+    return function
+
+
 @dataclass(frozen=True, slots=True)
 class InTorch:
     """As an argument or a function, it stands for an attribute of torch, as "npu.synchronize"."""
@@ -117,6 +143,11 @@ class Program(NamedTuple):
     swaps_cards: bool = False  # `Place.CARD` is the second card, and `Place.OTHER_CARD` the first.
     read_as: torch.dtype | None = None  # The result is cast to this before it is downloaded.
     needs_fresh_inputs: bool = False  # It cannot use tensors that another program has uploaded.
+    result_names: tuple[str, ...] = ()  # What a message calls each tensor of the outputs.
+
+    @property
+    def definitions(self) -> list[Node]:
+        return [node for node in self.nodes if node.function is define]
 
     @property
     def call(self) -> Node:
@@ -162,7 +193,7 @@ def evaluate(value: Any, scope: Scope) -> Any:
     if kind is Place:
         return scope[value]
     if kind is InTorch:
-        return attrgetter(value.path)(torch)
+        return operator.attrgetter(value.path)(torch)
     if kind is Subprogram:
         return _as_function(value, scope)
     return value
@@ -188,11 +219,6 @@ def _as_function(subprogram: Subprogram, outer: Scope) -> Function:
         run_nodes(subprogram.nodes, scope)
         return evaluate(subprogram.returns, scope)
 
-    # torch.compile caches by code object, and gives up on one that it has compiled too often.
-    function.__code__ = function.__code__.replace()
-    kind = inspect.Parameter.POSITIONAL_ONLY
-    parameters = [inspect.Parameter(name, kind) for name in subprogram.parameters]
-    vars(function)["__signature__"] = inspect.Signature(parameters)
     return function
 
 

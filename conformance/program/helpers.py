@@ -78,9 +78,14 @@ def are_identical(first: Any, second: Any) -> bool:
 def gradients(function: Any, inputs: list[torch.Tensor], upstream: list[Any]) -> Any:
     """Of each input, given that of each result, or None for a result that has none."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    pairs = zip(results_in(function(*leaves)), upstream, strict=True)
-    results, given = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-    return torch.autograd.grad(results, leaves, given, materialize_grads=True)
+    return gradients_of_results(function(*leaves), leaves, upstream)
+
+
+def gradients_of_results(results: Any, leaves: list[torch.Tensor], upstream: list[Any]) -> Any:
+    """Of each leaf, given that of each result, or None for a result that has none."""
+    pairs = zip(results_in(results), upstream, strict=True)
+    outputs, given = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+    return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
 
 
 def home_of(tensor: torch.Tensor) -> str:
@@ -150,6 +155,27 @@ def assert_untouched(
     changed = [at for at, (new, old) in pairs if repr(new) != repr(old)]
     detail = f"elements {changed[:10]} of the buffer changed, which are not part of `{name}`"
     raise Mismatch("write out of bounds", detail)
+
+
+def changed_by_a_write(target: str, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """The other tensors that change with `target`. Some devices have no storage to compare."""
+    with torch.no_grad():
+        before = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        tensors[target].copy_((before[target] == 0).to(before[target].dtype))
+        changed = [name for name, t in tensors.items() if not same_values(t.cpu(), before[name])]
+        tensors[target].copy_(before[target])
+    return [name for name in changed if name != target]
+
+
+def assert_aliasing(tensors: dict[str, torch.Tensor], expected: dict[str, list[str]]) -> None:
+    """A write to each tensor that `expected` names changes those that it lists, and no others."""
+    for target, aliases in expected.items():
+        changed = changed_by_a_write(target, tensors)
+        for name in sorted(set(changed) ^ set(aliases)):
+            fact = "changes" if name in changed else "does not change"
+            rule = "must not share" if name in changed else "must share"
+            detail = f"a write to {target} {fact} {name}, though the two {rule} memory"
+            raise Mismatch("aliasing", detail)
 
 
 @contextmanager

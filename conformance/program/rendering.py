@@ -12,10 +12,12 @@ from conformance.program.data import (
     InTorch,
     Method,
     Node,
+    Operator,
     Place,
     Program,
     Ref,
     Subprogram,
+    define,
 )
 from conformance.program.literals import literal
 from conformance.program.naming import path_of, short_name_of
@@ -67,10 +69,19 @@ class Renderer:
     def statements(self, nodes: tuple[Node, ...]) -> list[str]:
         lines = []
         for node in nodes:
+            if node.function is define:
+                lines += self.definition(node.name, node.args[0])
+                continue
             call = self.expression(node)
             lines += [*self._definitions, f"{node.name} = {call}" if node.name else call]
             self._definitions = []
         return lines
+
+    def definition(self, name: str, subprogram: Subprogram) -> list[str]:
+        earlier, self._definitions = self._definitions, []
+        body = [*self.statements(subprogram.nodes), f"return {self.expression(subprogram.returns)}"]
+        self._definitions = earlier
+        return [f"def {name}({', '.join(subprogram.parameters)}):", *(f"    {x}" for x in body)]
 
     def uploads(self, program: Program) -> list[str]:
         """The lines that make each input on the device."""
@@ -88,7 +99,26 @@ class Renderer:
                 lines.append(f"{name} = {storage}.as_strided{tuple(spec.view)}{lazy}")
         return lines
 
+    def _operation(self, symbol: str, left: Any, right: Any) -> str:
+        if symbol == "[]":
+            indices = right if type(right) is tuple and len(right) > 1 else (right,)
+            return f"{self._operand(left)}[{', '.join(map(self._index, indices))}]"
+        return f"{self._operand(left)} {symbol} {self._operand(right)}"
+
+    def _operand(self, value: Any) -> str:
+        is_infix = isinstance(value, Node) and isinstance(value.function, Operator)
+        needs_brackets = is_infix and value.function.symbol != "[]"
+        return f"({self.expression(value)})" if needs_brackets else self.expression(value)
+
+    def _index(self, index: Any) -> str:
+        if not isinstance(index, slice):
+            return self.expression(index)
+        ends = ("" if end is None else str(end) for end in (index.start, index.stop))
+        return ":".join(ends) + (f":{index.step}" if index.step else "")
+
     def _call(self, node: Node) -> str:
+        if isinstance(node.function, Operator):
+            return self._operation(node.function.symbol, *node.args)
         arguments = [self.expression(value) for value in node.args]
         if isinstance(node.function, Method):
             function = f"{arguments.pop(0)}.{node.function.name}"
@@ -101,8 +131,6 @@ class Renderer:
         parameters = ", ".join(subprogram.parameters)
         if len(subprogram.nodes) == 1 and subprogram.returns == Ref(RESULT):
             return f"lambda {parameters}: {self.expression(subprogram.nodes[0])}"
-        earlier, self._definitions = self._definitions, []
-        body = [*self.statements(subprogram.nodes), f"return {self.expression(subprogram.returns)}"]
-        name = f"_graph{len(earlier) or ''}"
-        self._definitions = [*earlier, f"def {name}({parameters}):", *(f"    {x}" for x in body)]
+        name = f"_function{len(self._definitions) or ''}"
+        self._definitions = [*self._definitions, *self.definition(name, subprogram)]
         return name

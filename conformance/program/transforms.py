@@ -65,8 +65,13 @@ def substituted(value: Any, replacements: Mapping[str, Any]) -> Any:
     return replacements.get(value.name, value) if isinstance(value, Ref) else value
 
 
+def names_in(value: Any) -> list[str]:
+    """Those that nodes or arguments refer to, each once and in order."""
+    return list(dict.fromkeys(each.name for each in arguments_in(value) if isinstance(each, Ref)))
+
+
 def without_unused_inputs(program: Program) -> Program:
-    used = {value.name for value in arguments_in(program.nodes) if isinstance(value, Ref)}
+    used = names_in(program.nodes)
     return program._replace(inputs={n: spec for n, spec in program.inputs.items() if n in used})
 
 

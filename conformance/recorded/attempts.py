@@ -1,16 +1,17 @@
 """An attempt: one run of a recorded call on the device, with its verdict."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from conformance.devices import torch_private
+from conformance.devices import CannotCompile, Watch, torch_private
 from conformance.engine.check_results import Extent, NotChecked, Refused
 from conformance.engine.executors import Executor, Observation
 from conformance.engine.refusals import refusal, says_an_op_is_missing
 from conformance.engine.triage import out_of_memory
-from conformance.engine.trial import POISONED
+from conformance.engine.trial import NOTHING_COMPILED, POISONED
 from conformance.errors import in_brief
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
@@ -73,8 +74,8 @@ class AttemptRunner:
                 run_nodes(program.nodes[:-1], on_device)
                 on_host |= {name: download(on_device[name]) for name in saved}
                 before, arguments = (evaluate(made.arguments, s) for s in (on_host, on_device))
-                with adapter.watch(call.op) as watch:
-                    result = torch_private.call_by_name(op, arguments)
+                with self.executor.watch(call.op) or nullcontext(Watch()) as watch:
+                    result = self.executor.call(op, *torch_private.by_position(op, arguments))
                 snapshot = take_snapshot(op, before, arguments, result, adapter)
             except Unjudgeable:
                 raise
@@ -88,6 +89,8 @@ class AttemptRunner:
             return Attempt(snapshot, self.judge(call, snapshot), made=made)
         if reason := why_not_judged(op, before):
             raise Unjudgeable(reason)
+        if watch.is_idle:
+            raise Unjudgeable(NOTHING_COMPILED)
         return Attempt(snapshot, self.judge(call, snapshot), watch.execution, made)
 
     def judge(self, call: RecordedCall, snapshot: Snapshot) -> Verdict | Refused:
@@ -115,4 +118,6 @@ class AttemptRunner:
         refused = refusal(self._adapter, call.name, dtypes, reason)
         if refused.excuse or says_an_op_is_missing(error) or "not implemented for" in str(error):
             return refused
+        if isinstance(error, CannotCompile):
+            return Wrong("cannot compile", str(error))
         return Wrong("unexpected error", in_brief(error))

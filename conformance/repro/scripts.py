@@ -133,6 +133,7 @@ class ScriptWriter:
         frame: Frame,
     ) -> Explanation:
         """For a call of any size. `makers` make the storages of its inputs, by name."""
+        program = self._executor.prepare(program)
         renderer = _ScriptRenderer(program, self._executor)
         for name, maker in makers.items():
             renderer.make_with(program.inputs[name].storage, maker)
@@ -275,9 +276,13 @@ def _mostly_within(actual: str, typical: TypicalBounds, renderer: _ScriptRendere
 def _stand_in(adapter: Adapter) -> str:
     """As much of the `device` fixture as a test with its own assertions can use."""
     card, other_index = adapter.card(adapter.index), adapter.other_index
+    moved = f"(a.to({card!r}) if torch.is_tensor(a) else a for a in args)"
     if "eager" in adapter.features:
-        run = f"f(*(a.to({card!r}) if torch.is_tensor(a) else a for a in args), **kw).cpu()"
+        run, execute = f"f(*{moved}, **kw).cpu()", "lambda f, *args: f(*args)"
+    elif "graph_arguments" in adapter.features:
+        run, execute = f"run(lambda *args: f(*args, **kw), *{moved}).cpu()", "run"
     else:
+        execute = "run"
         run = "run(lambda first: f(first, *args[1:], **kw), args[0])"
     fields = [
         f"type={adapter.type!r}, module=getattr(torch, {adapter.type!r}, None)",
@@ -288,6 +293,7 @@ def _stand_in(adapter: Adapter) -> str:
         "cast_policy=lambda op, usual: usual",
         "check=lambda *args, **kw: None",
         f"run=lambda f, *args, **kw: {run}",
+        f"execute={execute}",
         f"draw=lambda f, *args, **kw: {run}",
     ]
     return "\n".join(["device = SimpleNamespace(", *(f"    {field}," for field in fields), ")"])

@@ -14,8 +14,10 @@ from conformance.ops.forms import OUT
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref
+from conformance.program.graphs import GraphLimits
 from conformance.program.transforms import substituted
 from conformance.results import FIRST_RELEASE
+from conformance.variations import reuse
 from conformance.variations.layouts import TRAITS, VIEWS, broadcastable, destination, lay_out
 from conformance.variations.variation import (
     AS_GIVEN,
@@ -40,7 +42,7 @@ class Axis:
 
     subject: ClassVar[str]  # Its choices are named "subject=value".
     phrases: ClassVar[Mapping[str, str]] = {}  # For each value, words that follow "fails when".
-    needs: ClassVar[Feature | None] = "eager"
+    needs: ClassVar[tuple[Feature, ...]] = ("eager",)  # The device must have one of these, if any.
     since: ClassVar[str] = FIRST_RELEASE  # Baselines of earlier releases get only a warning.
     # The planner samples these choices, and pairs them. One more such axis would change which
     # variations a case runs, and so vendors' baselines. Any other choice always runs, alone.
@@ -73,7 +75,7 @@ class FormAxis(Axis):
     """How the call is spelled: as a method, in place, or with `out=`."""
 
     subject = "form"
-    needs = None
+    needs = ()
     phrases: ClassVar = {
         "out": "the result is written to an existing tensor",
         "empty_out": "`out` must be resized",
@@ -92,10 +94,12 @@ class FormAxis(Axis):
     @staticmethod
     def can_write(call: Call, form: str, adapter: Adapter) -> bool:
         """Whether the call has this form, in which its result goes to an existing tensor."""
-        if form not in call.forms or call.expected.written or "eager" not in adapter.features:
+        if form not in call.forms or call.expected.written:
             return False
         if form != "in_place":
-            return True
+            return "eager" in adapter.features  # A compiler does not see `out=`, only a copy.
+        if not adapter.is_eager_or_has("graph_in_place"):
+            return False
         first = next(iter(call.program.values.values()))
         results = [(part.shape, part.dtype) for part in call.expected.parts]
         return results == [(first.shape, first.dtype)]
@@ -151,7 +155,7 @@ class SpecialValuesAxis(Axis):
     """Some elements of each float tensor are replaced by a value where kernels go wrong."""
 
     subject = "special"
-    needs = None
+    needs = ()
     phrases: ClassVar = {
         "nan": "some values are NaN",
         "infinite": "some values are infinite",
@@ -192,6 +196,7 @@ class LayoutAxis(Axis):
     """One tensor is a view of a larger buffer. Its choices are named after that tensor."""
 
     subject = ""
+    needs = ("eager", "graph_layouts")
     _MOST_TENSORS = 6  # Of a longer list, the first five and the last stand for the rest.
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
@@ -268,6 +273,7 @@ class GivenLayoutAxis(Axis):
     """The tensors have the strides, offsets and shared memory that the test gave them."""
 
     subject = "layout"
+    needs = ("eager", "graph_layouts")
     phrases: ClassVar = {"as_given": "the tensors have the strides and aliasing that the test gave"}
     since = "0.2.0"
     is_sampled = False
@@ -451,6 +457,53 @@ class ReadAxis(Axis):
         return program._replace(read_as=self._WIDER[context.call.expected.parts[0].dtype])
 
 
+class ReuseAxis(Axis):
+    """The compiled function has been called before, and must have kept nothing of that."""
+
+    subject = "reuse"
+    needs = ("graph_reuse",)
+    since = "0.2.0"
+    phrases: ClassVar = {
+        "other_values": "the compiled function is called on other values before and after",
+        "other_shapes": "the compiled function has been called with other shapes",
+        "other_scalars": "its floats are arguments, and it has been called with others",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        is_possible = {
+            "other_values": call.program.inputs and call.expected.takes_any_values,
+            "other_shapes": reuse.can_be_shortened(call.program),
+            "other_scalars": "graph_arguments" in adapter.features
+            and reuse.floats_of(call.program),
+        }
+        return [Choice(self.subject, name) for name in is_possible if is_possible[name]]
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        call, limits = context.call, graph_limits(context.adapter)
+        if choice.value == "other_values":
+            values = call.program.values
+            zeros = {
+                name: torch.zeros_like(values[name]) for name in _inputs_that_may_be_zero(call)
+            }
+            return reuse.between_other_values(program, values | zeros, limits)
+        if choice.value == "other_shapes":
+            others = reuse.shortened(call.program)
+            varied = reuse.after_other_tensors(program, [each.values for each in others], limits)
+        else:
+            others = reuse.with_other_floats(call.program)
+            varied = reuse.after_other_floats(program, limits)
+        if not all(map(call.oracle.accepts, others)):
+            raise Unjudgeable(NO_VALID_CALL)
+        return varied
+
+
+def graph_limits(adapter: Adapter) -> GraphLimits:
+    return GraphLimits(
+        writes_inputs=adapter.is_eager_or_has("graph_in_place"),
+        takes_modules=adapter.is_eager_or_has("graph_arguments"),
+    )
+
+
 # The order is that in which choices are offered to the planner, and applied.
 AXES: tuple[Axis, ...] = (
     FormAxis(),
@@ -460,6 +513,7 @@ AXES: tuple[Axis, ...] = (
     RouteAxis(),
     StateAxis(),
     ReadAxis(),
+    ReuseAxis(),
 )
 _BY_SUBJECT = {axis.subject: axis for axis in AXES}
 
@@ -476,7 +530,7 @@ def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
     """Every single change that this call allows on this device."""
     choices: list[Choice] = []
     for axis in AXES:
-        if axis.needs is None or axis.needs in adapter.features:
+        if not axis.needs or adapter.features.intersection(axis.needs):
             choices += (
                 axis.choices(call, adapter) if call.is_valid else axis.choices_if_invalid(call)
             )

@@ -7,12 +7,12 @@ from typing import get_args
 
 from conformance.devices import faults as known_faults
 from conformance.devices import probe
-from conformance.devices.adapter import Adapter, Feature, Watch
+from conformance.devices.adapter import GRAPH_FEATURES, Adapter, Feature, Watch
 from conformance.devices.eager import EagerAdapter
 from conformance.devices.emulation import cards, fallback, runtime
 from conformance.devices.emulation.chips import Chip
 
-FEATURES = frozenset[Feature](get_args(Feature)) - {"generators", "pinned_memory"}
+FEATURES = frozenset[Feature](get_args(Feature)) - GRAPH_FEATURES - {"generators", "pinned_memory"}
 
 
 class EmulatedAdapter(EagerAdapter):

@@ -60,6 +60,7 @@ class ReferenceOracle:
     canonical: Function | None = None  # Turns a result that is not unique into tensors that are.
     # For "matmul" and "convolution", the precision that the device may cut float32 operands to.
     operand_bits: Mapping[str, int] = field(default_factory=dict)
+    allows_rewriting: bool = False  # As a compiler may do to a program of several ops.
 
     def on_the_cpu(self, program: Program) -> Program:
         if self.reference is None:
@@ -76,6 +77,7 @@ class ReferenceOracle:
         return True
 
     def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        arithmetic = replace(arithmetic, is_rewritten=self.allows_rewriting)
         tape = record(self.on_the_cpu(program), arithmetic)
         written = tuple(name for name in program.inputs if _was_written(name, program, tape))
         slots = [*tape.results, *(tape.input_slots[name] for name in written)]

@@ -42,7 +42,8 @@ def exactly(tensor: torch.Tensor, tape: Tape) -> ExpectedTensor:
 
 
 def _with_zeros(low: Array, high: Array, tape: Tape) -> tuple[Array, Array]:
-    if all(step.accuracy.keeps_sign_of_zero for step in tape.steps):
+    keeps_sign = all(step.accuracy.keeps_sign_of_zero for step in tape.steps)
+    if keeps_sign and not tape.arithmetic.is_rewritten:
         return low, high
     return np.where(low == 0, -0.0, low), high + 0.0
 

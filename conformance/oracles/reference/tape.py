@@ -34,6 +34,8 @@ from conformance.program.helpers import is_out_of_memory, leaves_of, results_in
 
 Tensors = Mapping[str, torch.Tensor]
 
+_SUMS_OF_TWO = ("add", "sub", "rsub", "_foreach_add", "_foreach_sub")
+
 
 class Slot(int):
     """Stands for a tensor among a step's arguments."""
@@ -173,6 +175,8 @@ class Tape:
         accuracy = accuracy_of(op, call) if floats else SELECTS
         if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
             accuracy = ATOMIC
+        if floats and name in _SUMS_OF_TWO and self.arithmetic.is_rewritten:
+            accuracy = FORMULA  # In another grouping, it errs by a share of its operands.
         # After a step that rounds, a device's terms need not be the CPU's.
         may_be_exact = floats and spec.only_adds and not any(s.accuracy.rounds for s in self.steps)
         if may_be_exact and is_an_exact_sum(op, call):

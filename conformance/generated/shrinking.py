@@ -1,0 +1,87 @@
+"""Smaller versions of a generated program, and each of its steps as a program of its own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from conformance.generated import calls
+from conformance.generated.data import Generated, Step
+from conformance.generated.soundness import traces_of
+
+_ATTEMPTS = 60  # Each costs a compilation. A program of eight steps seldom needs half as many.
+
+
+def shrunk(program: Generated, still_fails: Callable[[Generated], bool]) -> Generated:
+    """The smallest that `still_fails` accepts. That must reject any program that is not sound."""
+    attempts = 0
+    for stage in (_first_calls, _less_returned, _fewer_steps, _less_returned, _plainer_inputs):
+        candidates = stage(program)
+        while attempts < _ATTEMPTS and (candidate := next(candidates, None)):
+            attempts += 1
+            if still_fails(candidate := candidate.pruned().numbered_afresh()):
+                program, candidates = candidate, stage(candidate)
+    return program
+
+
+def _first_calls(program: Generated) -> Iterator[Generated]:
+    """No earlier call is dropped: a device's cache may remember it, and a script's would not."""
+    for count in range(1, len(program.calls)):
+        yield replace(program, calls=program.calls[:count])
+
+
+def _less_returned(program: Generated) -> Iterator[Generated]:
+    returned = program.returned
+    if program.leaves:
+        yield replace(program, leaves=())
+    if len(returned) > 3:  # Several programs side by side.
+        half = len(returned) // 2
+        yield from (replace(program, returned=part) for part in (returned[:half], returned[half:]))
+    for name in returned:
+        yield replace(program, returned=tuple(each for each in returned if each != name))
+    for name in program.leaves if len(program.leaves) > 1 else ():
+        yield replace(program, leaves=tuple(each for each in program.leaves if each != name))
+
+
+def _fewer_steps(program: Generated) -> Iterator[Generated]:
+    traces = traces_of(program)
+    for step in reversed(program.steps):
+        without = replace(program, steps=tuple(each for each in program.steps if each is not step))
+        name, tensors = step.node.name, traces[0].tensors
+        if not name:
+            yield without
+            continue
+        operands = [each for each in step.operands if each in tensors]
+        is_read = any(name in other.operands for other in program.steps)
+        for operand in operands:  # Its operand takes its place.
+            is_alike = tensors[operand].shape == tensors[name].shape
+            if is_alike if is_read else operand in program.values:
+                yield without.with_replaced({name: operand})
+        if is_read:  # Or an input does, that holds what the step gave.
+            given = zip(program.calls, traces, strict=True)
+            with_it = tuple({**call, name: trace.as_defined[name]} for call, trace in given)
+            is_leaf = tensors[name].requires_grad
+            leaves = (*program.leaves, name) if is_leaf else program.leaves
+            yield replace(without, calls=with_it, leaves=leaves)
+
+
+def _plainer_inputs(program: Generated) -> Iterator[Generated]:
+    tensors = [v for call in program.calls for v in call.values() if torch.is_tensor(v)]
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    if len(storages) < len(tensors) or not all(tensor.is_contiguous() for tensor in tensors):
+        yield replace(program, calls=tuple(map(calls.contiguous, program.calls)))
+        return
+    for old in calls.lengths_in(program.calls[0]):
+        cut = tuple(calls.with_length(arguments, old, 2) for arguments in program.calls)
+        yield replace(program, calls=cut)
+
+
+def alone(program: Generated, step: Step) -> Generated:
+    """The step on inputs that hold what its operands did, in a single call: the last."""
+    before = replace(program, steps=program.steps[: program.steps.index(step)], leaves=())
+    values = traces_of(before)[-1].values
+    arguments = calls.contiguous({name: values[name] for name in step.operands})
+    with_gradients = traces_of(program)[-1].values
+    leaves = [name for name in step.operands if getattr(with_gradients[name], "requires_grad", 0)]
+    returned = step.node.name or step.target
+    return Generated((arguments,), (step,), (returned,), () if step.target else tuple(leaves))
