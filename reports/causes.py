@@ -22,6 +22,8 @@ _SYMPTOMS: dict[Kind, str] = {
     "unexpected error": "raises on a valid call",
     "input changed": "changes its input",
     "write out of bounds": "writes out of bounds",
+    "aliasing": "wrong sharing of memory",
+    "cannot compile": "cannot be compiled",
     "state changed": "changes global state",
     "not repeatable": "results vary",
     "assertion": "an assertion fails",

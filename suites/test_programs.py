@@ -13,15 +13,15 @@ ANY = (*FLOATS, torch.int32, torch.uint8)
 THEMES = {
     "chains": (ANY, 12),
     "diamonds": (ANY, 8),
-    "layers": (FLOATS, 12),
-    "identities": ((torch.float32, torch.int32), 24),
-    "views": ((torch.float32, torch.float16, torch.int32), 20),
-    "updates": ((torch.float32, torch.int32), 24),
+    "layers": (FLOATS, 16),
+    "identities": ((torch.float32, torch.int32), 20),
+    "views": ((torch.float32, torch.float16, torch.int32), 12),
+    "updates": ((torch.float32, torch.int32), 32),
     "overlaps": ((torch.float32, torch.int32), 8),
     "gradients": (FLOATS, 16),
-    "scalars": ((torch.float32, torch.int32), 12),
+    "scalars": ((torch.float32, torch.int32), 16),
     "shapes": ((torch.float32, torch.int32), 8),
-    "repeats": ((torch.float32,), 8),
+    "repeats": ((torch.float32,), 10),
 }
 
 

@@ -114,6 +114,7 @@ def blamed_cases(fault: Fault, folder: str, arguments: list[str]) -> list[Case]:
     """Those that fail the gate when the fault's own suite, or ops, are run with it."""
     command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
     command += [f"--suite={fault.suite}", *(f"--op={op}" for op in fault.ops)]
+    command += ["--compile=emulator"] if fault.is_in_compiler else []
     command += ["--report-dir=.", *arguments]
     status = forked(_run_pytest, folder, [*command, "-n0"])
     if status not in (0, 1):  # The fault kills its process, so it takes a worker.

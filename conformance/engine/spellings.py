@@ -7,7 +7,7 @@ from conformance.engine.trial import Trial, TrialRunner
 from conformance.errors import in_brief
 from conformance.program import helpers
 from conformance.program.data import Method
-from conformance.program.naming import path_of
+from conformance.program.naming import spelling_of
 from conformance.results import MISSING_SPELLING
 from conformance.variations.variation import Variation
 
@@ -28,7 +28,7 @@ class MissingSpellings:
         if error is None or not helpers.is_rejection(error) or not call.is_valid:
             return None
         function = trial.program.call.function
-        name = f"Tensor.{function.name}" if isinstance(function, Method) else path_of(function)
+        name = f"Tensor.{function.name}" if isinstance(function, Method) else spelling_of(function)
         if (name, call.dtypes) not in self._known:
             self._known[name, call.dtypes] = self._simplest_raises_too(call, trial.variation)
         if not self._known[name, call.dtypes]:

@@ -142,7 +142,7 @@ class GeneratedChecker:
             elif alone.has_failed:
                 failing.append(step.op)
         if failing:
-            return f"fails with {_listed(failing)} alone, too"
+            return f"fails with {_listed(failing)} alone"
         passing = [step.op for step in program.steps if step.op not in unknown_ops]
         parts = [f"passes with {_listed(passing, 'or')} alone"] if passing else []
         parts += [f"{_listed(unknown_ops)} cannot be judged alone"] if unknown_ops else []

@@ -45,10 +45,14 @@ def arithmetic(draw: Drawing, x: Ref) -> Ref:
 
 
 def with_a_scalar(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.add, torch.sub, torch.rsub, torch.mul, torch.mul, torch.div))
+    function = draw.one_of((torch.add, torch.sub, torch.rsub, torch.mul, torch.div))
     if function is torch.div:
         return draw.add(ROUNDS, function, x, draw.scalar(x))
     return draw.add(ARITHMETIC, function, x, draw.scalar(x))
+
+
+def scaled(draw: Drawing, x: Ref) -> Ref:
+    return draw.add(ARITHMETIC, torch.mul, x, draw.scalar(x))
 
 
 def smooth(draw: Drawing, x: Ref) -> Ref:
@@ -217,7 +221,8 @@ def view(draw: Drawing, x: Ref) -> Ref:
     match draw.one_of(("slice", "slice", "select", "transpose", "reshape", "other")):
         case "slice":
             part = slice(draw.one_of((None, 1)), draw.one_of((None, -1)), draw.one_of((None, 2)))
-            return _add_node(draw, MOVES, _item(x, (*[slice(None)] * (dim % len(shape)), part)))
+            whole = [slice(None)] * (dim % len(shape))
+            return _add_node(draw, MOVES, _item(x, (*whole, part) if whole else part))
         case "select":
             return draw.add(MOVES, torch.select, x, dim, draw.one_of((0, 1, -1)))
         case "transpose":
@@ -242,11 +247,11 @@ def piece(draw: Drawing, x: Ref) -> Ref:
 
 def same_tensor(draw: Drawing, x: Ref) -> Ref:
     """PyTorch returns the operand itself, or a view of all of it."""
-    dropout = draw.one_of((functional.dropout, functional.alpha_dropout))
+    dropout = draw.one_of((functional.dropout, functional.dropout, functional.alpha_dropout))
     node = draw.one_of(
         (
             call(dropout, x, 0.5, training=False),
-            call(functional.dropout, x, draw.one_of((0.0, 0.25)), training=False),
+            call(torch.squeeze, call(torch.unsqueeze, x, 0), 0),
             call("to", x, draw.tensor(x).dtype),
             call("contiguous", x),
             call("detach", x),
@@ -298,12 +303,12 @@ def product(draw: Drawing, x: Ref) -> Ref:
     _require_floats(draw, x)
     shape, dtype, width = draw.shape(x), draw.tensor(x).dtype, draw.length()
     _require(shape)
-    if draw.chance(0.3):
+    if draw.chance(0.2):
         bias = [draw.input((width,), dtype)] if draw.chance(0.7) else []
         weight = draw.input((width, shape[-1]), dtype, scale=0.5)
         return draw.add(ARITHMETIC, functional.linear, x, weight, *bias)
     weight = draw.input((*shape[:-2], shape[-1], width), dtype, scale=0.5)
-    if len(shape) == 1 or draw.chance(0.35):
+    if len(shape) == 1 or draw.chance(0.2):
         return draw.add(ARITHMETIC, torch.matmul, x, weight)
     bias_shape = draw.one_of(((width,), (shape[-2], width), (shape[-2], 1)))
     scales = {name: draw.scalar(x) for name in ("alpha", "beta") if draw.chance(0.6)}
@@ -353,13 +358,13 @@ def attention(draw: Drawing, x: Ref) -> Ref:
 
 def _source_for(draw: Drawing, target: Ref) -> Ref:
     """Often made of the target's own elements, which must all be read before any is written."""
-    if draw.chance(0.5):
+    if draw.chance(0.6):
         return rearranged(draw, target)
     return draw.operand_like(target)
 
 
 def update(draw: Drawing, x: Ref) -> None:
-    method = draw.one_of(("add_", "add_", "sub_", "mul_", "copy_"))
+    method = draw.one_of(("add_", "add_", "add_", "sub_", "mul_", "copy_"))
     draw.write(MOVES if method == "copy_" else ARITHMETIC, method, x, _source_for(draw, x))
 
 
@@ -401,15 +406,12 @@ REDUCTIONS: tuple[Recipe, ...] = (total, total, extreme, along_a_dim, ordered)
 MOVEMENTS: tuple[Recipe, ...] = (rearranged, joined, padded, gathered, scattered)
 VIEWS: tuple[Recipe, ...] = (view, view, piece)
 IDENTITIES: tuple[Recipe, ...] = (same_tensor, same_tensor, same_values, same_values, filled)
-LAYERS: tuple[Recipe, ...] = (product, product, product, normalized, windowed, attention)
+LAYERS: tuple[Recipe, ...] = (*[product] * 5, normalized, windowed, attention)
 WITH_SCALARS: tuple[Recipe, ...] = (
-    *(with_a_scalar, with_a_scalar, clamp, clamp, choose, of_three, padded, filled),
-    *(normalized, normalized),
+    *(with_a_scalar, choose, of_three, padded, filled),
+    *(scaled, clamp, normalized) * 3,
 )
 WRITES: tuple[Recipe, ...] = (
-    update,
-    update,
-    update_with_a_scalar,
-    update_in_a_list,
-    update_by_index,
+    *(update, update, update, update_with_a_scalar),
+    *(update_in_a_list, update_by_index, update_by_index),
 )

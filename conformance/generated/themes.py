@@ -50,10 +50,10 @@ class Theme:
 THEMES = {
     "chains": Theme(families=_ANY),
     "diamonds": Theme(families=(*_ANY, _REPEATS), has_near_twins=True),
-    "layers": Theme(first=LAYERS, families=(POINTWISE, POINTWISE, LAYERS, VIEWS), length=(2, 3)),
+    "layers": Theme(first=LAYERS, families=(*[POINTWISE] * 4, LAYERS, VIEWS), length=(2, 3)),
     "identities": Theme(first=IDENTITIES, families=(IDENTITIES, WRITES, VIEWS), length=(2, 3)),
     "views": Theme(first=VIEWS, families=(VIEWS, WRITES, WRITES, POINTWISE), length=(3, 5)),
-    "updates": Theme(first=WRITES, families=(WRITES, WRITES, WRITES, POINTWISE), length=(2, 3)),
+    "updates": Theme(first=WRITES, families=(*[WRITES] * 5, POINTWISE), length=(2, 4)),
     "overlaps": Theme(
         families=(WRITES, WRITES, POINTWISE, REDUCTIONS, VIEWS),
         length=(2, 4),
@@ -68,7 +68,7 @@ THEMES = {
     ),
     "scalars": Theme(
         families=(WITH_SCALARS, WITH_SCALARS, WITH_SCALARS, POINTWISE),
-        length=(2, 4),
+        length=(3, 4),
         calls=Calls.WITH_OTHER_SCALARS,
         needs=("graph_reuse", "graph_arguments"),
     ),

@@ -33,6 +33,13 @@ def path_of(function: Function) -> str:
     return _path_of(function) if isinstance(function, Hashable) else ""
 
 
+def spelling_of(function: Function) -> str:
+    """As `path_of`, but also for torch's private functions, which are given no other forms."""
+    name = getattr(function, "__name__", "")
+    is_private = isinstance(name, str) and name.startswith("_") and _in_torch(name) is function
+    return f"torch.{name}" if is_private else path_of(function)
+
+
 @lru_cache(maxsize=4096)  # Room for all of torch's, and a bound on the tests' own lambdas.
 def _path_of(function: Function) -> str:
     if type(function).__module__ == "torch._ops":

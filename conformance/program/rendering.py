@@ -20,7 +20,7 @@ from conformance.program.data import (
     define,
 )
 from conformance.program.literals import literal
-from conformance.program.naming import path_of, short_name_of
+from conformance.program.naming import short_name_of, spelling_of
 
 
 class Renderer:
@@ -61,7 +61,7 @@ class Renderer:
             case torch.Tensor():
                 return self.name_tensor(value)
             case _ if callable(value):
-                return path_of(value) or self.name_function(value)
+                return spelling_of(value) or self.name_function(value)
             case Enum():
                 return f"{self.expression(type(value))}({self.expression(value.value)})"
         return self.constant(value)

@@ -3,6 +3,7 @@
 from conformance.devices.faults import (  # noqa: F401  (Importing registers their faults.)
     bincount,
     casts,
+    compilers,
     convolution,
     copies,
     derivatives,
@@ -21,6 +22,7 @@ from conformance.devices.faults import (  # noqa: F401  (Importing registers the
     reductions,
     runtime,
     search,
+    sequences,
     shapes,
     sorting,
     training,

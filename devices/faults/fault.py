@@ -12,7 +12,7 @@ from conformance.devices import torch_private
 from conformance.errors import SetupError, unknown
 
 Step = Callable[..., Any]
-Suite = Literal["bincount", "cast", "histc", "bucketize", "device", "training", "all"]
+Suite = Literal["bincount", "cast", "histc", "bucketize", "device", "training", "programs", "all"]
 
 PYTORCH = "https://github.com/pytorch/pytorch"
 FLAGGEMS = "https://github.com/flagos-ai/FlagGems"
@@ -28,6 +28,7 @@ class Fault:
     devices: tuple[str, ...] = ("npu", "cuda")  # The emulators that can carry it.
     legal: bool = False  # It differs from the CPU and is correct: no suite may blame it.
     blind: bool = False  # It was chosen and written with no sight of the suites.
+    is_in_compiler: bool = False  # It shows only with `--compile=emulator`.
     is_rare: bool = False  # It takes so many calls to meet that only the exhaustive level does.
     # The functions in which a user meets it, named as OpInfo names them, or would.
     ops: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Ways to differ from the CPU and still be correct."""
 
 from conformance.devices.faults.legal import (  # noqa: F401  (Importing registers their faults.)
+    compilers,
     core_ops,
     matmuls,
     rounding,
