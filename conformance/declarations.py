@@ -23,6 +23,7 @@ DeviationName = Literal[
     "bincount-length-is-minlength",
     "bincount-keeps-weights-dtype",
     "histc-out-takes-any-dtype",
+    "needs-static-shapes",
 ]
 # What autocast does to an op's float arguments.
 CastPolicy = Literal["lower-precision", "float32", "widest", "none", "forbidden", "by-parts"]

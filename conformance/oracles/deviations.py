@@ -114,7 +114,11 @@ def _narrowed(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expec
         return _NARROWER.get(value, value) if isinstance(value, torch.dtype) else value
 
     narrow = with_arguments(_with_inputs(program, narrow_tensor), narrow_dtype)
-    return _with_parts(_float32_for_float64(oracle, narrow, arithmetic), _narrowed_part)
+    expected = _with_parts(_float32_for_float64(oracle, narrow, arithmetic), _narrowed_part)
+    numbers_given = (value for value in arguments_in(program.nodes) if type(value) is int)
+    if expected.aten and any(not -(2**31) <= value < 2**31 for value in numbers_given):
+        return replace(expected, why_unjudged="the device has no 64-bit integer for an argument")
+    return expected
 
 
 def _narrowed_part(part: ExpectedTensor) -> ExpectedTensor:
@@ -215,6 +219,13 @@ def _in_weights_dtype(oracle: Oracle, program: Program, arithmetic: Arithmetic) 
     return oracle.expect(program, arithmetic)
 
 
+def _with_static_shapes(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
+    expected = oracle.expect(program, arithmetic)
+    if expected.reads_values:
+        raise InvalidCall("the device is declared to need shapes that follow from shapes alone")
+    return expected
+
+
 def _has_out_of_another_dtype(program: Program) -> bool:
     tensors = program.values
     return "out" in tensors and tensors["out"].dtype != tensors["input"].dtype
@@ -233,6 +244,7 @@ RULES: dict[DeviationName, DeviationRule] = {
     "histc-out-takes-any-dtype": DeviationRule(
         concerns=_only("histc"), accepts_invalid=_has_out_of_another_dtype
     ),
+    "needs-static-shapes": DeviationRule(concerns=_only(""), expect=_with_static_shapes),
     "float64-cast-gives-float32": DeviationRule(
         concerns=_may_cast_to_float64, expect=_float32_for_float64, spares_copies=True
     ),

@@ -8,6 +8,13 @@ DECLARATIONS = Declarations(
     unsupported=(
         Unsupported(ops=("histc", "searchsorted"), reason="PopTorch has no handler for this op"),
         Unsupported(
+            ops=(
+                *("fft.hfft", "fft.hfft2", "fft.hfftn", "fft.irfft", "fft.irfft2", "fft.irfftn"),
+                "stft",
+            ),
+            reason="it computes with complex numbers, which an IPU lacks",
+        ),
+        Unsupported(
             dtypes=(
                 *("bfloat16", "complex32", "complex64", "complex128"),
                 *("uint16", "uint32", "uint64", *get_args(Float8Name)),
@@ -19,6 +26,10 @@ DECLARATIONS = Declarations(
         Deviation(
             name="narrows-64-bit-types",
             reason="an IPU has no 64-bit types: PopTorch uses int32 and float32 instead",
+        ),
+        Deviation(
+            name="needs-static-shapes",
+            reason="a graph is compiled before its data is known, and cannot read it on the way",
         ),
         Deviation(
             name="bincount-length-is-minlength",

@@ -41,17 +41,25 @@ def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
     if _depends_on_data(op, args):
         raise RuntimeError(f"{op} cannot be compiled: an IPU needs static shapes and values")
-    return map_leaves(_narrow, op(*args, **kwargs))
+    arguments = torch_private.by_name(op, args, kwargs)
+    # The CPU's kernels want indices in 64 bits.
+    for name in arguments.keys() & {"index", "indices"} - torch_private.written_names(op):
+        arguments[name] = map_leaves(_widen, arguments[name])
+    return map_leaves(_narrow, torch_private.call_by_name(op, arguments))
 
 
 def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:
     if name_of(op) == "index":
-        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
 
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
     return kernels.cast(tensor) if tensor.dtype in kernels.NARROWED else tensor
+
+
+def _widen(index: torch.Tensor) -> torch.Tensor:
+    return index.long() if index.dtype == torch.int32 else index
 
 
 class IpuAdapter(Adapter):

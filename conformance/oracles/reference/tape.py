@@ -65,6 +65,14 @@ class Step:
         return max(self.terms_of_each, default=1)
 
     @property
+    def reads_values(self) -> bool:
+        """Whether it makes a shape or a Python number of its operands' values."""
+        if self.name == "index":  # Only a mask does that.
+            return any(each.dtype in (torch.bool, torch.uint8) for each in self.call.operands[1:])
+        tags = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
+        return any(tag in self.op.tags for tag in tags)
+
+    @property
     def operands_are_intact(self) -> bool:
         """Whether they still hold what the call was given."""
         return _writes_to(self.call.operands) == self.earlier_writes
