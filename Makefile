@@ -3,7 +3,7 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test quick lint selfcheck seeds reach mechanical models audits versions wheels bench
+.PHONY: run test quick lint selfcheck seeds legal-compilers reach mechanical models audits versions wheels bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
@@ -30,6 +30,9 @@ SWEEP := $(foreach seed,$(SEEDS),$(foreach device,$(DEVICES),seed-$(device)-$(se
 ODD := %1 %3 %5 %7 %9
 LEGAL = $(shell $(BIN)/conformance selfcheck --list | grep -o '^legal-[^ ]*' $(if $(filter $(ODD),$*),| tac))
 seeds: $(SWEEP)
+# Nor may the legal compilers, on generated programs. Takes `make -j2`.
+legal-compilers:
+	$(MAKE) seeds DEVICES=legal SEEDS='0 1 2 3 4' OPTIONS='--suite=programs --compile=emulator'
 seed-%: $(READY)
 	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))

@@ -362,4 +362,5 @@ def test_a_graph_adapter_goes_on_past_a_gradient():
         device.check(wrong_dtype, X, reference=double)
 
     case = run(test, Graph(name="graph", type="cpu", features=frozenset())).case
-    assert (case.status, case.unchecked) == ("fail", {"needs the feature `eager`": 1})
+    reason = "needs the feature `eager` or `graph_gradients`"
+    assert (case.status, case.unchecked) == ("fail", {reason: 1})

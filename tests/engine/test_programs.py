@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from conformance.call import Call, call_of
 from conformance.devices import Adapter
 from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.executors import executor_for
 from conformance.engine.explanation import failure_of
+from conformance.engine.graph_executor import executor_for
 from conformance.engine.trial import TrialRunner
 from conformance.ops.spec import OpSpec
 from conformance.ops.table import NAMES

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from conformance.devices.torch_private import is_view, storage_id, writes_to, written_names
+from conformance.devices.torch_private import is_view, writes_to
 from conformance.dtypes import Array, bits_of, numbers
 from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected
 from conformance.oracles.reference import bounds
@@ -140,23 +140,7 @@ def _was_written(name: str, program: Program, tape: Tape) -> bool:
     after = tape.inputs[name]
     # The first write made the copy. Batch norm's to its statistics is not counted, so look too.
     before = program.inputs[name].values
-    return (
-        writes_to(after) > 1
-        or bits_of(after) != bits_of(before)
-        or _is_in_a_written_list(after, tape)
-    )
-
-
-def _is_in_a_written_list(tensor: torch.Tensor, tape: Tape) -> bool:
-    """Such a write is not counted either, and may change no bit on the CPU alone."""
-    return any(
-        storage_id(each) == storage_id(tensor)
-        for step in tape.steps
-        for name in written_names(step.op)
-        if isinstance(listed := step.call.arguments.get(name), list)
-        for each in listed
-        if each.numel()
-    )
+    return writes_to(after) > 1 or bits_of(after) != bits_of(before)
 
 
 def _unjudged(outline: Expected, native: list[torch.Tensor], reason: str) -> Expected:

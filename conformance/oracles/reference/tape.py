@@ -159,6 +159,9 @@ class Tape:
         may_draw = torch.Tag.nondeterministic_seeded in op.tags
         state = torch.get_rng_state() if may_draw else None
         result = op(*args, **kwargs)
+        if result is None:
+            # Under a dispatch mode, a write to a list is not counted, and autograd then misses it.
+            torch.autograd.graph.increment_version(torch_private.results_of(op, given, None))
         has_drawn = state is not None and not torch.equal(state, torch.get_rng_state())
         try:
             step = self._step(op, before, result, has_drawn=has_drawn)

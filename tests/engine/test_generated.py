@@ -1,0 +1,162 @@
+"""Generated programs: what may be drawn, and what a failure shrinks to."""
+
+import random
+
+import pytest
+import torch
+
+from conformance.call import call_of
+from conformance.declarations import Declarations, Unsupported
+from conformance.devices import Adapter
+from conformance.devices.adapter import GRAPH_FEATURES
+from conformance.devices.torch_private import Intercept, name_of
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.generated.building import CallBuilder
+from conformance.generated.data import Behaviour, Generated, Step
+from conformance.generated.drawing import call
+from conformance.generated.generator import Generator
+from conformance.generated.soundness import Unsound, traces_of
+from conformance.generated.themes import THEMES
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program.building import ProgramBuilder
+from conformance.program.data import Node, Ref
+from conformance.program.rendering import Renderer
+from conformance.results import Case
+from conformance.suites import test_programs as suite
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+X, V = Ref("x"), Ref("v")
+
+
+def checking(theme, count, handler=None, features=GRAPH_FEATURES, **fields):
+    """On a graph device, each of whose ATen calls goes to `handler`, with the ops before it."""
+
+    class Graph(Adapter):
+        def run(self, function, *arguments):
+            earlier = []
+
+            def intercepted(op, *args, **kwargs):
+                result = op(*args, **kwargs)
+                result = handler(name_of(op), earlier, result) if handler else result
+                earlier.append(name_of(op))
+                return result
+
+            with Intercept(intercepted):
+                return function(*arguments)
+
+    def test(device):
+        device.check_programs(theme, torch.float32, count)
+
+    adapter = Graph(name="graph", type="cpu", features=features, **fields)
+    case = Case(id="programs/case", suite="programs", op="programs", status="skipped")
+    running = CaseRun(case, adapter, Conditions(level="standard", seed=0))
+    running.run(lambda: test(running.device), test, {"device": running.device})
+    return running.case
+
+
+def test_the_suite_has_every_theme():
+    assert suite.THEMES.keys() == THEMES.keys()
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_a_correct_device_passes_each_program(theme):
+    case = checking(theme, 4)
+    assert (case.status, case.checks) == ("pass", 4)
+
+
+def test_a_seed_gives_the_same_programs():
+    def texts(seed):
+        generator = Generator(
+            random=random.Random(seed),
+            theme=THEMES["views"],
+            dtype=torch.float32,
+            takes_views=True,
+            writes_inputs=True,
+        )
+        program = CallBuilder("", {}, True).call_of(generator.program()).program
+        return Renderer({}).statements(program.nodes), repr(program.values)
+
+    assert texts(1) == texts(1) != texts(2)
+
+
+def test_a_device_with_no_features_is_given_only_what_it_can_take():
+    assert checking("updates", 8, features=frozenset()).status == "pass"
+    case = checking("gradients", 1, features=frozenset())
+    assert case.status == "skipped"
+    assert "graph_gradients" in case.message
+
+
+def test_a_failure_of_two_ops_shrinks_to_them_and_says_that_each_passes_alone():
+    def wrong_after_a_product(op, earlier, result):
+        return result + 1 if op == "add" and "mul" in earlier else result
+
+    failure = checking("chains", 24, wrong_after_a_product).failure
+    body = [line for line in failure.call.splitlines() if line.startswith("    v")]
+    assert len(body) == 2
+    assert failure.diagnosis == "passes with `mul` or `add` alone; fails as one program"
+
+
+def test_a_failure_of_one_op_says_so():
+    def wrong_product(op, earlier, result):
+        return result + 1 if op == "mul" and result.is_floating_point() else result
+
+    assert checking("chains", 12, wrong_product).failure.diagnosis == "fails with `mul` alone"
+
+
+def test_an_op_that_the_device_lacks_is_a_refusal():
+    def lacks_mul(op, earlier, result):
+        if op == "mul":
+            raise NotImplementedError("no mul")
+        return result
+
+    case = checking("chains", 12, lacks_mul)
+    assert (case.status, case.excuse) == ("unsupported", "")
+    declared = Declarations(unsupported=(Unsupported(ops=("mul",), reason="not yet"),))
+    assert checking("chains", 12, lacks_mul, declarations=declared).status == "pass"
+
+
+def program_of(x, first, second, **facts):
+    named = Node(first.function, first.args, first.kwargs, "v")
+    behaviour = facts.pop("of_the_first", Behaviour.MOVES)
+    steps = Step("first", named, behaviour), Step("second", second, **facts)
+    return Generated(({"x": x},), steps)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "facts"),
+    [
+        (call("t", X), call("add_", X, V), {"target": "x"}),
+        (call("expand", X, 2, 2, 2), call("fill_", V, 1), {"target": "v"}),
+        (call("t", X), call("reshape", V, (-1,)), {"needs_dense": True}),
+        (call("neg", X), call("log", V), {"positive": "v"}),
+        (call("mul", X, 100), call("mul", V, V), {}),
+        (
+            call("sin", X),
+            call("floor", V),
+            {"of_the_first": Behaviour.ROUNDS, "behaviour": Behaviour.JUMPS},
+        ),
+    ],
+)
+def test_what_could_blame_a_correct_device_is_never_drawn(first, second, facts):
+    program = program_of(torch.ones(2, 2), first, second, **{"behaviour": Behaviour.MOVES, **facts})
+    with pytest.raises(Unsound):
+        traces_of(program)
+
+
+def test_a_jump_may_follow_exact_arithmetic():
+    facts = {"of_the_first": Behaviour.ARITHMETIC, "behaviour": Behaviour.JUMPS}
+    assert traces_of(program_of(torch.ones(2), call("mul", X, 0.5), call("floor", V), **facts))
+
+
+def test_the_reference_has_the_gradient_of_a_write_to_a_list():
+    def gradient(weight):
+        view = torch.nn.functional.linear(torch.ones(2, 2, 2), weight.requires_grad_(), weight[0])
+        torch._foreach_add_([view], [view])
+        return torch.autograd.grad(view.sum(), weight)[0]
+
+    checked = call_of(gradient, [torch.ones(2, 2)], {}, "op", ReferenceOracle(), ProgramBuilder())
+    assert (
+        not checked.expected.parts[0]
+        .values.misses(gradient(torch.ones(2, 2)).flatten().numpy())
+        .any()
+    )

@@ -1,0 +1,267 @@
+"""Graph devices, as adapters whose `run` has one kind of bug each."""
+
+import inspect
+import sys
+
+import pytest
+import torch
+
+from conformance.declarations import Declarations, Unsupported
+from conformance.devices import Adapter, CannotCompile
+from conformance.devices.adapter import GRAPH_FEATURES
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.results import Case
+from conformance.suites.device import test_graphs as semantics
+
+X = torch.arange(2.0, 50.0).reshape(6, 8) / 8
+UNPACKED = GRAPH_FEATURES - {"graph_packing"}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def device_with(compiler, features=UNPACKED, **fields):
+    """`compiler` is the adapter's `run`, and needs nothing but torch."""
+
+    class Graph(Adapter):
+        def run(self, function, *arguments):
+            return compiler(function, *arguments)
+
+    source = f"{inspect.getsource(compiler)}\nrun = {compiler.__name__}"
+    return Graph(name="graph", type="cpu", features=features, setup_source=source, **fields)
+
+
+def run(test, adapter, **arguments):
+    case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+    running = CaseRun(case, adapter, Conditions(level="standard", seed=0))
+    arguments["device"] = running.device
+    try:
+        running.run(lambda: test(**arguments), test, arguments)
+    except (AssertionError, RuntimeError) as error:
+        assert error is running.raised
+    return running
+
+
+def exit_status(script):
+    try:
+        exec(script, {"__name__": "__main__"})
+    except SystemExit:
+        return 1
+    finally:
+        sys.excepthook = sys.__excepthook__
+    return 0
+
+
+def correct(function, *arguments):
+    return function(*arguments)
+
+
+def bakes_in_values(function, *arguments):
+    shapes = [getattr(each, "shape", each) for each in arguments]
+    return function(*vars(function).setdefault(repr(shapes), arguments))
+
+
+def bakes_in_scalars(function, *arguments):
+    first = vars(function).setdefault("first", arguments)
+    return function(
+        *(a if torch.is_tensor(a) else b for a, b in zip(arguments, first, strict=True))
+    )
+
+
+def bakes_in_shapes(function, *arguments):
+    shape = vars(function).setdefault("shape", arguments[0].shape)
+    result = function(*arguments)
+    return result if arguments[0].shape == shape else result + 1
+
+
+def refuses_new_signatures(function, *arguments):
+    signature = [(each.shape, each.dtype) for each in arguments]
+    if vars(function).setdefault("signature", signature) != signature:
+        raise RuntimeError("Shape mismatch")
+    return function(*(each.clone() for each in arguments))
+
+
+def reuses_its_buffer(function, *arguments):
+    result = function(*arguments)
+    if not torch.is_tensor(result):
+        return result
+    return vars(function).setdefault(repr((result.shape, result.dtype)), result).copy_(result)
+
+
+def ignores_offsets(function, *arguments):
+    first, *others = arguments
+    if first.storage_offset():
+        first = first.as_strided(first.shape, first.stride(), 0)
+    return function(first, *others)
+
+
+def loses_writes(function, *arguments):
+    return function(*(each.clone() if torch.is_tensor(each) else each for each in arguments))
+
+
+def doubles_gradients(function, *arguments):
+    result = function(*arguments)
+    return 2 * result - result.detach()
+
+
+def overwrites_inputs(function, *arguments):
+    result = function(*arguments)
+    arguments[0].zero_()
+    return result
+
+
+def fixes_the_seed(function, *arguments):
+    torch.manual_seed(0)
+    return function(*arguments)
+
+
+def wrong_with_two_inputs(function, *arguments):
+    result = function(*arguments)
+    return tuple(each + 42 for each in result) if len(arguments) > 1 else result
+
+
+def lacks_a_spelling(function, *arguments):
+    if "_cast_Half" in function.__code__.co_names:
+        raise CannotCompile("no lowering")
+    return function(*arguments)
+
+
+def compiles_only_small_inputs(function, *arguments):
+    if arguments[0].numel() > 4:
+        raise CannotCompile("too many elements")
+    return function(*arguments)
+
+
+def scaling(device):
+    device.check(torch.mul, X, 1.5)
+
+
+def gradient(device):
+    device.check_gradients(torch.sin, X.clone().requires_grad_())
+
+
+@pytest.mark.parametrize("features", [frozenset(), UNPACKED, GRAPH_FEATURES])
+def test_a_correct_compiler_passes_whatever_it_offers(features):
+    def test(device):
+        scaling(device)
+        gradient(device)
+        device.check(torch.nn.Linear(8, 2), X)
+        device.check_gradients(torch.nn.Linear(8, 2), X)
+        device.check(torch.Tensor.add_, X, X[0])
+
+    case = run(test, device_with(correct, features)).case
+    assert case.status == "pass"
+    assert case.checks > (100 if features else 5)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "test", "variation"),
+    [
+        (bakes_in_values, scaling, "reuse=other_values"),
+        (reuses_its_buffer, scaling, "reuse=other_values"),
+        (bakes_in_scalars, scaling, "reuse=other_scalars"),
+        (bakes_in_shapes, scaling, "reuse=other_shapes"),
+        (ignores_offsets, scaling, "input=offset"),
+        (loses_writes, scaling, "form=in_place"),
+        (doubles_gradients, gradient, "plain"),
+    ],
+)
+def test_each_bug_fails_in_its_variation_and_has_a_script(compiler, test, variation):
+    ran = run(test, device_with(compiler))
+    assert ran.case.status == "fail"
+    assert variation in ran.case.variations
+    assert exit_status(ran.script) == 1
+    fixed = ran.script.replace(f"run = {compiler.__name__}", "run = lambda f, *a: f(*a)")
+    assert exit_status(fixed) == 0
+
+
+def sines(device):
+    x = X.clone()
+    for _ in range(8):
+        device.check(torch.sin, x.add_(1))
+        device.check_gradients(torch.sin, x.clone().requires_grad_())
+
+
+def test_packing_makes_the_same_checks_with_far_fewer_graphs():
+    def graphs_and_checks(features):
+        functions = set()
+        adapter = device_with(correct, features - {"graph_reuse"})
+        adapter.run = lambda function, *args: (functions.add(function), function(*args))[1]
+        case = run(sines, adapter).case
+        assert case.status == "pass"
+        return len(functions), case.checks
+
+    (alone, checks), (packed, packed_checks) = map(graphs_and_checks, (UNPACKED, GRAPH_FEATURES))
+    assert packed_checks == checks
+    assert packed * 8 < alone
+
+
+def test_a_pack_is_split_to_find_the_call_that_fails():
+    def wrong_for_the_third(function, *arguments):
+        return function(*(each + (each.min() == 2.25) for each in arguments))
+
+    def test(device):
+        for step in range(5):
+            device.check(torch.neg, X[0, :1] + step)
+
+    case = run(test, device_with(correct, frozenset({"graph_packing"}))).case
+    assert case.status == "pass"
+    adapter = device_with(correct, frozenset({"graph_packing"}))
+    adapter.run = wrong_for_the_third
+    case = run(test, adapter).case
+    assert case.failure.arguments == {"input": "float32[1] = [2.25]"}
+    assert "graph=shared" not in case.variations
+
+
+def test_a_failure_that_needs_a_shared_graph_is_not_lost():
+    def test(device):
+        device.check(torch.neg, X)
+        device.check(torch.abs, X)
+
+    ran = run(test, device_with(wrong_with_two_inputs, frozenset({"graph_packing"})))
+    assert (ran.case.status, ran.case.variations) == ("fail", ["graph=shared"])
+    assert exit_status(ran.script) == 1
+    assert exit_status(ran.script.replace("each + 42", "each")) == 0
+
+
+def test_cannot_compile_is_a_kind_of_its_own():
+    case = run(scaling, device_with(compiles_only_small_inputs)).case
+    assert (case.status, case.kinds) == ("fail", ["cannot compile"])
+
+
+def test_a_missing_spelling_is_a_refusal_that_can_be_declared():
+    def test(device):
+        device.check(torch.Tensor.to, X, torch.float16)
+
+    case = run(test, device_with(lacks_a_spelling)).case
+    assert (case.status, case.excuse) == ("unsupported", "")
+    assert case.message.startswith("the device lacks the spelling torch._cast_Half")
+    declared = Declarations(unsupported=(Unsupported(ops=("_cast_Half",), reason="deprecated"),))
+    assert run(test, device_with(lacks_a_spelling, declarations=declared)).case.status == "pass"
+
+
+SEMANTICS = {
+    "later call": (semantics.test_a_later_call_leaves_earlier_results_alone, {}),
+    "inputs": (semantics.test_a_function_that_reads_its_inputs_leaves_them_alone, {}),
+    "write": (semantics.test_a_write_changes_no_other_input, {}),
+    "values": (semantics.test_no_value_is_baked_in, {"shape": (), "dtype": torch.int32}),
+    "shape": (semantics.test_a_new_signature_is_compiled_or_refused, {"change": "longer"}),
+    "seed": (semantics.test_a_seed_repeats_the_draws_of_a_function, {"op": "rand_like"}),
+}
+
+
+@pytest.mark.parametrize(
+    ("promise", "compiler", "features"),
+    [
+        ("later call", reuses_its_buffer, frozenset()),
+        ("inputs", overwrites_inputs, frozenset()),
+        ("write", loses_writes, UNPACKED),
+        ("values", bakes_in_values, frozenset()),
+        ("shape", bakes_in_shapes, frozenset()),
+        ("shape", refuses_new_signatures, UNPACKED),
+        ("seed", fixes_the_seed, frozenset()),
+    ],
+)
+def test_the_device_suite_holds_a_graph_device_to_each_promise(promise, compiler, features):
+    test, arguments = SEMANTICS[promise]
+    assert run(test, device_with(compiler, features), **arguments).case.status == "fail"
+    for right in device_with(correct), device_with(refuses_new_signatures, frozenset()):
+        assert run(test, right, **arguments).case.status == "pass"
