@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,12 +44,7 @@ class CompilingAdapter(Adapter):
 
     def run(self, function: Function, *arguments: Any) -> Any:
         try:
-            try:
-                return self._compiled_whole(function)(*arguments)
-            except dynamo_private.GRAPH_BREAKS:
-                self._fallbacks += 1
-                self._forget_all()  # The functions that it calls are compiled too, and cached.
-                return torch.compile(_anew(function), backend=self._counting_backend)(*arguments)
+            return self._run_whole_or_in_parts(function, arguments)
         except dynamo_private.COMPILE_ERROR as error:
             raise CannotCompile(in_brief(dynamo_private.cause_of(error))) from error
 
@@ -75,6 +70,16 @@ class CompilingAdapter(Adapter):
 
     def free_memory(self) -> int | None:
         return self.device.free_memory()
+
+    def _run_whole_or_in_parts(self, function: Function, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self._compiled_whole(function)(*arguments)
+        except RuntimeError as error:
+            if not dynamo_private.is_a_graph_break(error):
+                raise
+        self._fallbacks += 1
+        self._forget_all()  # The functions that it calls are compiled too, and would be cached.
+        return torch.compile(_anew(function), backend=self._counting_backend)(*arguments)
 
     def _compiled_whole(self, function: Function) -> Function:
         if function not in self._whole:
@@ -148,8 +153,11 @@ def through_compiler(device: Adapter, backend: str) -> Adapter:
 
 def _require_the_backend_is_called(adapter: Adapter) -> None:
     """An error of the backend shows that it was, and the suites will report it."""
-    with suppress(Exception), adapter.watch_graph() as watch:
-        adapter.run(lambda x: x + x, torch.ones(2).to(adapter.card(adapter.index)))
+    try:
+        with adapter.watch_graph() as watch:
+            adapter.run(lambda x: x + x, torch.ones(2).to(adapter.card(adapter.index)))
+    except Exception:
+        return
     if watch.is_idle or watch.execution == "fallback":
         raise SetupError(
             "torch.compile runs functions eagerly here, and never calls the backend. "

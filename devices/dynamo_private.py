@@ -10,8 +10,6 @@ from torch._dynamo import exc
 
 Backend = Callable[..., Callable[..., Any]]
 
-# Dynamo raises these for code that it can run only by leaving some of it to eager mode.
-GRAPH_BREAKS = exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
 COMPILE_ERROR = exc.TorchDynamoException
 
 
@@ -38,6 +36,12 @@ def compile_backward_at_once() -> None:
 def keep_caches_in(folder: str) -> None:
     """Those that Inductor and AOTAutograd write to disk."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+
+
+def is_a_graph_break(error: Exception) -> bool:
+    """Whether Dynamo can run the function only by leaving some or all of it to eager mode."""
+    breaks = exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
+    return isinstance(error, breaks) or "found no compiled frames" in str(error)
 
 
 def cause_of(error: Exception) -> BaseException:

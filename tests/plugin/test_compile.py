@@ -38,7 +38,7 @@ TESTS = """
         device.check(with_a_break, X)
 
     def test_nothing_to_compile(device):
-        device.check(lambda x: x, X)
+        device.check(lambda x: x.shape[0], X)
 
     def test_module(device):
         device.check_gradients(torch.nn.Linear(3, 2), X)
