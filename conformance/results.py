@@ -107,6 +107,7 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     dtype: str = ""  # Of the elements.
     elements: list[Element] = []  # A stretch of the result that holds the first wrong element.
     where: Where | None = None  # For a call of an audit or a workload.
+    kernels: list[str] = []  # The ATen ops that the call reached, or those seen to go wrong in it.
     signal: str = ""  # This and the next two describe a dead or hung worker.
     stack: str = ""
     stderr: str = ""
@@ -169,6 +170,11 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
         if self.status == "unsupported":
             return self.checks > 0
         return self.status not in ("skipped", "error")
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether the device went wrong, or refused a call with no excuse."""
+        return self.status in FAILING or (self.status == "unsupported" and not self.excuse)
 
     @property
     def blames_a_copy(self) -> bool:
@@ -269,6 +275,17 @@ class Gate(msgspec.Struct, kw_only=True):
     update: str = ""  # What `--update-baseline` did.
 
 
+class Culprit(msgspec.Struct, kw_only=True):
+    """An ATen kernel that explains failures. No case has two culprits."""
+
+    op: str
+    cases: list[str]  # Those that a fix should clear. The first is its simplest failure.
+    symptom: str = ""  # "wrong values when a tensor is not contiguous"
+    error: str = ""  # The device's error, if most of the cases end in one.
+    new: int = 0  # How many of the cases the baseline does not account for.
+    is_confirmed: bool = False  # Some failure points to it alone. Otherwise it is the best guess.
+
+
 class Results(msgspec.Struct, kw_only=True):
     """One run, or the merged shards of one."""
 
@@ -278,6 +295,7 @@ class Results(msgspec.Struct, kw_only=True):
     cases: list[Case]
     summary: dict[Status, int] = {}  # Always counted from `cases`.
     gate: Gate | None = None  # None until the run is judged.
+    culprits: list[Culprit] = []  # Likeliest first. Ranked when the report is written.
 
     def __post_init__(self) -> None:
         self.summary = dict.fromkeys(STATUSES, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from conformance.gate.patterns import stem
 from conformance.reports.facts import Section, known_by_case
 from conformance.reports.text import counted, first, one_line
-from conformance.results import FAILING, Case, Gate, Kind, Known
+from conformance.results import Case, Gate, Kind, Known
 
 SHARED_BY = 3  # A symptom of this many ops points to code that they share.
 SHARE_OF_OPS = 0.05  # Among hundreds of ops, a few mishandle a layout each in a way of its own.
@@ -26,6 +26,8 @@ _SYMPTOMS: dict[Kind, str] = {
     "not repeatable": "results vary",
     "assertion": "an assertion fails",
     "broken copy": "a copy is wrong",
+    "aliasing": "shares memory wrongly",
+    "cannot compile": "does not compile",
 }
 _OUTCOMES = {
     "crash": "crashes",
@@ -71,7 +73,7 @@ class Cause(NamedTuple):
 def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     """Each failure is in one group. New ones come first, and then the largest."""
     known = known_by_case(gate)
-    failures = [case for case in cases if _is_failure(case)]
+    failures = [case for case in cases if case.is_failure or case.status == "error"]
     conditions = _likeliest_conditions(failures)
     symptoms = {case.id: _shared_symptom(case, conditions[case.id]) for case in failures}
     ops: dict[object, set[str]] = defaultdict(set)
@@ -102,8 +104,17 @@ def leads(cases: list[Case], gate: Gate, listed: int) -> list[Section]:
     return [Section("Likely causes", [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
 
 
-def _is_failure(case: Case) -> bool:
-    return case.status in (*FAILING, "error") or (case.status == "unsupported" and not case.excuse)
+def symptom_of(cases: list[Case]) -> str:
+    """What most of these failures show, with a condition only if all of them need it."""
+    ways = set(_likeliest_conditions(cases).values())
+    symptom = Counter(map(_symptom, cases)).most_common(1)[0][0]
+    when = ways.pop() if len(ways) == 1 else ()
+    return f"{symptom} when {' and '.join(when)}" if when else symptom
+
+
+def _symptom(case: Case) -> str:
+    kind = case.failure.kind if case.failure else None
+    return _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
 
 
 def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:

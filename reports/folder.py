@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.files import explaining, write_atomically
-from conformance.reports import badge, junit, markdown, page, scripts
+from conformance.reports import badge, culprits, junit, markdown, page, scripts
 from conformance.reports.facts import gate_of
 from conformance.reports.lineup import Lineup, Source
 from conformance.reports.storage import JOURNAL, RESULTS, encode, read_results
@@ -29,6 +29,7 @@ def write_reports(results: Results, folder: Path) -> None:
     """Write the results and each report. Results with no gate are judged with no baseline."""
     cases = sorted(results.cases, key=lambda case: case.id)
     results = replace(results, cases=cases, gate=gate_of(results))
+    results.culprits = culprits.rank(results)
     write_atomically(folder / RESULTS, encode(results))
     for name, render in REPORTS.items():
         write_atomically(folder / name, render(results))
