@@ -1,7 +1,12 @@
 """The errors that a user is meant to read."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+CUT = "[...]"  # Stands wherever a part of an error is left out.
+_LONGEST_LINE, _LONGEST_ERROR = 300, 3000  # In characters.
+_RAISED_INSIDE = re.compile(r"[\w.]*(Error|Exception): ")
 
 
 class SetupError(Exception):
@@ -18,8 +23,28 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
     return SetupError(f"unknown {what} {name!r}.{guess}{choices}")
 
 
+def in_full(error: BaseException) -> str:
+    """Its type and its text. A very long one keeps its start and its end."""
+    text, rest, _ = str(error).strip().partition(". This could be because")
+    if rest:  # The dispatcher goes on to list every backend.
+        text += f" {CUT}"
+    if len(text) > _LONGEST_ERROR:
+        text = f"{text[: _LONGEST_ERROR // 2]}\n{CUT}\n{text[-_LONGEST_ERROR // 2 :]}"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
 def in_brief(error: BaseException) -> str:
-    """Its type and its first line."""
-    line = str(error).strip().partition("\n")[0]
-    line = line.partition(". This could be because")[0]  # The dispatcher goes on at length.
-    return f"{type(error).__name__}: {line[:300]}".removesuffix(": ")
+    return abridged(in_full(error))
+
+
+def abridged(error: str) -> str:
+    """One line of an error's text, with a sign if there is more.
+
+    An interpreter such as TorchScript's gives a traceback, and only then the real error.
+    """
+    line, *others = error.strip().split("\n")
+    inner = next(filter(_RAISED_INSIDE.match, reversed(others)), "")
+    if inner:
+        ending = "" if inner == others[-1] and len(inner) <= _LONGEST_LINE else f" {CUT}"
+        return f"{line[:_LONGEST_LINE]} {CUT} {inner[:_LONGEST_LINE]}{ending}"
+    return f"{line[:_LONGEST_LINE]} {CUT}" if others or len(line) > _LONGEST_LINE else line

@@ -107,7 +107,7 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     dtype: str = ""  # Of the elements.
     elements: list[Element] = []  # A stretch of the result that holds the first wrong element.
     where: Where | None = None  # For a call of an audit or a workload.
-    kernels: list[str] = []  # The ATen ops that the call reached, or those seen to go wrong in it.
+    kernels: list[str] = []  # The ATen op that went wrong in the call, or all that could have.
     signal: str = ""  # This and the next two describe a dead or hung worker.
     stack: str = ""
     stderr: str = ""
@@ -202,6 +202,10 @@ class AtenOps(msgspec.Struct, kw_only=True):
     core: list[str] = []
     other: list[str] = []
     left_out: dict[str, str] = {}  # Those that no suite can judge, with the reason.
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.core, *self.other}
 
 
 class Run(msgspec.Struct, kw_only=True):

@@ -285,6 +285,15 @@ def composite_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
     return partial(op._op_dk, getattr(_C.DispatchKey, key)) if has_kernel(name, key) else None
 
 
+@cache
+def generic_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
+    """PyTorch's kernel below autograd that makes this op of others, if the device would run it."""
+    name, key = str(op).removeprefix("aten.").removesuffix(".default"), "CompositeExplicitAutograd"
+    if has_kernel(name, dispatch_key(device_type)) or not has_kernel(name, key):
+        return None
+    return partial(op._op_dk, getattr(_C.DispatchKey, key))
+
+
 def run_composite_kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's C++ kernel, where `decompose` would prefer one written in Python."""
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -4,10 +4,11 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from conformance.errors import abridged
 from conformance.gate.patterns import stem
 from conformance.reports.facts import Section, known_by_case
 from conformance.reports.text import counted, first, one_line
-from conformance.results import Case, Gate, Kind, Known
+from conformance.results import Case, Culprit, Gate, Kind, Known
 
 SHARED_BY = 3  # A symptom of this many ops points to code that they share.
 SHARE_OF_OPS = 0.05  # Among hundreds of ops, a few mishandle a layout each in a way of its own.
@@ -96,12 +97,15 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     return sorted(found, key=lambda cause: (not cause.is_new, -len(cause.cases), cause.title))
 
 
-def leads(cases: list[Case], gate: Gate, listed: int) -> list[Section]:
-    """The causes of new failures, for a summary that has room to list only so many cases."""
-    new = [cause for cause in causes(cases, gate) if cause.is_new]
+def leads(cases: list[Case], gate: Gate, culprits: list[Culprit], listed: int) -> list[Section]:
+    """The causes of new failures that have no culprit, if they are too many to list each case."""
+    explained = {case_id for culprit in culprits for case_id in culprit.cases}
+    others = [case for case in cases if case.id not in explained]
+    new = [cause for cause in causes(others, gate) if cause.is_new]
     if sum(len(cause.cases) for cause in new) <= listed:
         return []
-    return [Section("Likely causes", [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
+    title = "Other likely causes" if culprits else "Likely causes"
+    return [Section(title, [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
 
 
 def symptom_of(cases: list[Case]) -> str:
@@ -119,12 +123,23 @@ def _symptom(case: Case) -> str:
 
 def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
     """Of the ways in which each case fails, the simplest, and then the commonest for its op."""
-    ways = {case.id: {*map(_conditions, case.variations)} or {()} for case in failures}
+    ways = {case.id: _ways(case) for case in failures}
     votes = Counter((case.op, way) for case in failures for way in ways[case.id])
     return {
         case.id: min((len(way), -votes[case.op, way], way) for way in ways[case.id])[-1]
         for case in failures
     }
+
+
+def _ways(case: Case) -> set[Conditions]:
+    """Resizing is no condition of a failure that any `out` brings on."""
+    names = [
+        name
+        for name in case.variations
+        if "form=empty_out" not in name
+        or name.replace("form=empty_out", "form=out") not in case.variations
+    ]
+    return set(map(_conditions, names)) or {()}
 
 
 def _conditions(variation: str) -> Conditions:
@@ -140,14 +155,15 @@ def _shared_symptom(case: Case, when: Conditions) -> object:
 
 
 def _raises(case: Case) -> bool:
-    return case.failure is not None and case.failure.kind == "unexpected error"
+    is_an_error = case.failure is not None and case.failure.kind == "unexpected error"
+    return is_an_error and case.status != "unsupported"
 
 
 def _signature(case: Case) -> object:
     """What tells two bugs of an op apart, where no variation does."""
     kind = case.failure.kind if case.failure else None
     if case.failure and kind == "unexpected error":
-        return re.sub(r"'[^']*'|\w*\d\w*", "", case.failure.detail.partition("\n")[0])
+        return re.sub(r"'[^']*'|\w*\d\w*", "", abridged(case.failure.detail))
     if kind == "assertion":
         return stem(case.id)
     return kind or (case.failure.signal if case.failure else "")
@@ -169,8 +185,8 @@ def _title(cases: list[Case], when: Conditions) -> str:
         symptom += f" when {' and '.join(when)}"
     elif kind == "assertion":
         subject = stem(case.id)
-    elif case.failure and kind == "unexpected error":
-        symptom += f" ({one_line(case.failure.detail, 80)})"
+    elif case.failure and _raises(case):
+        symptom += f" ({one_line(abridged(case.failure.detail), 200)})"
     elif case.failure and case.failure.signal:
         symptom += f" ({case.failure.signal})"
     return f"{subject}: {symptom}"

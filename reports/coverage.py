@@ -1,16 +1,21 @@
 """Which ops a run judged. It is counted from the calls that were seen, and not from a list."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
+from conformance.declarations import short_name
 from conformance.reports.text import counted
-from conformance.results import AtenOps, Case, Execution, Results, least_native
+from conformance.results import MODEL_SUITES, AtenOps, Case, Execution, Results, least_native
 
 _PLACES: dict[Execution, str] = {
     "native": "ran natively",
     "fallback": "fell back",
     "unknown": "could not be told",
+}
+# The kernel behind each op of the core suites. Such a run lists no ATen ops to look a name up in.
+_CORE_KERNELS = {"to": "_to_copy"} | {
+    name: name for name in ("bincount", "bucketize", "histc", "searchsorted")
 }
 
 Names = dict[str, str]  # Sorted, each with its reason if it needs one.
@@ -63,6 +68,17 @@ def lines(results: Results) -> list[str]:
     ]
 
 
+def own_aten_op(case: Case, aten_names: Set[str]) -> str:
+    """The ATen op that a case is named for, or "" if there is none."""
+    if case.op in _CORE_KERNELS:
+        return _CORE_KERNELS[case.op]
+    if case.suite in MODEL_SUITES:
+        return case.op
+    if case.op == case.suite:  # It names no op, though its suite may be called `device`.
+        return ""
+    return next((name for name in (case.op, short_name(case.op)) if name in aten_names), "")
+
+
 def _sizes(groups: dict[str, Names]) -> list[str]:
     return [f"{len(names):,} {label}" for label, names in groups.items() if names]
 
@@ -70,12 +86,19 @@ def _sizes(groups: dict[str, Names]) -> list[str]:
 def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
     ran: dict[str, Execution] = {}
     failed: set[str] = set()
+    unjudged: Names = {}
+    names = inventory.names
     for case in cases:
+        kernels = set(case.failure.kernels if case.failure else ())
         if _is_judged(case):
             for name, execution in case.aten_ops.items():
-                ran[name] = least_native([execution, ran.get(name, execution)])
+                if execution != "unknown" or name not in kernels:  # A failing call is not watched.
+                    ran[name] = least_native([execution, ran.get(name, execution)])
         if _fails_for_its_op(case):
-            failed.update(case.aten_ops)
+            failed.update(kernels or case.aten_ops, [own_aten_op(case, names)])
+        elif case.status in ("unsupported", "crash", "timeout"):
+            unjudged[own_aten_op(case, names)] = _why_unjudged(case)
+    ran = {**dict.fromkeys(failed, "unknown"), **ran}
 
     def scope(title: str, ops: set[str]) -> Scope:
         judged = ops & ran.keys()
@@ -84,16 +107,16 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
             label: _names(name for name in judged if ran[name] == execution)
             for execution, label in _PLACES.items()
         }
-        gaps = {
-            "left out": {name: inventory.left_out[name] for name in sorted(left_out)},
-            "not reached": _names(ops - judged - left_out),
-        }
+        gaps = {"left out": {name: inventory.left_out[name] for name in sorted(left_out)}}
+        if tried := (ops - judged - left_out) & unjudged.keys():
+            gaps["not judged"] = {name: unjudged[name] for name in sorted(tried)}
+        gaps["not reached"] = _names(ops - judged - left_out - tried)
         of_those = places | {"with a failure": _names(judged & failed)}
         return Scope(title, "aten", _names(judged), of_those, gaps)
 
     return [
         scope("Core ATen ops", {*inventory.core}),
-        scope("ATen ops", {*inventory.core, *inventory.other}),
+        scope("ATen ops", names),
     ]
 
 

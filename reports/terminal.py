@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.reports import causes, coverage, facts, model_summary
+from conformance.reports import causes, coverage, culprits, facts, model_summary
 from conformance.reports.folder import PAGE
-from conformance.reports.text import first, one_line, visible
-from conformance.results import DeviceInfo, Results, Run
+from conformance.reports.text import counted, first, one_line, visible
+from conformance.results import Culprit, DeviceInfo, Results, Run
 
 MOST_ITEMS = 5  # In one section.
 MOST_ITEMS_IN_ALL = 50  # So that a run with every kind of finding still fits a few screens.
@@ -26,10 +26,13 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     lines = []
     for at, section in enumerate(model_summary.sections(results)):
         lines += section_lines(section, MOST_ITEMS if at else len(section.items), width=400)
+    ranked = culprits.culprits_of(results)
+    if not facts.is_of_a_model(results):  # Its own summary has named the wrong ops.
+        lines += _culprits([each for each in ranked if each.new], results)
     lines += [""] if lines else []
     lines += [*_table(facts.table(results)), "", facts.totals(results, gate)]
     lines += coverage.lines(results)
-    leads = causes.leads(results.cases, gate, MOST_ITEMS)
+    leads = causes.leads(results.cases, gate, ranked, MOST_ITEMS)
     sections = [*facts.notes(results, gate), *facts.findings(gate), *leads]
     for section in sections:
         lines += section_lines(section, min(MOST_ITEMS, MOST_ITEMS_IN_ALL // len(sections)))
@@ -51,6 +54,18 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
 def section_lines(section: facts.Section, limit: int, width: int = 200) -> list[str]:
     items = (f"  {one_line(item, width)}" for item in first(section.items, limit))
     return [f"{one_line(section.title)}:", *items]
+
+
+def _culprits(ranked: list[Culprit], results: Results) -> Iterator[str]:
+    if ranked:
+        yield f"{culprits.TITLE}:"
+    cases = {case.id: case for case in results.cases}
+    for place, culprit in enumerate(ranked[:MOST_ITEMS], start=1):
+        yield f"  {place}. {one_line(culprits.headline(culprit))}"
+        for label, text in culprits.evidence(culprit, cases[culprit.cases[0]]):
+            yield f"     {label}: {one_line(text, 300)}"
+    if len(ranked) > MOST_ITEMS:
+        yield f"  and {counted(len(ranked) - MOST_ITEMS, 'more kernel')}"
 
 
 def _table(rows: list[list[str]]) -> Iterator[str]:

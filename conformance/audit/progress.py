@@ -7,7 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from conformance.audit.tally import Tally
-from conformance.engine.check_results import CheckResult, Failed, NotChecked
+from conformance.engine.check_results import CheckResult, Failed, NotChecked, Refused
+from conformance.errors import abridged
 from conformance.files import write_atomically
 from conformance.reports import Journal
 from conformance.reports.scripts import save_script, script_name
@@ -42,13 +43,13 @@ class Progress:
         is_news = tally.id not in self._judged and not isinstance(result, NotChecked)
         if is_news:
             self._judged.add(tally.id)
-        if isinstance(result, Failed) and result.explanation:
+        if isinstance(result, Failed | Refused) and result.explanation:
             is_news, failure = True, result.explanation.failure
             if tally.case.failure is failure:
                 tally.repro = save_script(tally.id, result.explanation.script, self._folder)
-            self._say(
-                f"WRONG: {failure.call.partition('(')[0]} {location(where)}: {failure.detail}"
-            )
+            if isinstance(result, Failed):
+                name = failure.call.partition("(")[0]
+                self._say(f"WRONG: {name} {location(where)}: {abridged(failure.detail)}")
         now = time.monotonic()
         if is_news or now - self._saved > _SECONDS_BETWEEN_SAVES:
             self.save()

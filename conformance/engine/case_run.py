@@ -33,12 +33,13 @@ from conformance.engine.device import Device, NoResult, StopAtFailure
 from conformance.engine.examples import Examples, Test
 from conformance.engine.executors import executor_for
 from conformance.engine.explanation import running
+from conformance.engine.localization import kernels_of_test
 from conformance.engine.raised_by_test import as_refusal, is_the_tests_own
 from conformance.engine.refusals import Refusals
 from conformance.engine.summary import shown_explanation, summarize
 from conformance.engine.triage import Triage, out_of_memory
 from conformance.engine.trial import POISONED, TrialRunner
-from conformance.errors import in_brief
+from conformance.errors import in_brief, in_full
 from conformance.oracles.expected import InvalidCall
 from conformance.program.data import Program
 from conformance.program.helpers import Mismatch, is_out_of_memory
@@ -93,8 +94,9 @@ class CaseRun:
         self.script_by_rerun: Callable[[Failure], str] = lambda failure: ""
 
         self._runner = TrialRunner(executor_for(adapter), self._before_each_trial)
+        self._runner.traces_kernels = conditions.journal is None  # It may be what crashed.
         self._scripts = ScriptWriter(case.id, self._runner.executor)
-        self._refusals = Refusals(self._runner)
+        self._refusals = Refusals(self._runner, self._scripts)
         checker = Checker(
             self._runner,
             self._refusals,
@@ -128,7 +130,7 @@ class CaseRun:
 
     @property
     def script(self) -> str:
-        explanation = shown_explanation(self._results)
+        explanation = shown_explanation(self.results)
         return explanation.script if explanation else ""
 
     @property
@@ -179,7 +181,7 @@ class CaseRun:
         if is_out_of_memory(error):
             self._results.append(out_of_memory())
             return
-        failure = Failure(kind="unexpected error", detail=in_brief(error))
+        failure = Failure(kind="unexpected error", detail=in_full(error))
         explanation = Explanation(failure=failure, script=self.script_by_rerun(failure))
         kinds = frozenset[Kind](["unexpected error"])
         self._results.append(Failed(kinds=kinds, explanation=explanation, is_by_the_test=True))
@@ -279,7 +281,8 @@ class CaseRun:
             if is_out_of_memory(error):
                 return out_of_memory()
             if refused := as_refusal(error, self._case, self._adapter, rerun):
-                return refused
+                failure = Failure(kind="unexpected error", detail=in_full(error))
+                return refused.explained_by(lambda: self._explain(failure, examples, Frame()))
 
         # Hypothesis has already run its last example twice, and says so if they disagreed.
         is_flaky = properties.is_flaky(error)
@@ -290,13 +293,15 @@ class CaseRun:
                 rerun()
                 is_flaky = True
         kind: Kind = "assertion" if is_asserted else "unexpected error"
-        detail = in_brief(error)
+        detail = in_full(error)
         if isinstance(error, Mismatch):
             kind, detail = cast(Kind, error.kind), str(error)
         kind = "not repeatable" if is_flaky else kind
-        explanation = self._explain(
-            Failure(kind=kind, detail=detail), examples, Frame(is_flaky=is_flaky)
-        )
+        failure = Failure(kind=kind, detail=detail)
+        is_installed = self._conditions.shields_inputs  # A vendor's test may have side effects.
+        if rerun and is_installed and not self._case.is_property:
+            failure.kernels = kernels_of_test(rerun, error, self._runner)
+        explanation = self._explain(failure, examples, Frame(is_flaky=is_flaky))
         return Failed(
             kinds=frozenset([kind]), is_flaky=is_flaky, explanation=explanation, is_by_the_test=True
         )

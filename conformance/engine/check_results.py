@@ -1,7 +1,7 @@
 """How a check ends. Each ends as exactly one of these, which never changes afterwards."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from conformance.results import FIRST_RELEASE, Execution, Failure, Kind
@@ -63,7 +63,12 @@ class Refused:
     reason: str  # With the device's own error.
     excuse: str  # Why that passes the gate, or "" if nothing excuses it.
     ends_the_test: bool = False
+    explanation: Explanation | None = None
     notes: Notes | None = None
+
+    def explained_by(self, explain: Callable[[], Explanation]) -> "Refused":
+        """With no excuse it fails the gate, so the report must show the call."""
+        return self if self.excuse else replace(self, explanation=explain())
 
 
 class Extent(Enum):

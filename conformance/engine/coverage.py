@@ -1,5 +1,6 @@
 """Finds out which ATen ops a call reaches on the device, and where each of them runs."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,8 @@ _NO_KERNEL = "it reads a tensor's sizes, and no device has a kernel for it"
 _LEFT_OUT = dict.fromkeys(
     ("sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"), _NO_KERNEL
 )
+# The modules whose Python functions call the ATen op of their own name.
+_WRAPPERS_OF_ATEN_OPS = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional")
 
 
 def ops_reached(call: Call, executor: Executor) -> dict[str, Execution]:
@@ -29,7 +32,9 @@ def ops_reached(call: Call, executor: Executor) -> dict[str, Execution]:
             executor.upload(program, scope, Observation())
         except Exception:  # The call's own checks show what is wrong with its copies.
             return dict.fromkeys(call.expected.aten, "unknown")
-        return observe(lambda: evaluate(program.call, scope), call.function, executor.adapter)
+        # A gradient's kernels are not those that the function is made of.
+        function = None if call.is_gradient else call.function
+        return observe(lambda: evaluate(program.call, scope), function, executor.adapter)
 
 
 def observe(call: Callable[[], object], function: object, adapter: Adapter) -> dict[str, Execution]:
@@ -46,10 +51,18 @@ def observe(call: Callable[[], object], function: object, adapter: Adapter) -> d
     with suppress(Exception), torch_private.Intercept(watched):
         call()
     # A composite op is taken apart before it can be watched.
-    name = torch_private.shared_name(getattr(function, "__name__", ""))
-    if seen and name.isidentifier() and hasattr(torch.ops.aten, name):
+    if seen and (name := _aten_name(function)):
         seen.setdefault(name, least_native(seen.values()))
     return seen
+
+
+def _aten_name(function: object) -> str:
+    """Of a function that is an ATen op. `torch.masked.softmax` only shares the name of one."""
+    name = torch_private.shared_name(getattr(function, "__name__", ""))
+    is_python = inspect.isfunction(function) and function.__module__ not in _WRAPPERS_OF_ATEN_OPS
+    if is_python or torch_private.custom_op_name(function):
+        return ""
+    return name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""
 
 
 def aten_ops() -> AtenOps:

@@ -9,7 +9,7 @@ from conformance.dtypes import bits_of
 from conformance.engine import declared
 from conformance.engine.compare import Difference, compare_outputs, is_convincing
 from conformance.engine.executors import Observation, Phase
-from conformance.errors import in_brief
+from conformance.errors import in_full
 from conformance.oracles.expected import MUST_RAISE, Expected, MustRaise
 from conformance.program import helpers
 from conformance.program.naming import short_name_of
@@ -124,7 +124,7 @@ def _difference(
             may_raise = DETERMINISTIC in variation and helpers.refuses_determinism(seen.error)
         if is_the_calls and may_raise:
             return None
-        return Difference("unexpected error", in_brief(seen.error))
+        return Difference("unexpected error", in_full(seen.error))
     if isinstance(expected, MustRaise):
         return Difference("missing error", "the call was accepted, expected an error")
 

@@ -10,13 +10,16 @@ from conformance import opinfo
 from conformance.call import Call
 from conformance.devices import Adapter
 from conformance.dtypes import FLOAT8_DTYPES, LIMITED_DTYPES, is_inexact, name_of
-from conformance.engine.check_results import Notes, Refused
+from conformance.engine.check_results import Explanation, Notes, Refused
 from conformance.engine.executors import Phase
+from conformance.engine.explanation import failure_of
+from conformance.engine.localization import kernels_of_trial
 from conformance.engine.trial import Trial, TrialRunner
-from conformance.errors import in_brief
+from conformance.errors import CUT, in_brief
 from conformance.oracles.expected import Expected
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
+from conformance.repro.scripts import ScriptWriter
 from conformance.variations.variation import PLAIN
 
 _OP = r"['\"`]?(\w+::|aten\.)[\w.]*\w['\"`]?"
@@ -33,7 +36,8 @@ _NO_SUCH_OP = re.compile(
 
 def says_an_op_is_missing(error: BaseException) -> bool:
     """As the dispatcher does, or in words: a backend with its own table has its own errors."""
-    return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(in_brief(error)))
+    opening = in_brief(error).partition(f" {CUT}")[0]
+    return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(opening))
 
 
 def refusal(
@@ -54,8 +58,9 @@ class Refusals:
     refuse only some inputs is a failure.
     """
 
-    def __init__(self, runner: TrialRunner) -> None:
-        self._runner, self._adapter = runner, runner.adapter
+    def __init__(self, runner: TrialRunner, scripts: ScriptWriter) -> None:
+        self._runner, self._adapter, self._scripts = runner, runner.adapter, scripts
+        self._explanations: dict[Hashable, Explanation] = {}
         self._working: set[Hashable] = set()
         # Only a core op's simplest call is known to stand for all. Any other refusal stays in
         # doubt until the case ends, since a later call with the same dtypes may work.
@@ -78,7 +83,8 @@ class Refusals:
             simplest = plain
         if simplest is None or not _is_clean_error(simplest) or simplest.seen.is_poisoned:
             return None
-        return self._refusal(simplest, or_else=self._excuse_by_pytorch(simplest))
+        refused = self._refusal(simplest, or_else=self._excuse_by_pytorch(simplest))
+        return refused.explained_by(lambda: self._explain(simplest))
 
     def hold_in_doubt(self, plain: Trial, refused: Refused) -> None:
         self._in_doubt.setdefault(_kernel_of(plain.call), []).append((plain, refused))
@@ -109,7 +115,9 @@ class Refusals:
             return None if control.variation else self.of_plain(control)
         reason = f"a view is refused ({in_brief(error)})"
         refused = refusal(self._adapter, "as_strided", control.call.dtypes, reason)
-        return refused if refused.excuse or says_an_op_is_missing(error) else None
+        if not (refused.excuse or says_an_op_is_missing(error)):
+            return None
+        return refused.explained_by(lambda: self._explain(control))
 
     def declared_but_working(self, plain: Trial) -> list[str]:
         """The declarations of what is unsupported that this trial proves untrue."""
@@ -119,6 +127,15 @@ class Refusals:
         return [
             d.key for d in self._adapter.declarations.unsupported if d.covers(call.op, call.dtypes)
         ]
+
+    def _explain(self, trial: Trial) -> Explanation:
+        """Once for each function and its dtypes, since all such calls are refused alike."""
+        key = _kernel_of(trial.call)
+        if key not in self._explanations:
+            failure = failure_of(trial, self._runner.executor, trial, None, is_flaky=False)
+            failure.kernels = kernels_of_trial(trial, self._runner)
+            self._explanations[key] = self._scripts.of_trial(failure, trial)
+        return self._explanations[key]
 
     def _refusal(self, trial: Trial, or_else: str = "") -> Refused:
         assert trial.seen.error

@@ -21,6 +21,7 @@ from conformance.engine.check_results import (
     Passed,
     Refused,
 )
+from conformance.errors import abridged
 from conformance.results import (
     Case,
     Execution,
@@ -50,7 +51,7 @@ def summarize(case: Case, results: Sequence[CheckResult]) -> Case:
         status=status,
         message=message,
         checks=judged - by_the_test,
-        aten_ops=_aten_ops(notes),
+        aten_ops=_aten_ops(notes, explanation if failed else None),
         failure=explanation.failure if explanation else None,
         kinds=sorted({kind for each in failing for kind in each.kinds}),
         variations=[each.name for each in failing],
@@ -93,8 +94,13 @@ def _status(results: Sequence[CheckResult]) -> tuple[Status, str]:
 
 
 def shown_explanation(results: Sequence[CheckResult]) -> Explanation | None:
-    """Of the failure that says most: a steady one, the op's own, the plainest, and the first."""
-    explained = [each for each in _only(Failed, results) if each.explanation]
+    """Of the failure that says most: a steady one, the op's own, the plainest, and the first.
+
+    With no failure, it is that of the first refusal that nothing excuses.
+    """
+    if not (failed := _only(Failed, results)):
+        return next(filter(None, (each.explanation for each in _only(Refused, results))), None)
+    explained = [each for each in failed if each.explanation]
     explained.sort(key=lambda f: (f.is_flaky, "broken copy" in f.kinds, f.variation != "plain"))
     return explained[0].explanation if explained else None
 
@@ -103,8 +109,7 @@ def _message(results: Sequence[CheckResult]) -> str:
     if (explanation := shown_explanation(results)) is None:
         return ""
     failure = explanation.failure
-    first_line = failure.detail.partition("\n")[0]
-    return ": ".join(filter(None, (failure.kind, failure.call, first_line)))
+    return ": ".join(filter(None, (failure.kind, failure.call, abridged(failure.detail))))
 
 
 def _failing_variations(failed: list[Failed]) -> list[FailingVariation]:
@@ -142,11 +147,13 @@ def _unchecked(results: Sequence[CheckResult]) -> dict[str, int]:
     return dict(Counter(result.reason for result in not_checked))
 
 
-def _aten_ops(notes: list[Notes]) -> dict[str, Execution]:
+def _aten_ops(notes: list[Notes], failure: Explanation | None) -> dict[str, Execution]:
     executions: dict[str, list[Execution]] = defaultdict(list)
     for note in notes:
         for name, execution in note.aten_ops.items():
             executions[name].append(execution)
+    for name in failure.failure.kernels if failure else ():  # A call that raises has no notes.
+        executions.setdefault(name, ["unknown"])
     return {name: least_native(executions[name]) for name in sorted(executions)}
 
 

@@ -14,6 +14,7 @@ from conformance.engine.check_results import (
     NotChecked,
 )
 from conformance.engine.explanation import failure_of
+from conformance.engine.localization import kernels_of_trial
 from conformance.engine.refusals import Refusals
 from conformance.engine.shrink import shrunk
 from conformance.engine.trial import Trial, TrialRunner
@@ -111,6 +112,7 @@ class Triage:
         if self._shrinks and not is_flaky and trial.kind != "missing error" and trial.call.is_valid:
             smallest = shrunk(trial, self._runner)
         failure = failure_of(smallest, self._runner.executor, trial, spoilt, is_flaky=is_flaky)
+        failure.kernels = [] if spoilt else kernels_of_trial(smallest, self._runner)
         return self._scripts.of_trial(failure, smallest, is_flaky=is_flaky)
 
 

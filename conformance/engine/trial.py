@@ -71,6 +71,7 @@ class TrialRunner:
     ) -> None:
         self.executor, self.adapter = executor, executor.adapter
         self.is_poisoned = False
+        self.traces_kernels = True  # Whether a failing call is made again, to find its kernel.
         self._before_each = before_each
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:

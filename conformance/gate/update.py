@@ -14,7 +14,7 @@ from conformance.gate.inventory import Section, SuiteInventory
 from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
 from conformance.gate.rules import how_worse
-from conformance.results import FAILING, FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
+from conformance.results import FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
 
 
 def finalize(
@@ -43,14 +43,10 @@ def baseline_of(results: Results, for_device: DeviceInfo) -> Baseline:
         level=run.level,
         seed=run.seed,
         known=tuple(
-            _entry([case.id], [case], run.harness) for case in results.cases if _needs_entry(case)
+            _entry([case.id], [case], run.harness) for case in results.cases if case.is_failure
         ),
         inventory=_inventory(comparison),
     )
-
-
-def _needs_entry(case: Case) -> bool:
-    return case.status in FAILING or (case.status == "unsupported" and not case.excuse)
 
 
 def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
@@ -105,7 +101,7 @@ class _Reviser:
     def _sort_out(self, case: Case) -> None:
         index = self.comparison.index
         candidates = index.candidates(case.id)
-        is_fine = not _needs_entry(case)
+        is_fine = not case.is_failure
         first = index.choose(case, candidates)
         while entry := index.choose(case, candidates):
             context = self.comparison.context(case, entry)

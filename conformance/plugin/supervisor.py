@@ -18,7 +18,7 @@ from conformance.plugin.assignment import Assignment
 from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
 from conformance.plugin.recorder import Recorder
 from conformance.reports.text import one_line
-from conformance.results import FAILING, Case, Severity
+from conformance.results import Case, Severity
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Supervisor:
         """A case that killed one worker, and not the next."""
         if (first := self._suspects.pop(retry.case.id, None)) is None:
             return retry
-        if retry.case.status in FAILING:  # A retry is not shrunk, and shrinking can meet a crash.
+        if retry.case.is_failure:  # A retry is not shrunk or traced, and either can meet a crash.
             death = {f"shrinking or repeating a failure ended in a {first.case.status}": 1}
             return Finished(
                 replace(retry.case, unchecked=retry.case.unchecked | death), retry.script

@@ -11,7 +11,7 @@ from conformance.engine.executors import Executor, Observation
 from conformance.engine.refusals import refusal, says_an_op_is_missing
 from conformance.engine.triage import out_of_memory
 from conformance.engine.trial import POISONED
-from conformance.errors import in_brief
+from conformance.errors import in_brief, in_full
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import Node, Place, Scope, evaluate, run_nodes
@@ -115,4 +115,4 @@ class AttemptRunner:
         refused = refusal(self._adapter, call.name, dtypes, reason)
         if refused.excuse or says_an_op_is_missing(error) or "not implemented for" in str(error):
             return refused
-        return Wrong("unexpected error", in_brief(error))
+        return Wrong("unexpected error", in_full(error))

@@ -32,6 +32,7 @@ class RecordedChecker:
     def __init__(self, runner: AttemptRunner, explainer: Explainer) -> None:
         self._runner, self._explainer = runner, explainer
         self._explained: set[Kind] = set()
+        self._has_explained_a_refusal = False
 
     def check(self, call: RecordedCall, where: Where | None = None) -> CheckResult:
         """Makes the call on the device, with made-up values."""
@@ -47,8 +48,13 @@ class RecordedChecker:
 
     def result_of(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> CheckResult:
         verdict = attempt.verdict
-        if isinstance(verdict, NotChecked | Refused):
+        if isinstance(verdict, NotChecked):
             return verdict
+        if isinstance(verdict, Refused):
+            if verdict.excuse or self._has_explained_a_refusal:
+                return verdict
+            self._has_explained_a_refusal = True
+            return replace(verdict, explanation=self._explainer.of_refusal(call, attempt, where))
         notes = Notes(aten_ops={call.name: attempt.execution})
         if not isinstance(verdict, Wrong):
             self._explainer.has_seen_a_pass = True

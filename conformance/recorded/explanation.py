@@ -9,13 +9,14 @@ import torch
 from msgspec.structs import replace
 
 from conformance.engine.check_results import Deviated, Explanation, Passed
+from conformance.errors import in_full
 from conformance.ops.table import works_on_lists
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import RESULT, Node, Ref, arguments_in, map_arguments
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.description import op_of
-from conformance.recorded.making import MadeCall, with_own_values
+from conformance.recorded.making import MadeCall, made_up, with_own_values
 from conformance.recorded.pattern import pattern_of
 from conformance.recorded.sizes import Outcome, Shrinker
 from conformance.recorded.wording import brief, failure_of
@@ -68,6 +69,16 @@ class Explainer:
             return self._with_own_values(failure, call, attempt)
         failure.diagnosis = _NOT_AGAIN
         return self._with_script(failure, attempt, repeats=True)
+
+    def of_refusal(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> Explanation:
+        assert attempt.snapshot.error
+        failure = failure_of(call, where)
+        failure.kind, failure.detail = "unexpected error", in_full(attempt.snapshot.error)
+        try:
+            made = attempt.made or made_up(call, self.seed)
+        except Unjudgeable:
+            return Explanation(failure=failure, script="")
+        return self._scripts.of_made_up_call(failure, made.program, made.makers, (), Frame())
 
     def _shrunk(
         self, failure: Failure, call: RecordedCall, attempt: Attempt, seed: int

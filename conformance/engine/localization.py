@@ -1,0 +1,146 @@
+"""Finds the ATen kernel that goes wrong inside a failing call. It changes no verdict.
+
+The call is made once more, and each kernel is judged on the inputs that it really got, as in an
+audit. So `kron` is traced to `mul`, and a gradient to its backward kernel.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+
+from conformance.devices import Adapter, torch_private
+from conformance.devices.torch_private import Op, name_of, python_overrides, tensors_in
+from conformance.engine.executors import Observation
+from conformance.engine.trial import Trial, TrialRunner, core_overload
+from conformance.errors import in_brief
+from conformance.ops.table import spec_of
+from conformance.program.data import evaluate, run_nodes
+from conformance.recorded.conventions import why_not_judged
+from conformance.recorded.judging import judge_snapshot
+from conformance.recorded.snapshot import download, take_snapshot
+from conformance.recorded.wrong import Wrong
+
+# Judging a kernel costs about as much as a check. These keep a failing model from taking minutes.
+_MOST_KERNELS_JUDGED = 300
+_MOST_ELEMENTS_JUDGED = 2**22
+
+
+def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
+    """The kernel at fault in a failed trial. If none is seen to be, all that could be."""
+    if overload := core_overload(trial.call):
+        return [overload.partition(".")[0]]
+    if not _can_trace(runner):
+        return []
+    executor, program = runner.executor, trial.program
+    scope = executor.new_scope(program)
+    # The CPU may crash on an invalid call, so its kernels are only listed.
+    tracer = _Tracer(runner.adapter, judges=trial.call.is_valid)
+    with executor.on_device():
+        with suppress(Exception), ExitStack() as modes:
+            for mode in program.modes:
+                modes.enter_context(evaluate(mode, scope))
+            executor.upload(program, scope, Observation())
+            with torch_private.Intercept(tracer):
+                run_nodes(program.nodes, scope)
+        runner.is_poisoned = not runner.adapter.is_healthy()
+    return tracer.at_fault(trial.seen.error) or list(tracer.reached)
+
+
+def kernels_of_test(
+    rerun: Callable[[], object], error: BaseException, runner: TrialRunner
+) -> list[str]:
+    """The same, for a test that used the device directly. It reaches too many to list them all."""
+    if not _can_trace(runner):
+        return []
+    tracer = _Tracer(runner.adapter)
+    endings = Exception, pytest.fail.Exception, pytest.skip.Exception
+    with suppress(*endings), torch_private.Intercept(tracer):
+        rerun()
+    return tracer.at_fault(error)
+
+
+def _can_trace(runner: TrialRunner) -> bool:
+    return runner.traces_kernels and "eager" in runner.adapter.features and not runner.is_poisoned
+
+
+class _Tracer:
+    """The handler of a dispatch mode. It judges each kernel until one is wrong."""
+
+    def __init__(self, adapter: Adapter, *, judges: bool = True) -> None:
+        self._adapter = adapter
+        self._judgements_left = _MOST_KERNELS_JUDGED if judges else 0
+        self._wrong = ""
+        self._raised: dict[str, str] = {}  # The innermost kernel that gave each error.
+        self.reached: dict[str, None] = {}  # In order, without views and allocations.
+
+    def at_fault(self, error: BaseException | None) -> list[str]:
+        """Tracing can bring on errors of its own, so only the one that was seen before counts."""
+        raising = self._raised.get(in_brief(error), "") if error else ""
+        return [name] if (name := self._wrong or raising) else []
+
+    def __call__(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+        tensors, device_type = tensors_in([*args, *kwargs.values()]), self._adapter.type
+        has_an_operand_there = any(tensor.device.type == device_type for tensor in tensors)
+        is_made_there = getattr(kwargs.get("device"), "type", "") == device_type
+        if op.namespace != "aten" or not (has_an_operand_there or is_made_there):
+            return op(*args, **kwargs)
+        if not (torch_private.is_view(op) or spec_of(name_of(op)).is_uninitialised):
+            self.reached[name_of(op)] = None
+        try:
+            with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:
+                if not has_an_operand_there:
+                    results.append(torch_private.as_a_first_call(op, *args, **kwargs))
+                else:
+                    results.append(self._kernel(op, tensors)(*args, **kwargs))
+        except Exception as error:
+            self._raised.setdefault(in_brief(error), name_of(op))
+            raise
+        return results[0]
+
+    def _kernel(self, op: Op, tensors: list[torch.Tensor]) -> Callable[..., Any]:
+        """If the device makes the op of others, they are traced too, and so are judged first."""
+        is_whole = (
+            torch_private.is_view(op)
+            or any(map(torch_private.takes_ops_itself, tensors))
+            or self._adapter.type in ("lazy", "xla")  # Their factories crash inside such a kernel.
+        )
+        kernel = None if is_whole else torch_private.generic_kernel(op, self._adapter.type)
+        return partial(self._traced, kernel) if kernel else op
+
+    def _traced(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.Intercept(self):
+            return kernel(*args, **kwargs)
+
+    @contextmanager
+    def _judging(self, op: Op, arguments: dict[str, Any]) -> Iterator[list[Any]]:
+        """The block makes the call, and puts its result in the list."""
+        results: list[Any] = []
+        before = self._inputs(op, arguments)
+        yield results
+        # After a wrong kernel the inputs may be anything, such as indices that crash the CPU.
+        if before is None or self._wrong:
+            return
+        with torch_private.usual_dispatch(), suppress(Exception):
+            try:
+                snapshot = take_snapshot(op, before, arguments, results[0], self._adapter)
+            except RuntimeError as error:  # An asynchronous device raises only now.
+                self._raised.setdefault(in_brief(error), name_of(op))
+                return
+            with python_overrides(enabled=False):
+                if isinstance(judge_snapshot(snapshot, self._adapter), Wrong):
+                    self._wrong = name_of(op)
+
+    def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        """On the CPU. None if the call is not to be judged."""
+        size = sum(tensor.numel() for tensor in tensors_in(list(arguments.values())))
+        if self._wrong or not self._judgements_left or size > _MOST_ELEMENTS_JUDGED:
+            return None
+        with torch_private.usual_dispatch(), suppress(Exception):
+            if not why_not_judged(op, arguments):
+                self._judgements_left -= 1
+                return {name: download(value) for name, value in arguments.items()}
+        return None
