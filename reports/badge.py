@@ -23,7 +23,7 @@ class Segment(NamedTuple):
 
 
 def render(lineup: Lineup) -> str:
-    rows = [list(_segments(column)) for column in lineup.columns]
+    rows = [list(_segments(column)) for column in lineup.summarized]
     return template("badge.svg").render(
         rows=rows,
         width=max(sum(segment.width for segment in row) for row in rows),

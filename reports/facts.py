@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from conformance.gate import evaluate_run
 from conformance.reports import portability
+from conformance.reports.features import fallback_target
 from conformance.reports.text import counted, first
 from conformance.results import (
     MODEL_SUITES,
@@ -54,6 +55,11 @@ def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
         "faults": ", ".join(device.faults),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def start_time(run: Run) -> str:
+    """To the minute, in UTC."""
+    return run.started[:16].replace("T", " ")
 
 
 def table(results: Results) -> list[list[str]]:
@@ -140,7 +146,10 @@ def notes(results: Results, gate: Gate) -> list[Section]:
         Section("Refused", [f"{n.text}: {n.subject}" for n in portability.refused(results)]),
         Section("Not checked", [f"{n.text}: {n.subject}" for n in portability.unchecked(results)]),
         Section("Skipped", [f"{n.text}: {n.subject}" for n in portability.skipped(results)]),
-        Section("Fell back to the CPU", [", ".join(first(fallback, 12))] if fallback else []),
+        Section(
+            f"Fell back to {fallback_target(results.device)}",
+            [", ".join(first(fallback, 12))] if fallback else [],
+        ),
     ]
     sections = [
         *([] if is_of_a_model(results) else of_calls),  # Its own summary says all that.

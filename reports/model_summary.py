@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from conformance.reports.facts import Section, is_of_a_model, order_of_failure
+from conformance.reports.features import fallback_target
 from conformance.reports.text import counted, first
 from conformance.results import FAILING, PARTLY_JUDGED, SAMPLED_OUT, Case, Results
 from conformance.wording import location
@@ -23,7 +24,7 @@ def sections(results: Results) -> list[Section]:
         _opening(results, wrong),
         Section("Wrong ops", wrong_ops if len(wrong_ops) > 1 else []),
         Section("Missing ops", _by_op((case for case in cases if case.refused), _with_dtype)),
-        Section("Ops that fell back to the CPU", _fallbacks(cases)),
+        Section(f"Ops that fell back to {fallback_target(results.device)}", _fallbacks(cases)),
         Section("Calls that were not judged", _not_judged(cases)),
         Section("Ops that were judged in part", _partly_judged(cases)),
     ]

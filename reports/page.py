@@ -9,18 +9,21 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from conformance.reports import facts, model_summary, portability
+from conformance.reports import facts, features, model_summary, portability
 from conformance.reports.lineup import Lineup
-from conformance.reports.payload import STATUS_ORDER, payload
-from conformance.reports.text import counted, one_line, visible
-from conformance.results import Category
+from conformance.reports.payload import payload
+from conformance.reports.text import counted, first_lines, one_line, visible
+from conformance.results import FAILING, Category
 
 TEMPLATES = Path(__file__).with_name("templates")
-STYLES = ("theme.css", "summary.css", "views.css", "case.css", "print.css")
+STYLES = ("theme.css", "summary.css", "views.css", "tables.css", "case.css", "print.css")
 SCRIPTS = (  # Joined into one module, in this order.
-    *("dom.js", "data.js", "filters.js", "charts.js", "case.js"),
-    *("matrix.js", "failures.js", "listing.js", "coverage.js", "main.js"),
+    *("dom.js", "data.js", "search.js", "filters.js", "position.js", "lists.js"),
+    *("charts.js", "actions.js", "case.js", "matrix.js", "failures.js", "listing.js"),
+    *("coverage.js", "trend.js", "portability.js", "controls.js", "main.js"),
 )
+# From left to right, in a bar.
+STATUS_ORDER = ("pass", "deviation", "unsupported", "skipped", "error", *reversed(FAILING))
 
 # What to call one finding of each category, what to call several, and what they mean.
 WORDING: dict[Category, tuple[str, str, str]] = {
@@ -39,7 +42,7 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),
     "vanished": ("vanished case", "", "in the baseline, but not in this run"),
     "became skipped": ("newly skipped case", "", "the baseline saw it run"),
-    "fallback": ("CPU fallback", "", "which this gate forbids"),
+    "fallback": ("fallback", "", "which this gate forbids"),
     "no reason": ("baseline entry", "baseline entries", "with no reason, which this gate requires"),
 }
 
@@ -48,7 +51,7 @@ def render(lineup: Lineup) -> str:
     script = _joined(SCRIPTS)
     return template("report.html").render(
         lineup=lineup,
-        topics=portability.topics([column.results for column in lineup.columns]),
+        tables=portability.tables([(column.results, column.notes) for column in lineup.columns]),
         directions=Counter(change.direction for change in lineup.changes),
         payload=payload(lineup),
         style=_joined(STYLES),
@@ -75,9 +78,15 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"counted": counted, "one_line": one_line, "number": "{:,}".format}
+    environment.filters |= {
+        "counted": counted,
+        "first_lines": first_lines,
+        "one_line": one_line,
+        "number": "{:,}".format,
+    }
     environment.globals |= {
         "facts": facts,
+        "features": features,
         "model_summary": model_summary,
         "STATUS_ORDER": STATUS_ORDER,
         "WORDING": WORDING,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from conformance.declarations import DTYPES
+from conformance.reports.features import explained, fallback_target
 from conformance.reports.text import counted, first
 from conformance.results import Case, Results
 
@@ -13,32 +14,93 @@ class Note(NamedTuple):
     subject: str
     text: str
     scope: str = ""  # How widely it was seen.
+    cases: Sequence[Case] = ()  # Those in which it was seen.
 
 
 class Topic(NamedTuple):
     title: str
     meaning: str
-    rows: dict[str, list[list[Note]]]  # For each subject, the notes of each run.
+    notes_of: Callable[[Results], Iterator[Note]]
+    is_ranked: bool = False  # The commonest notes come first. Others are sorted by subject.
+    elsewhere: str = ""  # What to say of a case that another row of the topic has.
 
 
-def topics(runs: Sequence[Results]) -> list[Topic]:
-    found = []
-    for title, meaning, notes_of in _TOPICS:
-        rows: dict[str, list[list[Note]]] = defaultdict(lambda: [[] for _ in runs])
-        for column, results in enumerate(runs):
-            for note in notes_of(results):
-                rows[note.subject][column].append(note)
-        is_ranked = notes_of in (refused, unchecked, skipped)
-        found.append(
-            Topic(title, meaning, dict(rows.items() if is_ranked else sorted(rows.items())))
-        )
-    return found
+Notes = list[tuple[Topic, Note]]  # Of one run. A link names a note by its place here, from 1.
+
+
+class Cell(NamedTuple):
+    """What one run has to say on one subject."""
+
+    notes: dict[int, Note]  # By their numbers.
+    instead: str = ""  # With no notes: what became of the cases that gave other runs theirs.
+
+
+class Row(NamedTuple):
+    subject: str
+    cells: list[Cell]  # One for each run.
+
+    @property
+    def ops(self) -> list[str]:
+        """All of them, for the search. A note names only a few."""
+        notes = (note for cell in self.cells for note in cell.notes.values())
+        return sorted({case.op for note in notes for case in note.cases})
+
+
+def notes(results: Results) -> Notes:
+    return [(topic, note) for topic in TOPICS for note in topic.notes_of(results)]
+
+
+def tables(runs: Sequence[tuple[Results, Notes]]) -> list[tuple[Topic, list[Row]]]:
+    """The rows of each topic, with the runs side by side."""
+    return [(topic, _rows(topic, runs)) for topic in TOPICS]
+
+
+def _rows(topic: Topic, runs: Sequence[tuple[Results, Notes]]) -> list[Row]:
+    by_subject: dict[str, list[dict[int, Note]]] = defaultdict(lambda: [{} for _ in runs])
+    listed: list[set[str]] = [set() for _ in runs]
+    for column, (_, run_notes) in enumerate(runs):
+        for number, (its_topic, note) in enumerate(run_notes, 1):
+            if its_topic is topic:
+                by_subject[note.subject][column][number] = note
+                listed[column].update(case.id for case in note.cases)
+
+    cases = [{case.id: case for case in results.cases} for results, _ in runs]
+    rows = []
+    for subject in by_subject if topic.is_ranked else sorted(by_subject):
+        found = by_subject[subject]
+        ids = {case.id for own in found for note in own.values() for case in note.cases}
+        cells = [
+            Cell(own, "" if own else _instead(topic, ids, cases[column], listed[column]))
+            for column, own in enumerate(found)
+        ]
+        rows.append(Row(subject, cells))
+    return rows
+
+
+def _instead(topic: Topic, ids: set[str], cases: dict[str, Case], listed: set[str]) -> str:
+    """Such as "The same cases: 3 pass, 1 not run"."""
+    if not ids:
+        return "Not declared"
+
+    def fate(case_id: str) -> str:
+        if case_id not in cases:
+            return "not run"
+        if case_id in listed and topic.elsewhere:
+            return topic.elsewhere
+        return cases[case_id].status
+
+    counts = Counter(map(fate, sorted(ids)))
+    if list(counts) == ["not run"]:
+        return "Not run"
+    parts = (f"{count:,} {name}" for name, count in counts.most_common())
+    return f"The same cases: {', '.join(parts)}"
 
 
 def _deviations(results: Results) -> Iterator[Note]:
     held = _held(results)
     for deviation in results.device.declarations.deviations:
-        yield Note(deviation.name, deviation.reason, _sightings(held[deviation.name]))
+        cases = held[deviation.name]
+        yield Note(deviation.name, deviation.reason, _sightings(cases), cases)
     for tolerance in results.device.declarations.tolerances:
         yield Note(tolerance.name, tolerance.reason, f"{tolerance.ulp:,} ulp beyond the bound")
     for autocast in results.device.declarations.autocast:
@@ -56,8 +118,8 @@ def _choices(results: Results) -> Iterator[Note]:
 def _unsupported(results: Results) -> Iterator[Note]:
     held = _held(results)
     for declared in results.device.declarations.unsupported:
-        seen = _sightings(held[declared.key])
-        yield Note(declared.name, declared.reason, f"declared, and {seen}")
+        cases = held[declared.key]
+        yield Note(declared.name, declared.reason, f"declared, and {_sightings(cases)}", cases)
     undeclared = (
         case
         for case in results.cases
@@ -67,9 +129,8 @@ def _unsupported(results: Results) -> Iterator[Note]:
 
 
 def _fallbacks(results: Results) -> Iterator[Note]:
-    return _grouped(
-        (name, "ran on the CPU", case) for case in results.cases for name in case.fallbacks
-    )
+    text = f"fell back to {fallback_target(results.device)}"
+    return _grouped((name, text, case) for case in results.cases for name in case.fallbacks)
 
 
 def refused(results: Results) -> Iterator[Note]:
@@ -91,22 +152,28 @@ def skipped(results: Results) -> Iterator[Note]:
 def _ranked(sightings: Iterable[tuple[str, int, Case]], noun: str) -> Iterator[Note]:
     """A note for each reason, the commonest first."""
     counts: Counter[str] = Counter()
-    ops: dict[str, set[str]] = defaultdict(set)
+    cases: dict[str, list[Case]] = defaultdict(list)
     for reason, count, case in sightings:
         counts[reason] += count
-        ops[reason].add(case.op)
+        cases[reason].append(case)
     for reason, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
-        names = ", ".join(first(sorted(ops[reason]), 12))
-        yield Note(reason or "no reason given", counted(count, noun), names)
+        names = ", ".join(first(sorted({case.op for case in cases[reason]}), 12))
+        subject = explained(reason) or "no reason given"
+        yield Note(subject, counted(count, noun), names, cases[reason])
 
 
-def _held(results: Results) -> Counter[str]:
-    """How many cases bore out each declaration."""
-    return Counter(name for case in results.cases for name, held in case.declared.items() if held)
+def _held(results: Results) -> dict[str, list[Case]]:
+    """The cases that bore out each declaration."""
+    cases = defaultdict(list)
+    for case in results.cases:
+        for name, held in case.declared.items():
+            if held:
+                cases[name].append(case)
+    return cases
 
 
-def _sightings(count: int) -> str:
-    return f"seen in {counted(count, 'case')}" if count else "not seen in this run"
+def _sightings(cases: list[Case]) -> str:
+    return f"seen in {counted(len(cases), 'case')}" if cases else "not seen in this run"
 
 
 def _grouped(sightings: Iterable[tuple[str, str, Case]]) -> Iterator[Note]:
@@ -114,7 +181,7 @@ def _grouped(sightings: Iterable[tuple[str, str, Case]]) -> Iterator[Note]:
     for subject, text, case in sightings:
         groups[subject, text].append(case)
     for (subject, text), cases in sorted(groups.items(), key=lambda item: -len(item[1])):
-        yield Note(subject, text, _scope(cases))
+        yield Note(subject, text, _scope(cases), cases)
 
 
 def _scope(cases: list[Case]) -> str:
@@ -127,20 +194,48 @@ def _scope(cases: list[Case]) -> str:
     return ": ".join(filter(None, (counted(len(cases), "case"), " → ".join(ends))))
 
 
-_TOPICS: list[tuple[str, str, Callable[[Results], Iterator[Note]]]] = [
-    (
+TOPICS = (
+    Topic(
         "Declared deviations",
         "Where the vendor says that the device differs from PyTorch. Each is itself checked.",
         _deviations,
     ),
-    (
+    Topic(
         "Where PyTorch is undefined",
         "Each answer here is legal, so code that relies on one may not carry over.",
         _choices,
     ),
-    ("Unsupported", "Calls that the device refuses with a clean error.", _unsupported),
-    ("Refused", "Calls that the device refused, in cases where it made others.", refused),
-    ("CPU fallback", "Ops that were seen to run on the host, and not on the device.", _fallbacks),
-    ("Not checked", "Checks that the harness or PyTorch cannot settle.", unchecked),
-    ("Skipped", "Cases that this run gives no evidence about.", skipped),
-]
+    Topic(
+        "Unsupported",
+        "Calls that the device refuses with a clean error.",
+        _unsupported,
+        elsewhere="refused, under another row",
+    ),
+    Topic(
+        "Refused",
+        "Calls that the device refused, in cases where it made others.",
+        refused,
+        is_ranked=True,
+        elsewhere="refused in other words",
+    ),
+    Topic(
+        "Fallback",
+        "Ops that the device left to the CPU, or that a compiler left to eager mode.",
+        _fallbacks,
+        elsewhere="fell back in other ops",
+    ),
+    Topic(
+        "Not checked",
+        "Checks that the harness or PyTorch cannot settle.",
+        unchecked,
+        is_ranked=True,
+        elsewhere="not checked for another reason",
+    ),
+    Topic(
+        "Skipped",
+        "Cases that this run gives no evidence about.",
+        skipped,
+        is_ranked=True,
+        elsewhere="skipped for another reason",
+    ),
+)

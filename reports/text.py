@@ -19,6 +19,15 @@ def one_line(text: str, width: int = 200) -> str:
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
+def first_lines(text: str, limit: int, width: int = 300) -> str:
+    """The start of a text. Whatever is left out leaves a sign."""
+    lines = text.strip("\n").split("\n")
+    shown = [line if len(line) <= width else line[: width - 3] + "..." for line in lines[:limit]]
+    if len(lines) > limit:
+        shown.append(f"... and {counted(len(lines) - limit, 'more line')}")
+    return "\n".join(shown)
+
+
 def first(items: Sequence[str], limit: int) -> list[str]:
     """At most `limit` items, and how many are left out."""
     extra = len(items) - limit

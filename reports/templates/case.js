@@ -1,27 +1,29 @@
 // One case: its line in a list, and all that is known about it.
 
+const REPEATS_THE_MESSAGE = /^(new failure|failure in a new case|undeclared unsupported):/;
+
 function caseLine(row, run, isOpen) {
-  const { status, message, known, findings } = row.outcomes[run];
+  const { mark, message, known, findings, fallbacks } = row.outcomes[run];
   const summary = [
-    statusLabel(status),
+    statusLabel(mark),
     html(
       "span.name",
       caseName(row.id),
       known && html("span.tag", "known"),
       Object.keys(findings ?? {}).map((category) => html("span.tag.new", category)),
       message && html("small", message),
+      fallbacks && html("small", `Fell back: ${fallbacks.join(", ")}`),
     ),
   ];
-  return disclosure("case", summary, () => caseDetail(row, run), isOpen);
+  return disclosure(`case ${row.id} ${run}`, "case", summary, () => caseDetail(row, run), isOpen);
 }
 
 function caseDetail(row, run) {
-  const outcome = row.outcomes[run];
-  const failure = outcome.failure ?? {};
+  const failure = row.outcomes[run].failure ?? {};
   const output = (title, text) => text && [html("h3", title), code(text)];
   return [
-    failure.call && code([failure.call, ...pairs(failure.arguments, ": ", "  ")].join("\n")),
-    facts(outcome, failure),
+    failure.call && callOf(failure),
+    facts(row, run),
     failure.elements && html("div.evidence", elementTable(failure), chartOf(row.place.op, failure)),
     output("Stack", failure.stack),
     output("Standard error", failure.stderr),
@@ -29,36 +31,54 @@ function caseDetail(row, run) {
   ];
 }
 
-const code = (text) => html("pre", { tabindex: 0 }, text);
-const pairs = (object, between, before = "") =>
-  Object.entries(object ?? {}).map(([name, value]) => `${before}${name}${between}${value}`);
-const withCode = (text) =>
-  text.split("`").map((part, at) => (at % 2 ? html("code", part) : part));
+const pairs = (object) => Object.entries(object ?? {}).map(([name, value]) => `${name}: ${value}`);
 
-function facts(outcome, failure) {
-  const { known, findings, variations } = outcome;
+/** Inputs that were indented under a program would read as more of its lines. */
+function callOf({ call, arguments: inputs }) {
+  if (!call.includes("\n")) return code([call, ...pairs(inputs)].join("\n  "));
+  return [html("pre.program", { tabindex: 0 }, call), inputs && code(pairs(inputs).join("\n"))];
+}
+
+function facts(row, run) {
+  const outcome = row.outcomes[run];
+  const { known, findings, variations, fallbacks, failure = {} } = outcome;
   const tally = (counts, noun) =>
-    Object.entries(counts ?? {}).map(([why, count]) => `${counted(count, noun)}: ${why}`).join("\n");
-  // These repeat the message.
-  const { "new failure": _, "failure in a new case": __, ...news } = findings ?? {};
+    Object.entries(counts ?? {})
+      .map(([why, count]) => `${counted(count, noun)}: ${why}`)
+      .join("\n");
+  const result = failure.detail ?? outcome.message;
+  // Some findings only repeat the message.
+  const news = pairs(findings).filter((finding) => !REPEATS_THE_MESSAGE.test(finding));
   const entries = {
-    Result: failure.detail ?? outcome.message,
+    // A compiler's error points into its source with a line of marks, which needs a fixed width.
+    Result: result?.includes("\n") ? code(result) : result,
+    Kind: failure.kind,
     Where: outcome.where,
     Diagnosis: failure.diagnosis && html("strong", withCode(failure.diagnosis)),
+    Culprit: culpritLink(outcome, run),
+    Began: beginningOf(row, run),
     Signal: failure.signal,
     "Fails with": variations?.map((variation) => [html("code.pill", variation), " "]),
-    Gate: pairs(news, ": ").join("\n"),
+    Gate: news.join("\n"),
     Baseline: known && [known.reason || "No reason given.", " ", ticket(known.link)],
     Excused: outcome.excuse,
-    Observed: pairs(outcome.observed, ": ").join("\n"),
+    Observed: pairs(outcome.observed).join("\n"),
     Refused: tally(outcome.refused, "call"),
     "Not checked": tally(outcome.unchecked, "check"),
     "ATen ops": outcome.aten?.join(", "),
+    "Fell back": fallbacks && `${fallbacks.join(", ")}, to ${runs[run].fallbackTarget}`,
     Modules: outcome.modules?.join("\n"),
-    Checks: number(outcome.checks ?? 0) + (outcome.fellBack ? ", with a fallback to the CPU" : ""),
+    Checks: number(outcome.checks ?? 0),
   };
   const present = Object.entries(entries).filter(([, value]) => value);
   return html("dl.facts", present.map(([name, value]) => [html("dt", name), html("dd", value)]));
+}
+
+function culpritLink(outcome, run) {
+  const culprit = culpritOf(outcome, run);
+  if (!culprit) return null;
+  const href = linkTo({ view: "cases", run, culprit: culprit.op });
+  return [html("a", { href }, html("code", culprit.op)), !culprit.isConfirmed && " (best guess)"];
 }
 
 function ticket(link) {
@@ -66,71 +86,15 @@ function ticket(link) {
 }
 
 function elementTable({ dtype, elements }) {
+  const flagged = (value) => html("span.status.fail", html("span.offscreen", "wrong: "), value);
   const lines = elements.map(([position, actual, low, high, wrong]) =>
     html(
       wrong ? "tr.wrong" : "tr",
       rowHead(`[${position.join(", ")}]`),
       html("td", low === high ? low : `${low} to ${high}`),
-      html("td", actual),
-      html("td", wrong && statusLabel("fail", "wrong")),
+      html("td", wrong ? flagged(actual) : actual),
     ),
   );
-  const titles = ["Index", "Expected", "Actual", dtype ?? "Verdict"];
-  return scroller("Elements", html("table.elements", heads(titles), html("tbody", lines)));
-}
-
-function actions(row, run) {
-  const option = `--case=${row.id}`;
-  const quoted = /^[\w@%+=:,./-]+$/.test(option) ? option : `'${option.replaceAll("'", `'"'"'`)}'`;
-  const command = runs[run].isAudit ? runs[run].rerun : `${runs[run].rerun} ${quoted}`;
-  const { repro } = row.outcomes[run];
-  const permalink = linkTo({ view: "cases", run, case: row.id });
-  const buttons = html("p.actions", copyButton("Copy command", command));
-  const words = command.split(/( )/).map((word) => (word === " " ? word : html("span", word)));
-  const panel = html("div.rerun", code(words), buttons);
-  buttons.append(html("a", { href: permalink }, "Link to this case"));
-  if (repro) scriptOf(run, repro).then((script) => offerScript(buttons, repro, script));
-  return panel;
-}
-
-function offerScript(buttons, repro, script) {
-  if (script === null) {
-    const absent = "The repro script is not embedded. Look in the run's report folder for ";
-    buttons.after(html("p.quiet", absent, html("code", repro)));
-    return;
-  }
-  const download = () => {
-    const href = URL.createObjectURL(new Blob([script], { type: "text/x-python" }));
-    html("a", { href, download: repro.split("/").at(-1) }).click();
-  };
-  buttons.lastChild.before(
-    copyButton("Copy script", script),
-    html("button", { onclick: download }, "Download script"),
-  );
-  buttons.after(disclosure("script", "Repro script", () => code(script)));
-}
-
-function copyButton(label, text) {
-  const button = html("button", { "aria-live": "polite" }, label);
-  button.onclick = async () => {
-    button.textContent = (await copy(text)) ? "Copied" : "Cannot copy";
-    button.focus();
-    setTimeout(() => (button.textContent = label), 1500);
-  };
-  return button;
-}
-
-async function copy(text) {
-  try {
-    await navigator.clipboard.writeText(text);
-    return true;
-  } catch {
-    // A CI server on plain http has no clipboard API.
-    const field = Object.assign(html("textarea.offscreen"), { value: text });
-    document.body.append(field);
-    field.select();
-    const copied = document.execCommand("copy");
-    field.remove();
-    return copied;
-  }
+  const titles = ["Index", dtype ? `Expected ${dtype}` : "Expected", "Actual"];
+  return html("table.elements", heads(titles), html("tbody", lines));
 }

@@ -5,7 +5,7 @@ const COVERAGE_NOTE =
   "speaks for every op that it reached, so an op with a failure may not be the one at fault.";
 const GROUP_TONES = {
   "ran natively": "pass",
-  "fell back": "deviation",
+  "fell back": "fallback",
   "could not be told": "flaky",
   "with a failure": "fail",
   "left out": "unsupported",
@@ -18,7 +18,8 @@ function coverage({ run, q }) {
   if (!scopes.length) return empty("This run did not count its coverage. Use --suite=all.");
   const words = wordsOf(q);
   const cards = scopes.map(([title, link, judged, ofThose, gaps]) => {
-    const group = (classes, label, names, href) => nameGroup(classes, label, names, words, href);
+    const group = (classes, label, names, href) =>
+      nameGroup(`${title} ${label}`, classes, label, names, words, href);
     const linkWith = (extra) => (name) => linkTo({ view: "cases", run, [link]: name, ...extra });
     const size = (names) => Object.keys(names).length;
     const parts = [["pass", judged], ...Object.entries(gaps).map(([l, n]) => [GROUP_TONES[l], n])];
@@ -44,9 +45,9 @@ function coverage({ run, q }) {
 }
 
 /** A count that opens to its names, those with the same reason together. A search opens it. */
-function nameGroup(classes, label, names, words, href) {
+function nameGroup(key, classes, label, names, words, href) {
   const all = Object.entries(names);
-  const found = all.filter((entry) => words.every((word) => word.test(entry.join(" "))));
+  const found = all.filter((entry) => words.every((word) => isInNames(word, [entry[0]], entry[1])));
   const count = (words.length && all.length ? `${number(found.length)} of ` : "") + number(all.length);
   const tone = all.length > 0 && GROUP_TONES[label];
   const summary = [html("b", count), " ", tone ? statusLabel(tone, label) : label];
@@ -62,5 +63,5 @@ function nameGroup(classes, label, names, words, href) {
       html("ul", items),
     ]);
   };
-  return disclosure(`names.${classes}`, summary, body, words.length > 0);
+  return disclosure(key, `names.${classes}`, summary, body, words.length > 0);
 }

@@ -1,11 +1,16 @@
-// Reads what `payload.py` embeds. A row is a case id, with its outcome in each run.
+// Reads what `page_data.py` embeds. A row is a case id, with its outcome in each run.
 
 async function unpack(id) {
-  const text = atob(document.getElementById(id).textContent);
+  const stream = new Response(fromBase64(document.getElementById(id).textContent)).body;
+  return new Response(stream.pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+function fromBase64(encoded) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(encoded); // Faster, but recent.
+  const text = atob(encoded);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
+  return bytes;
 }
 
 $("#trouble").textContent = "Loading the cases…";
@@ -15,57 +20,86 @@ const [data, slots] = await Promise.all([unpack("data"), unpack("slots")]).catch
 });
 const { runs } = data;
 
+// A mark is how an outcome is drawn. It is the status, but for two sorts that a status would hide.
+// The worst come first.
+const MARKS = [
+  ...["crash", "timeout", "error", "fail", "flaky", "refused"],
+  ...["deviation", "fallback", "pass", "unsupported", "skipped"],
+];
+const MARKS_IN_A_BAR = [
+  ...["pass", "fallback", "deviation", "unsupported", "skipped"],
+  ...["error", "refused", "flaky", "fail", "timeout", "crash"],
+];
+const MARK_NAMES = { fallback: "pass by fallback", refused: "undeclared refusal" };
+const markName = (mark) => MARK_NAMES[mark] ?? mark;
+
+function markOf({ status, isFailure, fallbacks }) {
+  if (status === "pass" && fallbacks) return "fallback";
+  if (status === "unsupported" && isFailure) return "refused";
+  return status;
+}
+
+for (const outcome of data.outcomes) {
+  outcome.mark = markOf(outcome);
+  outcome.rank = MARKS.indexOf(outcome.mark);
+  // What "any failure" means, and what the Failures view holds.
+  outcome.isTrouble = Boolean(outcome.cause || outcome.findings);
+}
+
 const changes = new Map(data.changes.map(([direction, id, step]) => [id, { direction, step }]));
 const rows = data.ids.map((id, at) => ({
   id,
   place: data.places[data.placeOf[at]],
   outcomes: runs.map((run) => data.outcomes[run.outcomeOf[at]]),
-  change: changes.get(id),
+  change: changes.size ? changes.get(id) : undefined,
 }));
-// What a search looks at, besides the id and the op.
-for (const outcome of data.outcomes) {
-  const { message, failure, known, variations } = outcome;
-  outcome.text = [message, failure?.diagnosis, known?.reason, variations].filter(Boolean).join(" ");
-}
 
-const FAILING = new Set(data.failing);
-const STATUS_ORDER = data.statusOrder;
 const DTYPE_ORDER = [...data.dtypes, "none"];
 
 const inDtypeOrder = (names) => DTYPE_ORDER.filter((name) => names.has(name));
 const runTitle = (run) => run.label + (run.emulated ? " (emulated)" : "");
+/** A case with no dtype among its parameters has those of its failure. */
+const dtypesOf = (row, run) => row.outcomes[run].dtypes ?? row.place.dtypes;
+/** A call that fails may never be seen to reach the op that it fails in. */
+const atenNames = ({ aten = [], suspects }) => (suspects ? [...aten, ...suspects] : aten);
+const causeOf = ({ cause }, run) => cause && runs[run].causes[cause - 1];
+const culpritOf = ({ culprit }, run) => culprit && runs[run].culprits[culprit - 1];
 
-/** A repro script's text, or null if it was not embedded. */
+const hasScript = (run, repro) => Object.hasOwn(slots[run], repro);
+
 async function scriptOf(run, repro) {
-  if (!Object.hasOwn(slots[run], repro)) return null;
   const [pack, at] = slots[run][repro];
   return (await unpack(`pack-${pack}`))[at];
 }
 
-/** Counts of outcomes by status. */
+/** Counts of outcomes by mark. */
 class Tally {
-  counts = STATUS_ORDER.map(() => 0);
+  counts = MARKS.map(() => 0);
   failsGate = false;
 
   add(outcome) {
-    this.counts[STATUS_ORDER.indexOf(outcome.status)] += 1;
-    this.failsGate ||= Boolean(outcome.findings);
+    this.counts[outcome.rank] += 1;
+    if (outcome.findings) this.failsGate = true;
   }
 
-  count(status) {
-    return this.counts[STATUS_ORDER.indexOf(status)];
+  count(mark) {
+    return this.counts[MARKS.indexOf(mark)];
   }
 
-  get statuses() {
-    return STATUS_ORDER.filter((status) => this.count(status));
+  get marks() {
+    return MARKS_IN_A_BAR.filter((mark) => this.count(mark));
   }
 
   get worst() {
-    return data.statuses.find((status) => this.count(status));
+    return MARKS[this.counts.findIndex((count) => count > 0)];
+  }
+
+  describe(mark) {
+    return `${number(this.count(mark))} ${markName(mark)}`;
   }
 
   toString() {
-    return this.statuses.map((status) => `${number(this.count(status))} ${status}`).join(", ");
+    return this.marks.map((mark) => this.describe(mark)).join(", ");
   }
 }
 

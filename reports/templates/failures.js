@@ -1,48 +1,69 @@
 // Failures by likely cause. `causes.py` groups and orders them.
 
 function failures(selected, { run }) {
-  const groups = runs[run].causes.map((cause) => ({ ...cause, rows: [] }));
-  for (const row of selected) groups[row.outcomes[run].cause - 1]?.rows.push(row);
+  const groups = runs[run].causes.map((cause, at) => ({ ...cause, key: `cause ${at}`, rows: [] }));
+  const others = [];
+  for (const row of selected) {
+    const { cause, findings } = row.outcomes[run];
+    if (cause) groups[cause - 1].rows.push(row);
+    else if (findings) others.push(row);
+  }
   const found = groups.filter((group) => group.rows.length);
-  if (!found.length) return empty(groups.length ? "No failure matches." : "No case failed.");
+  const where = runs.length > 1 ? ` on ${runTitle(runs[run])}` : "";
+  if (!found.length && !others.length) {
+    const hasFailures = rows.some((row) => row.outcomes[run]?.isTrouble);
+    if (hasFailures) return empty(`No failure matches${where}.`);
+    const { whyIncomplete } = runs[run];
+    const caveat = whyIncomplete && `, but the run is incomplete: ${whyIncomplete}`;
+    return empty(`No case failed${where}${caveat}.`);
+  }
 
-  const section = (title, members) => {
+  const section = (title, size, ...body) =>
+    html("section.causes", html("h2", title, where, " ", html("small", size)), body);
+  const causeSection = (title, members) => {
     const cases = members.reduce((sum, group) => sum + group.rows.length, 0);
     const size = `${counted(cases, "case")}, ${counted(members.length, "likely cause")}`;
     const render = (group) => causeCard(group, run, found.length === 1);
-    const heading = html("h2", title, " ", html("small", size));
-    return cases > 0 && html("section.causes", heading, paged(members, render, 40));
+    return cases > 0 && section(title, size, paged(title, members, render, 40));
   };
+  const line = (row) => caseLine(row, run, false);
   return [
-    section("New failures", found.filter((group) => group.isNew)),
-    section("Known failures", found.filter((group) => !group.isNew)),
+    causeSection("New failures", found.filter((group) => group.isNew)),
+    others.length > 0 &&
+      section(
+        "Other cases that fail the gate",
+        counted(others.length, "case"),
+        html("div.card.flush", paged("others", others, line, 10)),
+      ),
+    causeSection("Known failures", found.filter((group) => !group.isNew)),
   ];
 }
 
-function causeCard({ title, rows, isNew }, run, isOpen) {
-  const { status, known } = rows[0].outcomes[run];
+function causeCard({ key, title, rows, isNew }, run, isOpen) {
+  const { mark, known } = rows[0].outcomes[run];
   const ops = [...new Set(rows.map((row) => row.place.op))].sort();
+  const culprits = new Set(rows.flatMap((row) => culpritOf(row.outcomes[run], run)?.op ?? []));
   const summary = [
-    statusLabel(status),
+    statusLabel(mark),
     html(
       "span.name",
       html("b", withCode(title)),
       ops.length > 3 && html("small", some(ops, 24)), // The title names three.
-      html("small", reach(rows)),
+      html("small", reach(rows, run)),
+      culprits.size > 0 && html("small", "Culprit: ", some([...culprits], 5)),
       known && html("small", `Baseline: ${known.reason || "no reason given"}`),
     ),
     html(isNew ? "span.tag.new" : "span.tag", counted(rows.length, "case")),
   ];
-  const body = () => paged(rows, (row, at) => caseLine(row, run, at === 0), 10);
-  return disclosure("cause.card", summary, body, isOpen);
+  const body = () => paged(key, rows, (row, at) => caseLine(row, run, at === 0), 10);
+  return disclosure(key, "cause.card", summary, body, isOpen);
 }
 
 /** The dtypes that a group touches, which often point to the kernel at fault. */
-function reach(rows) {
-  const places = rows.map((row) => row.place);
-  const dtypes = (pick) => some(inDtypeOrder(new Set(places.flatMap(pick))), 10);
-  if (places.every((place) => place.source)) {
-    return `${dtypes((place) => place.source)} → ${dtypes((place) => place.target)}`;
+function reach(rows, run) {
+  const dtypes = (pick) => some(inDtypeOrder(new Set(rows.flatMap(pick))), 10);
+  if (rows.every((row) => row.place.source)) {
+    return `${dtypes((row) => row.place.source)} → ${dtypes((row) => row.place.target)}`;
   }
-  return dtypes((place) => place.dtypes.filter((dtype) => dtype !== "none"));
+  return dtypes((row) => dtypesOf(row, run).filter((dtype) => dtype !== "none"));
 }

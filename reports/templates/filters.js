@@ -1,43 +1,49 @@
-// The state of the page. It lives in the URL fragment, so that a link shows the same view.
+// The view and the filters. They live in the URL fragment, so that a link shows the same cases.
 
-const VIEWS = [...document.querySelectorAll("nav a")].map((tab) => tab.dataset.view);
+const VIEWS = $$("nav a").map((tab) => tab.dataset.view);
 const DEFAULTS = { view: VIEWS[0], run: String(data.isHistory ? 1 : 0) };
 
-const OUTCOME_TESTS = {
-  status: (wanted) => (outcome) =>
-    outcome.status === wanted ||
-    (wanted === "failing" && FAILING.has(outcome.status)) ||
-    (wanted === "gate" && outcome.findings) ||
-    (wanted === "known" && outcome.known),
-  cause: (wanted) => (outcome) => outcome.cause === Number(wanted),
-  aten: (wanted) => (outcome) => outcome.aten?.includes(wanted),
-};
-const ROW_TESTS = {
+// The values of `status` that are no status, each with its name in the menu.
+const STATUS_GROUPS = new Map([
+  ["failing", { name: "any failure", test: (outcome) => outcome.isTrouble }],
+  ["gate", { name: "fails the gate", test: (outcome) => outcome.findings }],
+  ["known", { name: "known to the baseline", test: (outcome) => outcome.known }],
+  ["fallback", { name: "with a fallback", test: (outcome) => outcome.fallbacks }],
+  ["unchecked", { name: "not wholly checked", test: (outcome) => outcome.unchecked }],
+]);
+
+// Each filter makes a test of a row in one run. The row has an outcome in that run.
+const TESTS = {
+  status: (wanted) => {
+    const test = STATUS_GROUPS.get(wanted)?.test ?? ((outcome) => outcome.status === wanted);
+    return (row, run) => test(row.outcomes[run]);
+  },
   suite: (wanted) => (row) => row.place.suite === wanted,
+  without: (suite) => (row) => row.place.suite !== suite,
   op: (wanted) => (row) => row.place.op === wanted,
   opinfo: (wanted) => (row) => row.place.opinfo === wanted,
-  dtype: (wanted) => (row) => row.place.dtypes.includes(wanted),
+  dtype: (wanted) => (row, run) => dtypesOf(row, run).includes(wanted),
   source: (wanted) => (row) => row.place.source === wanted,
   target: (wanted) => (row) => row.place.target === wanted,
   case: (wanted) => (row) => row.id === wanted,
+  aten: (wanted) => (row, run) => atenNames(row.outcomes[run]).includes(wanted),
+  culprit: (wanted) => (row, run) => (culpritOf(row.outcomes[run], run)?.op ?? "none") === wanted,
+  cause: (wanted, state) => (row, run) =>
+    run === state.run && row.outcomes[run].cause === Number(wanted),
+  note: (wanted, state) => (row, run) =>
+    run === state.run && row.outcomes[run].notes?.includes(Number(wanted)),
   change: (wanted) => (row) => row.change?.direction === wanted,
-  differ: () => (row) =>
-    row.change || row.outcomes.some((outcome) => outcome?.status !== row.outcomes[0]?.status),
-  q: (query) => {
-    const words = wordsOf(query);
-    return (row) => words.every((word) => mentions(row, word));
-  },
+  differ: () => differs,
+  q: searchTest,
 };
-const FILTERS = [...Object.keys(OUTCOME_TESTS), ...Object.keys(ROW_TESTS)];
+const FILTERS = Object.keys(TESTS);
+// Each run numbers its own causes and notes.
+const NUMBERED_FILTERS = { cause: "", note: "" };
 
-function wordsOf(query) {
-  const literal = (word) => new RegExp(word.replace(/[^\w]/g, "\\$&"), "i");
-  return query.split(/\s+/).filter(Boolean).map(literal);
-}
-
-function mentions({ id, place, outcomes }, word) {
-  const inOutcome = (outcome) => outcome?.text && word.test(outcome.text);
-  return word.test(id) || word.test(place.op ?? "") || outcomes.some(inOutcome);
+/** A run that skipped a case, or did not have it, says nothing that could differ. */
+function differs({ change, outcomes }) {
+  const judged = outcomes.filter((outcome) => outcome && outcome.status !== "skipped");
+  return Boolean(change) || judged.some((outcome) => outcome.mark !== judged[0].mark);
 }
 
 function readState() {
@@ -45,6 +51,7 @@ function readState() {
   const state = Object.fromEntries(FILTERS.map((name) => [name, given.get(name) ?? ""]));
   state.view = VIEWS.includes(given.get("view")) ? given.get("view") : DEFAULTS.view;
   state.run = Number(Object.keys(runs).find((run) => run === given.get("run")) ?? DEFAULTS.run);
+  if (state.view === "trend" && data.isHistory) state.run = Number(DEFAULTS.run);
   return state;
 }
 
@@ -55,14 +62,16 @@ function linkTo(state) {
   return `#${new URLSearchParams(given)}`;
 }
 
+const activeFilters = (state) => FILTERS.filter((name) => state[name]);
+
+/** A comparison shows a row if some one run meets every filter. */
 function select(state) {
-  const active = (tests) =>
-    Object.entries(tests).flatMap(([name, test]) => (state[name] ? [test(state[name])] : []));
-  const [rowTests, outcomeTests] = [active(ROW_TESTS), active(OUTCOME_TESTS)];
-  const suits = (outcome) => outcome && outcomeTests.every((test) => test(outcome));
-  const isShown =
-    state.view === "compare"
-      ? (row) => row.outcomes.some(suits)
-      : (row) => suits(row.outcomes[state.run]);
-  return rows.filter((row) => isShown(row) && rowTests.every((test) => test(row)));
+  const tests = activeFilters(state).map((name) => TESTS[name](state[name], state));
+  const matches = (row, run) => {
+    if (!row.outcomes[run]) return false;
+    for (const test of tests) if (!test(row, run)) return false;
+    return true;
+  };
+  if (state.view !== "compare") return rows.filter((row) => matches(row, state.run));
+  return rows.filter((row) => runs.some((_, run) => matches(row, run)));
 }

@@ -8,18 +8,11 @@ const CHANGE_TONES = {
   other: "deviation",
 };
 
-/** Sorts by a small whole number, keeping the order of ids within each. */
-function ranked(selected, rank) {
-  const ranks = [];
-  for (const row of selected) (ranks[rank(row)] ??= []).push(row);
-  return [].concat(...ranks.filter(Boolean));
-}
-
 function cases(selected, { run }) {
   const urgency = ({ outcomes: { [run]: outcome } }) =>
-    data.statuses.indexOf(outcome.status) + (outcome.findings ? 0 : data.statuses.length);
+    outcome.rank + (outcome.findings ? 0 : MARKS.length);
   const line = (row) => caseLine(row, run, selected.length === 1);
-  return html("div.card.flush", paged(ranked(selected, urgency), line, PAGE_SIZE));
+  return html("div.card.flush", paged("cases", ranked(selected, urgency), line, PAGE_SIZE));
 }
 
 function compare(selected, state) {
@@ -28,22 +21,21 @@ function compare(selected, state) {
     outcomes.forEach((outcome, run) => outcome && suites.add(place.suite, run, outcome));
   }
   const directions = Object.keys(CHANGE_TONES);
-  const differs = ROW_TESTS.differ();
-  const fails = (row) => row.outcomes.some((outcome) => FAILING.has(outcome?.status));
+  const fails = (row) => row.outcomes.some((outcome) => outcome?.isTrouble);
   const interest = (row) =>
     row.change
       ? directions.indexOf(row.change.direction)
       : directions.length + (differs(row) ? 0 : 2) + (fails(row) ? 0 : 1);
 
   const body = html("tbody");
-  const more = pager(body, ranked(selected, interest), comparedLine, PAGE_SIZE);
+  const more = pager("compared", body, ranked(selected, interest), comparedLine, PAGE_SIZE);
   const titles = ["case", ...runs.map(runTitle), ...(data.isHistory ? ["change"] : [])];
   return [
     card("Suites", "", barTable(suites, "suite", [...runs.keys()], state)),
     card(
       "Cases",
       "Those that differ come first. Open a status to see the case in that run.",
-      html("div.scroll", html("table.compared", heads(titles), body)),
+      html("table.compared", heads(titles), body),
       more,
     ),
   ];
@@ -53,8 +45,9 @@ function comparedLine({ id, outcomes, change }) {
   const cell = (outcome, run) => {
     if (!outcome) return html("td.quiet", "not run");
     const href = linkTo({ view: "cases", run, case: id });
-    const title = outcome.message ?? outcome.status;
-    return html("td", html(`a.cell.status.${outcome.status}`, { href, title }, outcome.status));
+    const { mark, message, fallbacks } = outcome;
+    const title = message ?? (fallbacks ? `Fell back: ${fallbacks.join(", ")}` : mark);
+    return html("td", html(`a.cell.status.${mark}`, { href, title }, markName(mark)));
   };
   const direction = change && statusLabel(CHANGE_TONES[change.direction], change.direction);
   return html(

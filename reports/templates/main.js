@@ -1,65 +1,17 @@
-// Wires the controls to the URL fragment, and draws the view that it names.
+// Draws the view that the URL fragment names, and follows the reader from one to the next.
 
-const form = $("#filters");
-const RENDERERS = { compare, overview, failures, cases };
+const CASE_VIEWS = { compare, overview, failures, cases };
 
-function fillOptions() {
-  const add = (field, value, text = value) => field.append(html("option", { value }, text));
-  const present = new Set(data.outcomes.map((outcome) => outcome.status));
-  const { run, status, suite, op, dtype } = form.elements;
-  runs.forEach((each, at) => add(run, at, runTitle(each)));
-  add(status, "gate", "fails the gate");
-  add(status, "known", "known to the baseline");
-  add(status, "failing", "any failure");
-  for (const name of STATUS_ORDER.filter((name) => present.has(name))) add(status, name);
-  for (const name of new Set(data.places.map((place) => place.suite).sort())) add(suite, name);
-  for (const name of new Set(data.places.map((place) => place.op).sort())) add(op, name);
-  for (const name of inDtypeOrder(new Set(data.places.flatMap((place) => place.dtypes)))) {
-    add(dtype, name);
-  }
-}
+/** Whether the latest history entry is a search that is still being typed. */
+let isTyping = false;
 
-function drawTabs(state, selected) {
-  const failed = selected.filter((row) => row.outcomes[state.run]?.cause);
-  const sizes = { cases: selected.length, failures: failed.length };
-  for (const tab of document.querySelectorAll("nav a")) {
-    const { view } = tab.dataset;
-    tab.href = linkTo({ ...state, view });
-    tab.ariaCurrent = view === state.view ? "page" : null;
-    // The counts are of one run, which a comparison does not single out.
-    if (view in sizes) fill(tab.lastChild, state.view !== "compare" && number(sizes[view]));
-  }
-}
-
-function drawFilters(state, selected) {
-  for (const field of form.querySelectorAll("[name]")) {
-    if (field.type === "checkbox") field.checked = Boolean(state[field.name]);
-    else if (field.value !== String(state[field.name])) field.value = state[field.name];
-  }
-  // The coverage is of a whole run, so only a search for names narrows it.
-  const isOfNames = state.view === "coverage";
-  form.hidden = state.view === "portability";
-  for (const field of form.querySelectorAll("select, #narrowing")) field.hidden = isOfNames;
-  form.elements.q.placeholder = isOfNames ? "Search ops and reasons" : "Search cases and messages";
-  form.elements.run.hidden = runs.length === 1 || state.view === "compare";
-  $("#differ").hidden = runs.length === 1 || isOfNames;
-
-  const active = FILTERS.filter((name) => state[name]);
-  const chip = (name) => {
-    const cause = runs[state.run].causes[state.cause - 1]?.title;
-    const special = { q: `search: ${state.q}`, differ: "rows that differ", cause };
-    const text = special[name] ?? `${name}: ${state[name]}`;
-    const href = linkTo({ ...state, [name]: "" });
-    return html("a.chip", { href, "aria-label": `Remove the filter ${text}` }, text);
-  };
-  const clear = html("a", { href: linkTo({ view: state.view, run: state.run }) }, "Clear filters");
-  $("#matches").textContent = active.length ? counted(selected.length, "matching case") : "";
-  fill($("#chips"), active.map(chip), active.length > 0 && clear);
-}
-
-function content(view, selected, state) {
-  if (view === "coverage") return coverage(state);
-  return selected.length ? RENDERERS[view](selected, state) : empty("No case matches.");
+function content(state, selected) {
+  if (state.view === "portability") return null;
+  if (state.view === "coverage") return coverage(state);
+  if (state.view === "trend") return trendView(selected, state);
+  if (selected.length) return CASE_VIEWS[state.view](selected, state);
+  const isOfOneRun = runs.length > 1 && state.view !== "compare";
+  return empty(`No case matches${isOfOneRun ? ` on ${runTitle(runs[state.run])}` : ""}.`);
 }
 
 function draw() {
@@ -67,36 +19,77 @@ function draw() {
   const selected = select(state);
   drawTabs(state, selected);
   drawFilters(state, selected);
+  // A position can be restored only if all that lies above it has its true height.
+  $("#view").classList.toggle("deferring", !restoring);
+  fill($("#view"), content(state, selected));
   $("#portability").hidden = state.view !== "portability";
-  fill($("#view"), state.view !== "portability" && content(state.view, selected, state));
+  if (state.view === "portability") drawPortability(state);
 }
 
-function navigate() {
+function followLink() {
   const focused = document.activeElement;
   draw();
-  if (focused.isConnected && $("#controls").contains(focused)) return;
-  // A link elsewhere was followed, so its result may be out of sight.
-  $("#explorer").scrollIntoView();
-  $("nav [aria-current]").focus({ preventScroll: true });
+  if (!(focused.isConnected && $("#controls").contains(focused))) {
+    // The link was not among the controls, so its result may be out of sight.
+    $("#explorer").scrollIntoView();
+    $("nav [aria-current]").focus({ preventScroll: true });
+  }
+  savePositionSoon();
 }
 
+/** Only an entry that was visited before has a position. */
+function onHashChange() {
+  clearTimeout(pendingSave);
+  isTyping = false;
+  if (history.state) restorePosition(history.state, draw);
+  else followLink();
+}
+
+/** A search is one step in the history, however many keys it takes. */
 function applyField({ target: field }) {
-  const state = readState();
+  const state = { ...readState(), ...(field.name === "run" && NUMBERED_FILTERS) };
   state[field.name] = field.type === "checkbox" && !field.checked ? "" : field.value;
-  if (field.name === "run") state.cause = ""; // Each run numbers its own.
-  history[field.name === "q" ? "replaceState" : "pushState"](null, "", linkTo(state));
+  if (isTyping && field.name === "q") {
+    history.replaceState(null, "", linkTo(state));
+  } else {
+    savePosition();
+    history.pushState(null, "", linkTo(state));
+  }
+  isTyping = field.name === "q";
   draw();
+  savePositionSoon();
 }
 
-/** Paper has no tabs, so it gets the first view, an example of each cause, and the notes. */
+/** Paper has no tabs, so it gets the first view, the failures of each device, and the notes. */
+function statesToPrint(state) {
+  if (state.view === "cases" || state.view === "coverage") return [state];
+  const isOfOneRun = Object.keys(NUMBERED_FILTERS).some((name) => state[name]);
+  const summarized = [...runs.keys()].filter((run) => runs[run].isSummarized);
+  const printed = isOfOneRun ? [state.run] : summarized;
+  const trends = printed.filter((run) => runs[run].trend);
+  return [
+    ...trends.map((run) => ({ ...state, view: "trend", run })),
+    { ...state, view: summarized.length > 1 ? "compare" : "overview", run: printed[0] },
+    ...printed.map((run) => ({ ...state, view: "failures", run })),
+  ];
+}
+
 function drawForPrint() {
+  savePosition();
+  isPrinting = true;
   const state = readState();
-  const isList = state.view === "cases" || state.view === "coverage";
-  const views = new Set(isList ? [state.view] : [VIEWS[0], "failures"]);
-  const parts = [...views].map((view) => content(view, select({ ...state, view }), state));
-  fill($("#view"), parts);
-  for (const cause of document.querySelectorAll(".cause")) cause.reveal();
+  // A list of cases is printed as far as it is shown, and with the same ones open.
+  restoring = state.view === "cases" || state.view === "coverage" ? history.state : null;
+  fill($("#view"), statesToPrint(state).map((each) => content(each, select(each))));
+  restoring = null;
+  for (const cause of $$(".cause:not(.onset)")) cause.reveal();
+  drawPortability(state);
   $("#portability").hidden = false;
+}
+
+function drawAfterPrint() {
+  isPrinting = false;
+  restorePosition(history.state, draw);
 }
 
 function switchTheme() {
@@ -105,18 +98,33 @@ function switchTheme() {
   dataset.theme = (dataset.theme ?? preferred) === "dark" ? "light" : "dark";
 }
 
+/** Column headings stop under the banner, whose height depends on how its text wraps. */
+function trackBanner(banner) {
+  const measure = () =>
+    document.documentElement.style.setProperty("--banner", `${banner.offsetHeight}px`);
+  measure();
+  addEventListener("resize", measure);
+}
+
 fillOptions();
 form.oninput = applyField;
 form.onsubmit = (event) => event.preventDefault();
+form.elements.q.onchange = () => (isTyping = false);
 $("#theme").onclick = switchTheme;
-addEventListener("hashchange", navigate);
+trackPosition();
+addEventListener("hashchange", onHashChange);
 addEventListener("click", ({ target }) => {
   // A link to the current view changes no fragment, but should still bring that view into sight.
-  if (target.closest("a")?.href === location.href) navigate();
+  if (target.closest("a")?.href === location.href) followLink();
 });
 addEventListener("beforeprint", drawForPrint);
-addEventListener("afterprint", draw);
+addEventListener("afterprint", drawAfterPrint);
 $("#trouble").remove();
 $("#controls").hidden = $("#theme").hidden = false;
-draw();
-if (location.hash) $("#explorer").scrollIntoView();
+if ($(".emulation")) trackBanner($(".emulation"));
+if (history.state) {
+  restorePosition(history.state, draw);
+} else {
+  draw();
+  if (location.hash) $("#explorer").scrollIntoView();
+}

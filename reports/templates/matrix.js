@@ -1,97 +1,125 @@
-// The overview: suites, op by dtype, and source by target for casts.
+// The overview: op by dtype, source by target for casts, the device suite, and a line a suite.
 
 const MATRIX_ROWS = 30;
+// Its cases test the device and not their ops, so they have a matrix of their own.
+const DEVICE_SUITE = "device";
 const HEADINGS = new Map([["to", "to (cast)"], ["none", "no dtype"]]);
 const heading = (name) => HEADINGS.get(name) ?? name;
 
 function overview(selected, state) {
-  const [suites, ops, casts] = [new Grid(), new Grid(), new Grid()];
-  for (const { place, outcomes } of selected) {
-    const outcome = outcomes[state.run];
+  const [suites, ops, casts, semantics] = [new Grid(), new Grid(), new Grid(), new Grid()];
+  for (const row of selected) {
+    const { place } = row;
+    const outcome = row.outcomes[state.run];
+    const grid = place.suite === DEVICE_SUITE ? semantics : ops;
     suites.add(place.suite, state.run, outcome);
-    for (const dtype of place.dtypes) ops.add(place.op, dtype, outcome);
+    for (const dtype of dtypesOf(row, state.run)) grid.add(place.op, dtype, outcome);
     if (place.source) casts.add(place.source, place.target, outcome);
   }
-  const isLong = ops.rows.size > MATRIX_ROWS;
-  const sources = inDtypeOrder(casts.rows);
+  const matrices = [
+    {
+      title: "Op by dtype",
+      note: "A cell shows its worst status and how many cases have it. Open one to see its cases.",
+      corner: "op",
+      grid: ops,
+      names: byTrouble(ops),
+      filtersOf: (op, dtype) => ({ op, dtype, without: semantics.rows.has(op) ? DEVICE_SUITE : "" }),
+    },
+    {
+      title: "Casts",
+      note: "From the dtype of the row to that of the column.",
+      corner: "source",
+      grid: casts,
+      names: inDtypeOrder(casts.rows),
+      filtersOf: (source, target) => ({ source, target }),
+    },
+    {
+      title: "Device semantics",
+      note: "The device suite: copies, views, streams, random numbers and the like.",
+      corner: "op",
+      grid: semantics,
+      names: byTrouble(semantics),
+      filtersOf: (op, dtype) => ({ suite: DEVICE_SUITE, op, dtype }),
+    },
+  ];
   return [
-    card(
-      "Op by dtype",
-      "A cell shows its worst status and how many cases have it. Open one to see its cases." +
-        (isLong ? ` Of these ${number(ops.rows.size)} ops, those in trouble come first.` : ""),
-      matrix(ops, isLong ? byTrouble(ops) : [...ops.rows.keys()].sort(), ["op", "dtype"], state),
-      legend(ops),
-    ),
-    sources.length > 0 &&
-      card(
-        "Casts",
-        "From the dtype of the row to that of the column.",
-        matrix(casts, sources, ["source", "target"], state),
-      ),
+    matrices.map((each) => each.names.length > 0 && matrixCard(each, state)),
     card("Suites", "", barTable(suites, "suite", [state.run], { ...state, view: "cases" })),
   ];
 }
 
-/** Rows that fail the gate, then those with a known failure or a deviation, then the rest. */
+/** Rows that fail the gate come first, and then rows by their worst mark, down to a fallback. */
 function byTrouble(grid) {
-  const tests = [
-    (tally) => tally.failsGate,
-    (tally) => FAILING.has(tally.worst),
-    (tally) => tally.worst === "deviation",
-    () => true,
-  ];
-  const rank = (name) => tests.findIndex((test) => [...grid.rows.get(name).values()].some(test));
+  const untroubled = MARKS.indexOf("pass");
+  const rankOf = (tally) =>
+    tally.failsGate ? 0 : 1 + Math.min(MARKS.indexOf(tally.worst), untroubled);
+  const rank = (name) => Math.min(...[...grid.rows.get(name).values()].map(rankOf));
   return ranked([...grid.rows.keys()].sort(), rank);
 }
 
-function matrix(grid, rowNames, [rowFilter, columnFilter], state) {
+function matrixCard({ title, note, corner, grid, names, filtersOf }, state) {
   const columns = inDtypeOrder(grid.columns);
   const cell = (row, column) => {
     const tally = grid.rows.get(row).get(column);
     if (!tally) return html("td");
     const label = `${row}, ${column}: ${tally}${tally.failsGate ? "; fails the gate" : ""}`;
-    const href = linkTo({ ...state, view: "cases", [rowFilter]: row, [columnFilter]: column });
+    const href = linkTo({ ...state, view: "cases", ...filtersOf(row, column) });
     const attributes = { href, title: label, "aria-label": label, tabindex: -1 };
     const classes = `cell.status.${tally.worst}.${tally.failsGate ? "blocking" : ""}`;
-    return html("td", html(`a.${classes}`, attributes, number(tally.count(tally.worst))));
+    const link = html(`a.${classes}`, attributes, number(tally.count(tally.worst)));
+    return html("td", { "data-column": heading(column) }, link);
   };
   const line = (row) =>
-    html("tr", rowHead(heading(row)), columns.map((column) => cell(row, column)));
+    html("tr", rowHead(html("span", heading(row))), columns.map((column) => cell(row, column)));
   const body = html("tbody", { onkeydown: moveFocus });
-  const more = pager(body, rowNames, line, MATRIX_ROWS);
+  body.addEventListener("focusin", moveTabStop);
+  const more = pager(title, body, names, line, MATRIX_ROWS);
   body.querySelector("a").tabIndex = 0;
-  const titles = [rowFilter, ...columns].map((name) => html("span", heading(name)));
-  return [html("div.scroll", html("table.matrix", heads(titles), body)), more];
+  const titles = [corner, ...columns].map((name) => html("span", heading(name)));
+  return card(title, note, html("table.matrix", heads(titles), body), more, legend(grid));
 }
 
-/** A matrix is one tab stop, and the arrow keys move within it. */
+/** A matrix is one tab stop: the cell that last had the focus. */
+function moveTabStop({ currentTarget: body, target }) {
+  body.querySelector("[tabindex='0']").tabIndex = -1;
+  target.tabIndex = 0;
+}
+
+/** Left and right go through every cell in reading order, so gaps cut none of them off. */
 function moveFocus(event) {
-  const steps = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
-  if (!(event.key in steps) || event.altKey || event.metaKey) return;
+  if (event.altKey || event.metaKey) return;
+  const link = event.target;
+  const links = [...event.currentTarget.querySelectorAll("a")];
+  const row = link.closest("tr");
+  const columnOf = (each) => each.parentElement.cellIndex;
+  const distance = (other) => Math.abs(columnOf(other) - columnOf(link));
+  const linksOf = (line) => [...(line?.querySelectorAll("a") ?? [])];
+  const nearestIn = (line) => linksOf(line).sort((a, b) => distance(a) - distance(b))[0];
+  const targets = {
+    ArrowLeft: links[links.indexOf(link) - 1],
+    ArrowRight: links[links.indexOf(link) + 1],
+    ArrowUp: nearestIn(row.previousElementSibling),
+    ArrowDown: nearestIn(row.nextElementSibling),
+    Home: linksOf(row)[0],
+    End: linksOf(row).at(-1),
+  };
+  if (!Object.hasOwn(targets, event.key)) return;
   event.preventDefault();
-  const [down, across] = steps[event.key];
-  let cell = event.target.parentElement;
-  do {
-    const row = event.currentTarget.rows[cell.parentElement.sectionRowIndex + down];
-    cell = row?.cells[cell.cellIndex + across];
-  } while (cell && !cell.querySelector("a"));
-  if (!cell) return;
-  event.target.tabIndex = -1;
-  Object.assign(cell.firstChild, { tabIndex: 0 }).focus();
+  targets[event.key]?.focus();
 }
 
 function legend(grid) {
   const tallies = [...grid.rows.values()].flatMap((cells) => [...cells.values()]);
-  const shown = STATUS_ORDER.filter((status) => tallies.some((tally) => tally.worst === status));
+  const shown = new Set(tallies.map((tally) => tally.worst));
   return html(
     "p.legend",
-    shown.map((status) => statusLabel(status)),
+    MARKS_IN_A_BAR.filter((mark) => shown.has(mark)).map((mark) => statusLabel(mark)),
     tallies.some((tally) => tally.failsGate) &&
       html("span.cell.blocking", "filled: fails the gate"),
   );
 }
 
-/** A line for each row of the grid, with a bar of statuses for each of these runs. */
+/** A line for each row of the grid, with a bar of marks for each of these runs. */
 function barTable(grid, filter, shownRuns, state) {
   const cell = (tally) =>
     tally ? html("td", bar(tally), html("div.tally", counts(tally))) : html("td.quiet", "not run");
@@ -102,15 +130,14 @@ function barTable(grid, filter, shownRuns, state) {
       shownRuns.map((run) => cell(grid.rows.get(name).get(run))),
     );
   const body = html("tbody");
-  const more = pager(body, [...grid.rows.keys()].sort(), line, 30);
+  const more = pager("bars", body, [...grid.rows.keys()].sort(), line, MATRIX_ROWS);
   const titles = [filter, ...shownRuns.map((run) => runTitle(runs[run]))];
-  return [html("div.scroll", html("table.bars", heads(titles), body)), more];
+  return [html("table.bars", heads(titles), body), more];
 }
 
-const counts = (tally) =>
-  tally.statuses.map((status) => statusLabel(status, `${number(tally.count(status))} ${status}`));
+const counts = (tally) => tally.marks.map((mark) => statusLabel(mark, tally.describe(mark)));
 
 function bar(tally) {
-  const part = (status) => html(`span.${status}`, { style: `flex-grow: ${tally.count(status)}` });
-  return html("div.bar", tally.statuses.map(part));
+  const part = (mark) => html(`span.${mark}`, { style: `flex-grow: ${tally.count(mark)}` });
+  return html("div.bar", tally.marks.map(part));
 }

@@ -1,0 +1,155 @@
+"""The cases of a report, as the page's scripts want them. `templates/data.js` is the reader."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from conformance.declarations import DTYPES
+from conformance.reports import facts
+from conformance.reports.coverage import own_aten_op
+from conformance.reports.features import explained, fallback_target
+from conformance.reports.lineup import Column, Lineup
+from conformance.reports.storage import encode
+from conformance.reports.trend import Trend
+from conformance.results import Case, Failure
+from conformance.wording import location
+
+_SHOWN = (  # The fields of a case that go to the page as they are.
+    *("status", "checks", "message", "repro", "failure", "variations"),
+    *("excuse", "refused", "observed", "modules"),
+)
+_DTYPE_NAME = re.compile(rf"\b(?:{'|'.join(DTYPES)})\b")
+
+Fields = dict[str, Any]
+
+
+class _Table:
+    """Distinct values, numbered. Most cases differ from some other only in their id."""
+
+    def __init__(self) -> None:
+        self.values: list[Fields] = []
+        self._numbers: dict[bytes, int] = {}
+
+    def number(self, value: Fields) -> int:
+        present = {name: field for name, field in value.items() if field}
+        number = self._numbers.setdefault(encode(present), len(self.values))
+        if number == len(self.values):
+            self.values.append(present)
+        return number
+
+
+def page_data(lineup: Lineup) -> Fields:
+    cases = {case.id: case for column in lineup.columns for case in column.results.cases}
+    ids = sorted(cases)
+    places, outcomes = _Table(), _Table()
+    return {
+        "dtypes": DTYPES,
+        "ids": ids,
+        "placeOf": [places.number(_place(cases[case_id])) for case_id in ids],
+        "places": places.values,
+        "runs": [
+            _run(column, ids, outcomes) | {"isSummarized": column in lineup.summarized}
+            for column in lineup.columns
+        ],
+        "outcomes": outcomes.values,
+        "isHistory": lineup.is_history,
+        "changes": [change for change in lineup.changes if change.case],
+    }
+
+
+def _place(case: Case) -> Fields:
+    """Where a case lies in the matrices."""
+    source, target = case.params.get("source"), case.params.get("target")
+    cast = {"source": source, "target": target} if source in DTYPES and target in DTYPES else {}
+    entry = {"opinfo": case.params.get("op")} if case.suite == "opinfo" else {}
+    dtypes = _dtype_parameters(case) or ["none"]
+    return {"suite": case.suite, "op": case.op, "dtypes": dtypes, **cast, **entry}
+
+
+def _dtype_parameters(case: Case) -> list[str]:
+    return sorted({value for value in case.params.values() if value in DTYPES})
+
+
+def _dtypes_in(failure: Failure) -> list[str]:
+    """Those of the result and the inputs, and any that the call names."""
+    inputs = (text.partition("[")[0] for text in failure.arguments.values())
+    return sorted(set(_DTYPE_NAME.findall(" ".join((failure.dtype, failure.call, *inputs)))))
+
+
+def _run(column: Column, ids: list[str], outcomes: _Table) -> Fields:
+    results = column.results
+    context = _context(column)
+    numbers = {
+        case.id: outcomes.number(_outcome(case) | context.get(case.id, {}))
+        for case in results.cases
+    }
+    return {
+        "label": column.label,
+        "emulated": results.device.emulated,
+        "fallbackTarget": fallback_target(results.device),
+        "rerun": facts.rerun_prefix(results),
+        "whyIncomplete": results.why_incomplete,
+        "isAudit": bool(results.run.audit),
+        "causes": [{"title": cause.title, "isNew": cause.is_new} for cause in column.causes],
+        "culprits": [
+            {"op": each.op, "symptom": each.symptom, "isConfirmed": each.is_confirmed}
+            for each in column.culprits
+        ],
+        "notes": [f"{topic.title}: {note.subject}" for topic, note in column.notes],
+        "coverage": column.coverage,
+        "trend": column.trend and _trend(column.trend),
+        "outcomeOf": [numbers.get(case_id, -1) for case_id in ids],
+    }
+
+
+def _outcome(case: Case) -> Fields:
+    fields = {name: getattr(case, name) for name in _SHOWN}
+    fields["isFailure"] = case.is_failure
+    if case.aten_ops:
+        fields["aten"], fields["fallbacks"] = list(case.aten_ops), case.fallbacks
+    if case.unchecked:
+        fields["unchecked"] = {explained(why): count for why, count in case.unchecked.items()}
+    if case.status == "skipped":
+        fields["message"] = explained(case.message)
+    if case.failure and case.failure.where:
+        fields["where"] = location(case.failure.where)
+    if case.failure and not _dtype_parameters(case):
+        fields["dtypes"] = _dtypes_in(case.failure)
+    return fields
+
+
+def _context(column: Column) -> dict[str, Fields]:
+    """What the gate and the rest of the report say of each case. Numbers count from 1."""
+    context: dict[str, Fields] = defaultdict(dict)
+    for case_id, entry in facts.known_by_case(column.gate).items():
+        context[case_id]["known"] = {"reason": entry.reason, "link": entry.link}
+    for finding in column.gate.findings:
+        for case_id in finding.cases:
+            context[case_id].setdefault("findings", {})[finding.category] = finding.reason
+    inventory = column.results.run.all_aten_ops
+    aten_names = inventory.names if inventory else set()
+    for number, cause in enumerate(column.causes, 1):
+        for case in cause.cases:
+            kernels = case.failure.kernels if case.failure else []
+            suspects = sorted({*kernels, own_aten_op(case, aten_names)} - {""})
+            context[case.id] |= {"cause": number, "suspects": suspects}
+    for number, culprit in enumerate(column.culprits, 1):
+        for case_id in culprit.cases:
+            context[case_id]["culprit"] = number
+    for number, (_, note) in enumerate(column.notes, 1):
+        for case in note.cases:
+            context[case.id].setdefault("notes", []).append(number)
+    return context
+
+
+def _trend(trend: Trend) -> Fields:
+    onsets = list(dict.fromkeys(episode.onset for episode in trend.episodes))
+    numbers = {onset: number for number, onset in enumerate(onsets)}
+    return {
+        "points": trend.points,
+        "onsets": [
+            {"began": onset.began, "lastGood": onset.last_good, "changed": trend.changed_at(onset)}
+            for onset in onsets
+        ],
+        "episodes": [(each.case, numbers[each.onset], each.ended) for each in trend.episodes],
+    }

@@ -1,0 +1,70 @@
+// The tabs, the fields of the filters, and a chip for each filter that is on.
+
+const form = $("#filters");
+// These views are of a whole run, so only the search narrows them.
+const SEARCH_HINTS = { coverage: "Search ops and reasons", portability: "Search ops and notes" };
+
+function fillOptions() {
+  const add = (field, value, text = value) => field.append(html("option", { value }, text));
+  const { run, status, suite, op, dtype } = form.elements;
+  runs.forEach((each, at) => add(run, at, runTitle(each)));
+  for (const [value, { name }] of STATUS_GROUPS) add(status, value, name);
+  const statuses = new Set(data.outcomes.map((outcome) => outcome.status));
+  for (const name of MARKS_IN_A_BAR.filter((mark) => statuses.has(mark))) add(status, name);
+
+  const [suites, ops, dtypes] = [new Set(), new Set(), new Set()];
+  for (const place of data.places) {
+    suites.add(place.suite);
+    ops.add(place.op);
+    for (const name of place.dtypes) dtypes.add(name);
+  }
+  for (const outcome of data.outcomes) outcome.dtypes?.forEach((name) => dtypes.add(name));
+  for (const name of [...suites].sort()) add(suite, name);
+  for (const name of [...ops].sort()) add(op, name);
+  for (const name of inDtypeOrder(dtypes)) add(dtype, name, heading(name));
+}
+
+function drawTabs(state, selected) {
+  const failed = selected.filter((row) => row.outcomes[state.run]?.isTrouble);
+  const sizes = { cases: selected.length, failures: failed.length };
+  for (const tab of $$("nav a")) {
+    const { view } = tab.dataset;
+    tab.href = linkTo({ ...state, view });
+    tab.ariaCurrent = view === state.view ? "page" : null;
+    // The counts are of one run, which a comparison does not single out.
+    if (view in sizes) fill(tab.lastChild, state.view !== "compare" && number(sizes[view]));
+  }
+}
+
+function drawFilters(state, selected) {
+  for (const field of form.querySelectorAll("[name]")) {
+    if (field.type === "checkbox") field.checked = Boolean(state[field.name]);
+    else if (field.value !== String(state[field.name])) field.value = state[field.name];
+  }
+  const hint = SEARCH_HINTS[state.view];
+  for (const field of form.querySelectorAll("select, #narrowing")) field.hidden = Boolean(hint);
+  form.elements.q.placeholder = hint ?? "Search cases and messages";
+  const isOfEveryRun =
+    ["compare", "portability"].includes(state.view) || (state.view === "trend" && data.isHistory);
+  form.elements.run.hidden = runs.length === 1 || isOfEveryRun;
+  $("#differ").hidden = runs.length === 1 || Boolean(hint);
+
+  const active = activeFilters(state);
+  const clear = html("a", { href: linkTo({ view: state.view, run: state.run }) }, "Clear filters");
+  $("#matches").textContent = active.length ? counted(selected.length, "matching case") : "";
+  fill($("#chips"), active.map((name) => chip(name, state)), active.length > 0 && clear);
+}
+
+function chip(name, state) {
+  const wordings = {
+    q: `search: ${state.q}`,
+    differ: "rows that differ",
+    status: STATUS_GROUPS.get(state.status)?.name,
+    without: `not the ${state.without} suite`,
+    cause: runs[state.run].causes[state.cause - 1]?.title,
+    note: runs[state.run].notes[state.note - 1],
+  };
+  const text = wordings[name] ?? `${name}: ${state[name]}`;
+  const href = linkTo({ ...state, [name]: "" });
+  return html("a.chip", { href, "aria-label": `Remove the filter ${text}` }, withCode(text));
+}

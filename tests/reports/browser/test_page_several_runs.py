@@ -1,0 +1,128 @@
+"""Devices side by side, an old run and a new one, and a trend."""
+
+import pytest
+from playwright.sync_api import expect
+
+from conformance.results import DeviceInfo, Results
+
+CASES = ".case .name code"
+
+
+@pytest.fixture(scope="module")
+def unlike(publish, case):
+    """Three devices, of which only the first has no failure."""
+    cases = {
+        "cpu": [
+            case("histc/a", aten_ops={"histc": "native"}),
+            case("histc/b", refused={"no kernel": 1}),
+            case("histc/c"),
+            case("histc/d"),
+        ],
+        "npu": [
+            case("histc/a", aten_ops={"histc": "fallback"}),
+            case("histc/b", refused={"ACL error 7": 1}),
+            case("histc/c", "skipped"),
+            case("histc/d", "fail", message="overflowed"),
+        ],
+        "ipu": [case("histc/a"), case("histc/d", "crash", message="segfault")],
+    }
+    runs = (
+        Results(device=DeviceInfo(name=name, emulated=False), cases=own)
+        for name, own in cases.items()
+    )
+    return publish(*runs)
+
+
+def test_two_runs_show_regressions_and_fixes(visit, history):
+    page = visit(history)
+    expect(page.locator(".compared tbody tr").first).to_contain_text("histc/edges")
+    expect(page.locator(".changes a")).to_have_text(["1 regression", "1 fix"])
+    page.get_by_role("link", name="1 fix").click()
+    expect(page.locator(".compared tbody td")).to_have_text(["fail", "pass", "fix"])
+    page.locator(".compared td a").first.click()
+    expect(page.locator(".script")).to_be_visible()
+
+
+def test_devices_stand_side_by_side(visit, devices, open_view):
+    page = visit(devices)
+    page.get_by_label("Only rows that differ").check()
+    expect(page.locator(".compared tbody td")).to_have_text(["fail", "pass", "pass"])
+    open_view(page, "failures")
+    expect(page.locator(".cause")).to_have_count(1)
+    page.get_by_label("Run", exact=True).select_option(label="cuda (emulated)")
+    expect(page.locator("#view")).to_have_text("No failure matches on cuda (emulated).")
+
+
+def test_a_fallback_differs_from_a_pass_and_a_case_that_was_not_run_does_not(visit, unlike):
+    page = visit(unlike, "#differ=1")
+    expect(page.locator(".compared tbody th")).to_have_text(["histc/d", "histc/a"])
+    expect(page.locator(".compared tbody td")).to_have_text(
+        ["pass", "fail", "crash", "pass", "pass by fallback", "pass"]
+    )
+
+
+def test_the_search_keeps_to_one_device(visit, unlike, open_view):
+    page = visit(unlike, "#view=cases&q=overflowed")
+    expect(page.locator("#view")).to_have_text("No case matches on cpu.")
+    page.get_by_label("Run", exact=True).select_option(label="npu")
+    expect(page.locator(CASES)).to_have_text("histc/d")
+    open_view(page, "compare")
+    expect(page.locator(".compared tbody th")).to_have_text("histc/d")
+    page.get_by_label("Status").select_option("crash")
+    expect(page.locator("#view")).to_have_text("No case matches.")
+
+
+def test_a_device_with_no_note_says_what_became_of_the_same_cases(visit, unlike):
+    page = visit(unlike, "#view=portability")
+    expect(page.locator(".notes tr", has_text="no kernel").locator("td")).to_have_text(
+        ["1 call histc", "The same cases: 1 refused in other words", "Not run"]
+    )
+    expect(page.locator(".notes tr", has_text="fell back").locator("td").first).to_have_text(
+        "The same cases: 1 pass"
+    )
+
+
+def test_paper_has_the_failures_of_every_device(visit, unlike):
+    page = visit(unlike)
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    expect(page.locator("#view .empty")).to_have_text("No case failed on cpu.")
+    expect(page.locator(".causes h2")).to_contain_text(
+        ["New failures on npu", "New failures on ipu"]
+    )
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    expect(page.locator(".causes")).to_have_count(0)
+
+
+def test_nightly_runs_show_a_trend_in_order_of_time_and_no_cards(visit, nights):
+    page = visit(nights)
+    expect(page.locator(".lineup")).to_have_count(0)
+    expect(page.locator(".trends figcaption")).to_have_text(
+        ["Score 40.0%", "Failures 3", "Cases with a fallback 1"]
+    )
+    failures = page.locator(".trends figure").nth(1)
+    expect(failures.locator("circle title")).to_contain_text(
+        [f"{count} in run {day}" for day, count in enumerate((1, 2, 2, 1, 2, 3), 1)]
+    )
+    expect(failures.locator("circle.partial title")).to_contain_text("run 4")
+    runs, earlier = page.locator("table.runs").all()
+    expect(runs.locator("tr", has_text="2026-03-05").locator("td")).to_have_text(
+        ["failed", "60.0%", "2", "1", "1", "1", "driver 8.0 → 8.1"]
+    )
+    expect(runs.locator("tr", has_text="2026-03-03")).to_contain_text("new: bincount")
+    expect(earlier.locator("tbody tr > *")).to_have_text(
+        ["histc/mended", "run 2", "run 5", "no version"]
+    )
+
+
+def test_a_failure_names_its_first_run_and_all_that_changed_since_its_last_good_one(visit, nights):
+    page = visit(nights)
+    expect(page.locator(".onset b")).to_contain_text(
+        ["Began in run 6", "Began in run 5 (2026-03-05 01:00)", "Already in run 1"]
+    )
+    page.get_by_role("searchbox").fill("8.1")
+    page.locator(".onset > summary").click()
+    expect(page.locator(CASES)).to_have_text("histc/since_the_driver")
+    page.locator(".case > summary").click()
+    expect(page.locator(".facts")).to_contain_text(
+        "Last good in run 3 (2026-03-03 01:00). Changed: torch 2.12 → 2.13; driver 8.0 → 8.1."
+    )
