@@ -3,7 +3,7 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test quick lint selfcheck seeds reach mechanical models audits versions wheels bench
+.PHONY: run test quick lint selfcheck seeds reach mechanical culprits models audits versions wheels bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
@@ -41,6 +41,10 @@ reach: $(READY)
 # Makes 200 random faults from that record, and reports the share that the suites catch.
 mechanical: reach
 	$(BIN)/python benchmarks/mechanical.py
+
+# Reports how often the first culprits are the kernels that were given a fault.
+culprits: $(READY)
+	$(BIN)/python benchmarks/culprits.py
 
 # These two need `transformers`. The first records the workloads of `--suite=models` again.
 MODELS := gpt2 llama bert resnet-50 vit whisper

@@ -45,6 +45,7 @@ _CONDITIONS = {
         "a tensor has a storage offset": "offset unaligned",
         "a tensor is lazily conjugated or negated": "conj neg",
         "the result goes to an existing tensor": "out",
+        "it is done in place": "in_place",
         "`out` must be resized": "empty_out",
         "copying to the device": "to_device",
         "copying to the host": "to_host",

@@ -89,15 +89,16 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
     unjudged: Names = {}
     names = inventory.names
     for case in cases:
+        own = own_aten_op(case, names)
         kernels = set(case.failure.kernels if case.failure else ())
         if _is_judged(case):
             for name, execution in case.aten_ops.items():
                 if execution != "unknown" or name not in kernels:  # A failing call is not watched.
                     ran[name] = least_native([execution, ran.get(name, execution)])
         if _fails_for_its_op(case):
-            failed.update(kernels or case.aten_ops, [own_aten_op(case, names)])
+            failed.update(kernels | {own} if kernels or own else case.aten_ops)
         elif case.status in ("unsupported", "crash", "timeout"):
-            unjudged[own_aten_op(case, names)] = _why_unjudged(case)
+            unjudged[own] = _why_unjudged(case)
     ran = {**dict.fromkeys(failed, "unknown"), **ran}
 
     def scope(title: str, ops: set[str]) -> Scope:

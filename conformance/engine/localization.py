@@ -47,7 +47,7 @@ def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
             with torch_private.Intercept(tracer):
                 run_nodes(program.nodes, scope)
         runner.is_poisoned = not runner.adapter.is_healthy()
-    return tracer.at_fault(trial.seen.error) or list(tracer.reached)
+    return tracer.at_fault(trial.seen.error) or list(dict.fromkeys(tracer.reached))
 
 
 def kernels_of_test(
@@ -75,7 +75,7 @@ class _Tracer:
         self._judgements_left = _MOST_KERNELS_JUDGED if judges else 0
         self._wrong = ""
         self._raised: dict[str, str] = {}  # The innermost kernel that gave each error.
-        self.reached: dict[str, None] = {}  # In order, without views and allocations.
+        self.reached: list[str] = []  # In order, without views and allocations.
 
     def at_fault(self, error: BaseException | None) -> list[str]:
         """Tracing can bring on errors of its own, so only the one that was seen before counts."""
@@ -89,7 +89,7 @@ class _Tracer:
         if op.namespace != "aten" or not (has_an_operand_there or is_made_there):
             return op(*args, **kwargs)
         if not (torch_private.is_view(op) or spec_of(name_of(op)).is_uninitialised):
-            self.reached[name_of(op)] = None
+            self.reached.append(name_of(op))
         try:
             with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:
                 if not has_an_operand_there:
@@ -119,7 +119,7 @@ class _Tracer:
     def _judging(self, op: Op, arguments: dict[str, Any]) -> Iterator[list[Any]]:
         """The block makes the call, and puts its result in the list."""
         results: list[Any] = []
-        before = self._inputs(op, arguments)
+        before, start = self._inputs(op, arguments), len(self.reached)
         yield results
         # After a wrong kernel the inputs may be anything, such as indices that crash the CPU.
         if before is None or self._wrong:
@@ -132,7 +132,9 @@ class _Tracer:
                 return
             with python_overrides(enabled=False):
                 if isinstance(judge_snapshot(snapshot, self._adapter), Wrong):
-                    self._wrong = name_of(op)
+                    # A generic kernel that only hands the work on is PyTorch's, and not at fault.
+                    inside = set(self.reached[start:])
+                    self._wrong = inside.pop() if len(inside) == 1 else name_of(op)
 
     def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """On the CPU. None if the call is not to be judged."""

@@ -21,6 +21,12 @@ def test_this_torch_can_emulate():
     assert torch_private.can_emulate()
 
 
+def test_a_generic_kernel_is_one_that_the_device_has_not_replaced():
+    kernel = torch_private.generic_kernel(aten.logsumexp.default, "cpu")
+    assert kernel(torch.zeros(1), [0]).item() == 0
+    assert torch_private.generic_kernel(aten.flip.default, "cpu") is None
+
+
 def test_host_storage_aliases():
     tensor = torch.zeros(2, dtype=torch.uint8)
     torch_private.host_storage(tensor.untyped_storage())[1] = 7

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from conformance.reports import markdown, terminal
 from conformance.reports.coverage import coverage, lines
-from conformance.results import STATUSES, AtenOps, Case, DeviceInfo, Results, Run
+from conformance.results import STATUSES, AtenOps, Case, DeviceInfo, Failure, Results, Run
 
 OPS = AtenOps(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_size": "no kernel"})
 
@@ -106,3 +106,26 @@ def test_both_summaries_give_the_coverage_unless_only_core_suites_ran():
     for render in (terminal.footer, markdown.render):
         assert all(line in render(results) for line in due)
         assert "overage" not in str(render(core_only))
+
+
+def test_a_failure_counts_for_its_kernel_even_if_no_call_returned():
+    blamed = Failure(kernels=["mul"])
+    results = run_of(
+        case(mul="native"),
+        replace(case("fail", mul="unknown", add="native"), failure=blamed),
+        replace(case("fail"), op="erf"),
+    )
+    assert groups(coverage(results).scopes[1]) == {
+        "judged": "add erf mul",
+        "ran natively": "add mul",
+        "could not be told": "erf",
+        "with a failure": "erf mul",
+        "left out": "sym_size",
+    }
+
+
+def test_an_op_that_is_refused_or_crashes_was_reached():
+    results = run_of(replace(case("unsupported"), op="add"), replace(case("crash"), op="mul"))
+    gaps = coverage(results).scopes[1].gaps
+    assert gaps["not judged"] == {"add": "unsupported: not declared", "mul": "crash"}
+    assert gaps["not reached"] == {"erf": ""}

@@ -78,11 +78,10 @@ def test_text_from_a_device_stays_text(sample, tmp_path):
 
 @pytest.mark.parametrize("render", [printed, markdown.render])
 def test_a_summary_gives_the_causes_of_more_failures_than_it_lists(sample, render):
-    cases = [replace(sample.cases[2], id=f"a/{n}") for n in range(30)]
+    """Of those that no kernel explains. The others are given by their culprits."""
+    cases = [replace(sample.cases[2], id=f"a/{n}", op="saving", aten_ops={}) for n in range(30)]
     assert "Likely causes" not in render(replace(sample, cases=cases[:2], gate=None))
-    assert "30 cases: bincount: wrong values when" in render(
-        replace(sample, cases=cases, gate=None)
-    )
+    assert "30 cases: saving: wrong values when" in render(replace(sample, cases=cases, gate=None))
 
 
 def test_summaries_are_bounded(sample):
