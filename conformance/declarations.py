@@ -56,7 +56,7 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "ops", tuple(map(_op, self.ops)))
-        force_setattr(self, "dtypes", tuple(map(_dtype, self.dtypes)))
+        force_setattr(self, "dtypes", tuple(map(dtype_named, self.dtypes)))
 
     def covers(self, op: str, dtypes: Set[str]) -> bool:
         """Whether this speaks of a call of `op` that involves these dtypes."""
@@ -138,8 +138,8 @@ def _op(spelling: str) -> str:
     return re.sub(r"^(torch\.)?((ops\.)?aten(::|\.))?", "", spelling.strip())
 
 
-def _dtype(spelling: str) -> str:
+def dtype_named(spelling: str, key: str = "dtypes") -> str:
     name = spelling.strip().lower().removeprefix("torch.")
     if name not in DTYPES and name not in _ALIASES:
-        raise ValueError(f"`dtypes`: {unknown('dtype', spelling, DTYPES)}")
+        raise ValueError(f"`{key}`: {unknown('dtype', spelling, DTYPES)}")
     return _ALIASES.get(name, name)

@@ -19,6 +19,7 @@ COMMANDS = {
     "record": "write the distinct calls of a script to a workload file",
     "devices": "list the devices that can be tested here",
     "init": "write settings, declarations and a CI workflow for a device",
+    "import-skips": "add a list of switched-off PyTorch tests to a baseline",
     "selfcheck": "show that the suites catch the faults of the emulators",
     "merge": "join the shards of a run, and gate the whole",
     "report": "make the HTML report of a run, or of several side by side",
@@ -60,7 +61,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         if argv[0] not in COMMANDS:
             raise unknown("command", argv[0], COMMANDS)
         # Only the chosen command is imported, since some need torch.
-        module = importlib.import_module(f"{__name__}.{argv[0]}")
+        module = importlib.import_module(f"{__name__}.{argv[0].replace('-', '_')}")
         module.configure(parsers[argv[0]])
         parsers[argv[0]].set_defaults(run=module.run)
     options = parser.parse_args(argv)

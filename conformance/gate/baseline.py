@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import force_setattr
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from conformance.declarations import dtype_named
 from conformance.errors import SetupError
 from conformance.files import explaining
 from conformance.gate import inventory
@@ -71,6 +73,36 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
+class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An op whose tests the vendor had switched off. Its cases run, and may fail in any way."""
+
+    op: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    dtype: str = ""  # Empty is every dtype.
+    reason: str = ""
+    link: str = ""
+    chips: tuple[str, ...] = ()  # Patterns. Empty is every chip.
+    except_chips: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()  # The names that it was imported from.
+
+    def __post_init__(self) -> None:
+        if self.dtype:
+            force_setattr(self, "dtype", dtype_named(self.dtype, key="dtype"))
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} for {self.dtype or 'any dtype'}"
+
+    @property
+    def scope(self) -> tuple[object, ...]:
+        return self.op, self.dtype, self.chips, self.except_chips
+
+    def applies_to(self, device: DeviceInfo) -> bool:
+        def is_among(patterns: tuple[str, ...]) -> bool:
+            return any(matcher(each.lower())(device.chip.lower()) for each in patterns)
+
+        return (not self.chips or is_among(self.chips)) and not is_among(self.except_chips)
+
+
 class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format: int = FORMAT
     device: str
@@ -78,6 +110,7 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     level: Level | None = None  # None is any, here and in `seed`.
     seed: int | None = None
     known: tuple[Entry, ...] = ()
+    skips: tuple[Skip, ...] = ()
     inventory: dict[str, SuiteInventory] = {}
 
     def check_device(self, device: DeviceInfo) -> None:

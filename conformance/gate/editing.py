@@ -17,14 +17,14 @@ from tomlkit.items import Array
 
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, TOML_SIZE_LIMIT, write_atomically
-from conformance.gate.baseline import Baseline, Entry, parse_baseline
+from conformance.gate.baseline import Baseline, Entry, Skip, parse_baseline
 from conformance.toml import TomlFile
 
 PREAMBLE = "# Known failures. Give each a reason: --update-baseline keeps reasons and comments.\n"
 INVENTORY_NOTE = "# The cases that were judged. --update-baseline rewrites everything below.\n"
 LINE_WIDTH = 100
 
-_HEADER = re.compile(r"""\s*\[\[?\s*["']?(known["']?\s*\]\]|inventory\b)""", re.IGNORECASE)
+_HEADER = re.compile(r"""\s*\[\[?\s*["']?((known|skips)["']?\s*\]\]|inventory\b)""", re.IGNORECASE)
 _BLANK = msgspec.to_builtins(Entry(cases=("",)))
 
 
@@ -42,16 +42,21 @@ def save(path: Path, old: Baseline | None, new: Baseline, origins: list[int | No
 
 def _rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[int | None]) -> str:
     head, *blocks = _blocks(file.text)
-    entries = [block for block in blocks if "known" in map(str.lower, tomli.loads(block))]
-    known = old.known if old else ()
+    tables_in = [(block, set(map(str.lower, tomli.loads(block)))) for block in blocks]
+    entries = [block for block, keys in tables_in if "known" in keys]
+    skip_blocks = [block for block, keys in tables_in if "skips" in keys]
+    known, skips = (old.known, old.skips) if old else ((), ())
     if len(entries) != len(known) or "inventory" in tomli.loads(head):
         raise SetupError(f"{file.path}: to update it, write each entry as a [[known]] table")
+    if len(skip_blocks) != len(skips):
+        raise SetupError(f"{file.path}: to update it, write each skip as a [[skips]] table")
     parts = [_edit(head or PREAMBLE, _head(old) if old else {}, _head(new))]
     for entry, origin in zip(new.known, origins, strict=True):
         if origin is None:
             parts.append("[[known]]\n" + _edit("", {}, _fields(entry)))
         else:
             parts.append(_edit(entries[origin], _fields(known[origin]), _fields(entry)))
+    parts += _skip_blocks(new.skips, dict(zip(skips, skip_blocks, strict=True)))
     tables = [
         f"[inventory.{tomlkit.key(suite).as_string()}]\n"
         + _edit("", {}, msgspec.to_builtins(cases))
@@ -59,6 +64,21 @@ def _rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[
     ]
     parts.append(INVENTORY_NOTE + "\n".join(tables))
     return "\n\n".join(part.strip("\n") for part in parts) + "\n"
+
+
+def _skip_blocks(skips: Sequence[Skip], old_blocks: Mapping[Skip, str]) -> Iterator[str]:
+    by_scope = {skip.scope: skip for skip in reversed(list(old_blocks))}
+    for skip in skips:
+        if old := (skip if skip in old_blocks else by_scope.get(skip.scope)):
+            yield _edit(old_blocks[old], _skip_fields(old), _skip_fields(skip))
+        else:  # There may be thousands, so they do not go through tomlkit's parser.
+            pairs = (f"{key} = {_source(value)}" for key, value in _skip_fields(skip).items())
+            yield "\n".join(["[[skips]]", *pairs])
+
+
+def _skip_fields(skip: Skip) -> dict[str, Any]:
+    fields = msgspec.to_builtins(skip).items()
+    return {key: value for key, value in fields if value or key == "reason"}
 
 
 def _blocks(text: str) -> Iterator[str]:
@@ -109,7 +129,7 @@ def _edit(text: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str
     if before == after:
         return text
     document = tomlkit.parse(text.rstrip() + "\n" if text else "")
-    tables = [value[0] for key, value in document.items() if key.lower() == "known" and value]
+    tables = [v[0] for key, v in document.items() if key.lower() in ("known", "skips") and v]
     table: Any = tables[0] if tables else document
     spelling = {key.lower(): key for key in table}
     for name in before.keys() - after.keys():
@@ -152,13 +172,17 @@ def _item(value: Any) -> Any:
     if isinstance(value, dict):
         pairs = (f"{_string(k).as_string()} = {_string(v).as_string()}" for k, v in value.items())
         return tomlkit.value("{ " + ", ".join(pairs) + " }")
-    if isinstance(value, tuple | list):
-        items = [_string(each).as_string() for each in value]
-        # Ids go one to a line, so that a diff shows which came and went.
-        if any("/" in item for item in items) or sum(map(len, items)) > LINE_WIDTH:
-            return tomlkit.value("[\n" + "".join(f"    {item},\n" for item in items) + "]")
-        return tomlkit.value(f"[{', '.join(items)}]")
-    return value
+    return tomlkit.value(_source(value)) if isinstance(value, tuple | list) else value
+
+
+def _source(value: str | Sequence[str]) -> str:
+    if isinstance(value, str):
+        return str(_string(value).as_string())
+    items = list(map(_source, value))
+    # Ids go one to a line, so that a diff shows which came and went.
+    if any("/" in item for item in items) or sum(map(len, items)) > LINE_WIDTH:
+        return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+    return f"[{', '.join(items)}]"
 
 
 def _string(text: str) -> Any:

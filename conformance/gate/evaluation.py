@@ -27,7 +27,7 @@ def evaluate_run(
     """Decide whether a run passes. Raises a `SetupError` if the baseline is another device's."""
     comparison = Comparison(results, baseline)
     findings = [*run_findings(results), *_policy_findings(comparison, policy)]
-    known: dict[int, Known] = {}  # By the identity of an entry.
+    known: dict[int, Known] = {}  # By the identity of an entry or a skip.
     spoilt_by_a_copy: list[tuple[Case, str]] = []
     case_warnings = []
     for case in sorted(results.cases, key=lambda case: case.id):
@@ -39,9 +39,9 @@ def evaluate_run(
             findings.append(Finding(category=category, case=case.id, reason=reason))
         elif reason:
             case_warnings.append(f"{case.id}: {reason}")
-        if category == "known" and entry:
-            group = Known(cases=[], reason=entry.reason, link=entry.link)
-            known.setdefault(id(entry), group).cases.append(case.id)
+        if category == "known" and (listing := entry or comparison.index.skip_for(case, entry)):
+            group = Known(cases=[], reason=listing.reason, link=listing.link)
+            known.setdefault(id(listing), group).cases.append(case.id)
     findings += _copy_findings(spoilt_by_a_copy)
     findings += [
         Finding(category="vanished", case=case_id, reason="in the baseline, but not in this run")
@@ -89,8 +89,8 @@ def _score(results: Results) -> float | None:
 
 def _policy_findings(comparison: Comparison, policy: Policy) -> Iterator[Finding]:
     if policy.require_reasons:
-        for entry in comparison.entries_without_reason:
-            yield Finding(category="no reason", reason=f"the baseline entry for {entry.cases[0]}")
+        for name in comparison.entries_without_reason:
+            yield Finding(category="no reason", reason=f"the baseline entry for {name}")
     if policy.forbid_fallback:
         for case in comparison.results.cases:
             if case.fallbacks and case.has_verdict:

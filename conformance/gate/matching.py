@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from conformance.gate import inventory
-from conformance.gate.baseline import Baseline, Entry
+from conformance.gate.baseline import Baseline, Entry, Skip
 from conformance.gate.inventory import Section
 from conformance.gate.patterns import matcher, matching, stem, suite_of
-from conformance.gate.rules import Context, Verdict, classify_case
+from conformance.gate.rules import KNOWN, Context, Verdict, classify_case
+from conformance.gate.skips import SkipIndex
 from conformance.results import CORE_SUITES, Case, DeviceInfo, Results, Run
 
 _ANY_STEM = "*"
@@ -22,6 +23,7 @@ class BaselineIndex:
         self.baseline = baseline
         self.run = run
         self.entries = [entry for entry in baseline.known if entry.applies_to(device)]
+        self.skips = SkipIndex(baseline.skips, device)
         self._exact: dict[str, list[Entry]] = defaultdict(list)
         self._patterns: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
         for entry in self.entries:
@@ -35,6 +37,12 @@ class BaselineIndex:
     def entry(self, case_id: str) -> Entry | None:
         """The entry that speaks for a case that is about to run."""
         return next(iter(self.candidates(case_id)), None)
+
+    def skip_for(self, case: Case, entry: Entry | None) -> Skip | None:
+        """The skip that accounts for a failure. An entry says more, so it goes before any skip."""
+        return (
+            next(iter(self.skips.covering(case)), None) if case.is_failure and not entry else None
+        )
 
     def may_run(self, case_id: str) -> bool:
         entry = self.entry(case_id)
@@ -81,7 +89,8 @@ class Comparison:
         self.sections = inventory.sections(self.baseline.inventory)
         self.standings = inventory.standings(self.baseline.inventory)
         self.entries_without_reason = [
-            entry for entry in self.baseline.known if not entry.reason.strip()
+            *(entry.cases[0] for entry in self.baseline.known if not entry.reason.strip()),
+            *(skip.name for skip in self.baseline.skips if not skip.reason.strip()),
         ]
 
     def entry_for(self, case: Case) -> Entry | None:
@@ -99,6 +108,8 @@ class Comparison:
         )
 
     def classify(self, case: Case, entry: Entry | None) -> Verdict:
+        if self.index.skip_for(case, entry):
+            return KNOWN
         return classify_case(case, entry, self.context(case, entry))
 
     def covers(self, section: Section) -> bool:

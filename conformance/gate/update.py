@@ -14,6 +14,7 @@ from conformance.gate.inventory import Section, SuiteInventory
 from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
 from conformance.gate.rules import how_worse
+from conformance.gate.skips import can_retire_skips
 from conformance.results import FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
 
 
@@ -73,11 +74,13 @@ def revise(results: Results, old: Baseline) -> tuple[Baseline, list[int | None]]
     """The new baseline, and for each of its entries the position of the one that it came from."""
     comparison = Comparison(results, old)
     revisions = sorted(_Reviser(comparison).revisions(), key=lambda each: min(each.entry.cases))
+    retired = comparison.index.skips.needless(results) if can_retire_skips(results.run) else {}
     new = replace(
         old,
         level=old.level or results.run.level,
         seed=results.run.seed if old.seed is None else old.seed,
         known=tuple(each.entry for each in revisions),
+        skips=tuple(skip for skip in old.skips if skip not in retired),
         inventory=_inventory(comparison),
     )
     return new, [each.origin for each in revisions]
@@ -116,7 +119,7 @@ class _Reviser:
             elif not is_fine:
                 break
             candidates = [each for each in candidates if each is not entry]
-        if not is_fine:
+        if not (is_fine or index.skip_for(case, first)):
             (self.changed[id(first)] if first else self.unlisted[_subject(case)]).append(case)
 
     def revisions(self) -> Iterable[Revision]:

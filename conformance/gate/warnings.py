@@ -17,12 +17,20 @@ _SUITES_OF_DISTINCT_OPS = set(CORE_SUITES) - {"device"}
 def warnings(comparison: Comparison) -> list[str]:
     cases = comparison.results.cases
     return [
+        *_needless_skips(comparison),
         *_untrue_declarations(cases),
         *_misspelt_ops(comparison.results),
         *_idle_entries(comparison),
         *sorted(f"{c.id}: {c.observed[LENIENCY]}" for c in cases if LENIENCY in c.observed),
         *sorted(f"{case.id}: {warning}" for case in cases for warning in case.warnings),
     ]
+
+
+def _needless_skips(comparison: Comparison) -> Iterator[str]:
+    for skip, count in comparison.index.skips.needless(comparison.results).items():
+        cases = "its case passes" if count == 1 else f"its {count:,} cases pass"
+        tests = f". It came from {', '.join(skip.tests)}" if skip.tests else ""
+        yield f"the skip of {skip.name} is no longer needed: {cases} in this run{tests}"
 
 
 def _untrue_declarations(cases: Iterable[Case]) -> Iterator[str]:

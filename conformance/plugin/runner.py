@@ -227,8 +227,10 @@ class Runner:
             same_inputs=self._index is None or self._index.same_inputs(self._entry),
             harness=self.assignment.run.harness,
         )
-        if self._entry and classify_case(case, self._entry, context).category == "known":
-            report.outcome, report.wasxfail = "skipped", self._entry.reason
+        is_listed = self._entry and classify_case(case, self._entry, context).category == "known"
+        skip = self._index.skip_for(case, self._entry) if self._index else None
+        if listing := (self._entry if is_listed else skip):
+            report.outcome, report.wasxfail = "skipped", listing.reason
             del vars(report)["conformance_status"]
         elif case.status not in (*FAILING, "error"):  # The gate lists what is undeclared.
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)

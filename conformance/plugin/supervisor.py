@@ -192,11 +192,11 @@ class Supervisor:
         ]
         report.when, report.longrepr = "call", "\n".join(filter(None, parts))
         if baseline:
-            entry = BaselineIndex(baseline, self._recorder.device, self._assignment.run).entry(
-                case.id
-            )
-            if entry and entry.outcome == case.status:
-                report.outcome, report.wasxfail = "skipped", entry.reason
+            index = BaselineIndex(baseline, self._recorder.device, self._assignment.run)
+            entry = index.entry(case.id)
+            is_listed = entry and entry.outcome == case.status
+            if listing := (entry if is_listed else index.skip_for(case, entry)):
+                report.outcome, report.wasxfail = "skipped", listing.reason
                 return
         postmortem.count_failure(self._config, report)
 

@@ -1,0 +1,55 @@
+"""From a faulty kernel to its culprit, and from a vendor's skip list to a green gate."""
+
+CALLS = """
+    import pytest, torch
+    from torch.nn import functional
+
+    X = torch.linspace(0.5, 3, 6).reshape(2, 3)
+
+    @pytest.mark.parametrize("op", ["cumsum", "sin"])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16])
+    def test_alone(device, op, dtype):
+        dim = [0] if op == "cumsum" else []
+        device.check(getattr(torch, op), torch.ones(1000, dtype=dtype), *dim)
+
+    def test_inside_a_composite(device):
+        device.check(torch.cumulative_trapezoid, torch.ones(1000, dtype=torch.bfloat16))
+
+    def test_inside_a_generic_kernel(device):
+        device.check(torch.logcumsumexp, torch.tensor([[-torch.inf, -torch.inf, 1.0]]), 1)
+
+    def test_only_in_backward(device):
+        weight = X.clone().requires_grad_()
+        options = {"padding_idx": 0, "scale_grad_by_freq": True}
+        device.check_gradients(functional.embedding, torch.tensor([0, 0, 1]), weight, **options)
+"""
+FAULTS = {
+    "ttnn-cumsum-bf16-accumulator": "cumsum",
+    "cuda-logcumsumexp-adjacent-minus-inf": "_logcumsumexp",
+    "cuda-embedding-backward-padding-row-trained": "embedding_dense_backward",
+}
+SKIPS = """
+    test_compare_cpu_cumsum_npu_bfloat16  # NPU-7
+    test_compare_cpu_sin_npu_bfloat16
+    test_nothing_of_ours_npu
+"""
+
+
+def test_each_faulty_kernel_is_one_culprit_and_a_skip_makes_its_op_known(project):
+    options = "--device=npu", "--emulate=always", "--baseline=baseline.toml"
+    imported = project.conformance("import-skips", project.write("skips.txt", SKIPS), *options)
+    assert imported.status == 0, imported.output
+    assert "  test_nothing_of_ours_npu\nMapped 2 of 3 names" in imported.output
+
+    faults = [f"--fault={name}" for name in FAULTS]
+    ran = project.pytest(
+        *options, *faults, "--level=smoke", "-n0", project.write("test_a.py", CALLS)
+    )
+    alone, inside = "test_a/alone[op=cumsum,dtype=bfloat16]", "test_a/inside_a_composite"
+    culprits = ran.results["culprits"]
+    assert {each["op"] for each in culprits if each["is_confirmed"]} == set(FAULTS.values())
+    assert (len(culprits), culprits[0]["cases"], culprits[0]["new"]) == (3, [inside, alone], 1)
+
+    assert ran.results["gate"]["known"] == [{"cases": [alone], "reason": "NPU-7", "link": ""}]
+    assert "3 failed, 1 passed, 1 xfailed" in ran.output
+    assert "the skip of sin for bfloat16 is no longer needed" in ran.output
