@@ -59,8 +59,8 @@ class Unmapped(Exception):
 def read_skip_list(path: Path) -> list[ListedTest]:
     """torch_npu's JSON object, or any text with a name to a line."""
     lines = read_text(path, SIZE_LIMIT).split("\n")
-    # Comments are blanked, so that an error gives the right line.
-    lines = ["" if line.lstrip().startswith(("#", "//")) else line for line in lines]
+    # Comments and Markdown's fences are blanked, so that an error gives the right line.
+    lines = ["" if line.lstrip().startswith(("#", "//", "```")) else line for line in lines]
     text = "\n".join(lines)
     if not text.lstrip().startswith("{"):
         return [test for line in lines for test in _tests_in(line)]
@@ -74,15 +74,17 @@ def read_skip_list(path: Path) -> list[ListedTest]:
 
 
 def _tests_in(line: str) -> Iterator[ListedTest]:
-    """The reason is whatever follows the names, as a comment or as a column."""
+    """The reason is whatever follows the names, or else the columns before them."""
     text, *comments = _COMMENT.split(line, maxsplit=1)
     names, found = [], _NAME.search(text)
+    columns = re.split("[,;\t]", text[: found.start()])[:-1] if found else []
     while found:
         names.append(found[1])
         text = text[found.end() :].lstrip(_PUNCTUATION)
         found = _NAME.match(text)
     if names:
         reason = " ".join(filter(None, [text.rstrip(" \t,;\"'"), *comments]))
+        reason = reason or ",".join(columns).strip(_PUNCTUATION)
         yield from (ListedTest(name, " ".join(reason.split())) for name in names)
     elif text.strip(_PUNCTUATION):
         yield ListedTest(text.strip(), problem="it holds no name that starts with test_")

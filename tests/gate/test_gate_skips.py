@@ -81,6 +81,8 @@ def test_a_name_that_only_resembles_an_op_covers_nothing(name):
         f"test_ops.TestCommonNPU.{ADD} // See NPU-7",
         f'[\n  "{ADD}",  # See NPU-7\n]',
         f'{ADD},"See NPU-7"',
+        f"See NPU-7;TestCommonNPU.{ADD}",
+        f'```json\n{{"{ADD}": "See NPU-7"}}\n```',
         f'// Ours\r\n{{"{ADD} (__main__.TestCommonPRIVATEUSE1)": ["See NPU-7", [""]]}}',
     ],
 )
