@@ -1,5 +1,9 @@
 """Turns a failed trial into the `Failure` that reports show."""
 
+from contextlib import suppress
+
+import torch
+
 from conformance.call import Call
 from conformance.declarations import Declarations, Deviation, DeviationName
 from conformance.engine.executors import Executor
@@ -38,7 +42,8 @@ def failure_of(
     failure.diagnosis = diagnosis(trial.variation)
     declarations = executor.adapter.declarations
     for name in RULES:
-        if _fits(trial, name, declarations) and _fits(unshrunk, name, declarations):
+        fits_both = all(_fits(each, name, declarations) for each in (trial, unshrunk))
+        if fits_both and not _is_ruled_out(name, trial, executor):
             failure.detail += f". That fits the deviation `{name}`, which is not declared"
             break
     if trial.kind == "missing error" and _is_valid_on_the_cpu(trial.call):
@@ -56,6 +61,23 @@ def _is_valid_on_the_cpu(call: Call) -> bool:
     """The CPU cannot say so of a call whose tensors lie on several devices."""
     is_on_one_card = all(spec.place is Place.CARD for spec in call.program.inputs.values())
     return is_on_one_card and call.runs_on_cpu and call.oracle.accepts(call.program)
+
+
+def _is_ruled_out(name: DeviationName, trial: Trial, executor: Executor) -> bool:
+    """A deviation holds for the whole device, so a bug that only looks like it gets no hint."""
+    if any(choice.is_layout or choice.subject in ("layout", "state") for choice in trial.variation):
+        return True  # The same values passed in the plain call.
+    adapter = executor.adapter
+    if "eager" not in adapter.features:
+        return False
+    card = adapter.card(adapter.index)
+    with executor.on_device(), suppress(Exception):
+        if name == "narrows-64-bit-types":
+            wide = torch.float64, torch.int64
+            return all(torch.ones(1, dtype=each).to(card).dtype == each for each in wide)
+        if name == "float64-cast-gives-float32":
+            return torch.ones(1).to(card).to(torch.float64).dtype == torch.float64
+    return False
 
 
 def _fits(trial: Trial, name: DeviationName, declarations: Declarations) -> bool:

@@ -241,6 +241,21 @@ def test_a_device_that_flushes_subnormals(op):
     assert "fits the deviation `flushes-subnormals`" in undeclared.message
 
 
+def test_a_bug_that_only_looks_like_a_deviation_gets_no_hint():
+    def narrowing(function, *args, **kwargs):
+        return function(*args, **kwargs).float()
+
+    def flushing_if_strided(function, x, *args, **kwargs):
+        is_kept = x.is_contiguous() or kwargs
+        return function(x if is_kept else x * (x.abs() > 1e-38), *args, **kwargs)
+
+    tiny = torch.tensor([[3e-40, 1.0, -2e-40]] * 2)
+    for x, kernel in ((X.double(), narrowing), (tiny, flushing_if_strided)):
+        case = run(lambda device, x=x: device.check(torch.neg, x), "neg", kernel)
+        assert case.status == "fail"
+        assert "deviation" not in case.message
+
+
 def test_a_16_bit_scan_may_be_declared():
     def in_16_bits(function, x, dim, **out):
         """In blocks, with a running total in the tensor's dtype, as CUDA does."""
