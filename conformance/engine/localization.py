@@ -98,7 +98,11 @@ class _Tracer:
                     results.append(self._kernel(op, tensors)(*args, **kwargs))
         except Exception as error:
             self._raised.setdefault(in_brief(error), name_of(op))
-            raise
+            if torch_private.running_autograd_node() is None:
+                raise
+            # On a backend that is written in Python, a mode's error aborts the process if it passes
+            # through autograd. A result of no valid type makes torch raise from C++ instead.
+            return error
         return results[0]
 
     def _kernel(self, op: Op, tensors: list[torch.Tensor]) -> Callable[..., Any]:

@@ -22,11 +22,15 @@ CALLS = """
         weight = X.clone().requires_grad_()
         options = {"padding_idx": 0, "scale_grad_by_freq": True}
         device.check_gradients(functional.embedding, torch.tensor([0, 0, 1]), weight, **options)
+
+    def test_an_error_in_backward(device):
+        device.check_gradients(torch.linalg.lu_factor_ex, X.clone().requires_grad_())
 """
 FAULTS = {
     "ttnn-cumsum-bf16-accumulator": "cumsum",
     "cuda-logcumsumexp-adjacent-minus-inf": "_logcumsumexp",
     "cuda-embedding-backward-padding-row-trained": "embedding_dense_backward",
+    "flaggems-cat-negative-dim-rejected": "cat",
 }
 SKIPS = """
     test_compare_cpu_cumsum_npu_bfloat16  # NPU-7
@@ -48,8 +52,8 @@ def test_each_faulty_kernel_is_one_culprit_and_a_skip_makes_its_op_known(project
     alone, inside = "test_a/alone[op=cumsum,dtype=bfloat16]", "test_a/inside_a_composite"
     culprits = ran.results["culprits"]
     assert {each["op"] for each in culprits if each["is_confirmed"]} == set(FAULTS.values())
-    assert (len(culprits), culprits[0]["cases"], culprits[0]["new"]) == (3, [inside, alone], 1)
+    assert (len(culprits), culprits[0]["cases"], culprits[0]["new"]) == (4, [inside, alone], 1)
 
     assert ran.results["gate"]["known"] == [{"cases": [alone], "reason": "NPU-7", "link": ""}]
-    assert "3 failed, 1 passed, 1 xfailed" in ran.output
+    assert "4 failed, 1 passed, 1 xfailed" in ran.output
     assert "the skip of sin for bfloat16 is no longer needed" in ran.output
