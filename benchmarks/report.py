@@ -1,5 +1,11 @@
-"""Size and speed of the HTML report, on made-up results: python benchmarks/report.py"""
+"""Size and speed of the HTML report, on made-up results.
 
+    python benchmarks/report.py [--against=COMMIT]
+
+With a commit, its page of the same results is timed too, in turns with this one's.
+"""
+
+import argparse
 import base64
 import inspect
 import itertools
@@ -7,20 +13,24 @@ import os
 import random
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from datetime import date, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
+from msgspec.structs import replace
 from playwright.sync_api import Browser, sync_playwright
 
 from conformance.declarations import DTYPES
 from conformance.gate import evaluate_run
 from conformance.program import helpers
-from conformance.reports.folder import PAGE, write_page
-from conformance.reports.lineup import Lineup
-from conformance.reports.payload import payload
+from conformance.reports.folder import PAGE
 from conformance.reports.scripts import save_script
+from conformance.reports.storage import RESULTS, encode
 from conformance.results import CORE_SUITES, Case, DeviceInfo, Element, Failure, Results, Run
 
 USUAL, LARGE = 1_500, 100_000
@@ -28,6 +38,10 @@ FAILURE_RATE = 0.05
 LARGE_SCRIPT_RATE = 0.004
 REPEATS = 5
 MOST_MEGABYTES, MOST_OPENING_MS, MOST_FILTER_MS = 10, 2000, 200
+NIGHTS, NIGHTLY_CASES = 100, 10_000
+CHANGES_A_NIGHT = 20  # So many failures begin each night, and as many end.
+MOST_TREND_OPENING_MS = 3000
+NOISE = 1.1  # A page may seem this much slower than the commit's, and be as fast.
 
 HELPERS = inspect.getsource(helpers).split("\n\n\n")
 VARIATIONS = ("plain", "input=strided", "input=offset+route=to_host", "state=other_card")
@@ -50,9 +64,16 @@ TIME_A_FILTER = """async ([view, name, value]) => {
   return performance.now() - start;
 }"""
 TIME_THE_OPENING = """() => new Promise(function poll(done) {
-  const isDrawn = document.querySelector(".matrix");
+  const isDrawn = document.querySelector(".matrix, .trends");
   requestAnimationFrame(() => (isDrawn ? done(performance.now()) : poll(done)));
 })"""
+
+
+class Timing(NamedTuple):
+    """In milliseconds. Each is a median over fresh pages."""
+
+    opening: float
+    slowest_filter: float
 
 
 def make_results(size: int, folder: Path) -> Results:
@@ -67,6 +88,7 @@ def make_results(size: int, folder: Path) -> Results:
             id=f"{suite}/test_{test}[source={source},target={target}]",
             suite=suite,
             op=f"op_{test}",
+            aten_ops={f"op_{test}": "fallback" if test % 10 == 0 else "native"},
             status="pass",
             checks=draw.randrange(1, 200),
             params={"source": source, "target": target},
@@ -97,41 +119,127 @@ def make_fail(case: Case, draw: random.Random, folder: Path) -> Case:
     return case
 
 
-def time_in_browser(browser: Browser, report: Path) -> tuple[float, float]:
-    """Milliseconds to open, and for the slowest filter. Each is a median over fresh pages."""
-    openings, filters = [], []
-    for _ in range(REPEATS):
+def make_nights(folder: Path) -> Iterator[Results]:
+    """A series of runs in which failures come and go, and the driver changes weekly."""
+    draw = random.Random(1)
+    first = make_results(NIGHTLY_CASES, folder)
+    cases = first.cases
+    for night in range(NIGHTS):
+        cases = list(cases)
+        failing = [at for at, case in enumerate(cases) if case.failure]
+        passing = [at for at, case in enumerate(cases) if not case.failure]
+        for at in draw.sample(failing, CHANGES_A_NIGHT):
+            cases[at] = replace(
+                cases[at], status="pass", message="", failure=None, variations=[], repro=None
+            )
+        for at in draw.sample(passing, CHANGES_A_NIGHT):
+            cases[at] = make_fail(replace(cases[at]), draw, folder)
+        day = date(2026, 1, 1) + timedelta(night)
+        results = Results(
+            device=replace(first.device, versions={"driver": f"8.{night // 7}"}),
+            run=replace(first.run, started=f"{day}T01:00:00+00:00"),
+            cases=cases,
+        )
+        results.gate = evaluate_run(results)
+        yield results
+
+
+def check_out(commit: str, folder: Path) -> Path:
+    """The commit's package, laid out as it is installed. Returns the folder to import it from."""
+    folder.mkdir()
+    command = ["git", "archive", commit, "conformance", "devices", "reports", "suites"]
+    archive = subprocess.check_output(command, cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    for name in ("devices", "reports", "suites"):
+        (folder / name).rename(folder / "conformance" / name)
+    return folder
+
+
+def write_report(files: list[Path], folder: Path, package: Path | None = None) -> float:
+    """Returns the seconds that `conformance report` takes, as installed or from `package`."""
+    code = "import sys, conformance.cli as cli; sys.exit(cli.main())"
+    command = [sys.executable, "-c", code, "report", *files, f"--report-dir={folder}"]
+    start = time.perf_counter()
+    subprocess.run(command, cwd=package or files[0].parent, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def time_in_browser(browser: Browser, reports: list[Path]) -> list[Timing]:
+    """The pages take turns, so that other work on the machine slows them alike."""
+    openings: dict[Path, list[float]] = {report: [] for report in reports}
+    filters: dict[Path, list[list[float]]] = {report: [] for report in reports}
+    for report in reports * REPEATS:
         page = browser.new_page()
         page.goto(report.as_uri(), wait_until="commit")
-        openings.append(page.evaluate(TIME_THE_OPENING))
-        filters.append([page.evaluate(TIME_A_FILTER, step) for step in STEPS])
+        openings[report].append(page.evaluate(TIME_THE_OPENING))
+        filters[report].append([page.evaluate(TIME_A_FILTER, step) for step in STEPS])
         page.close()
-    return statistics.median(openings), max(map(statistics.median, zip(*filters, strict=True)))
+    return [
+        Timing(
+            statistics.median(openings[report]),
+            max(map(statistics.median, zip(*filters[report], strict=True))),
+        )
+        for report in reports
+    ]
 
 
-def measure(size: int, browser: Browser, folder: Path) -> bool:
-    sources = [(make_results(size, folder), folder)]
-    start = time.perf_counter()
-    write_page(sources, folder)
-    writing = time.perf_counter() - start
-    megabytes = (folder / PAGE).stat().st_size / 1e6
-    scripts = [path.stat().st_size for path in folder.glob("repro/*")]
-    embedded = sum(map(len, payload(Lineup(sources)).slots))
-    opening, filtering = time_in_browser(browser, folder / PAGE)
-    print(f"{size:,} cases, {len(scripts):,} failures, {sum(scripts) / 1e6:.1f} MB of scripts")
+def print_figures(title: str, report: Path, writing: float, timing: Timing) -> None:
+    print(title)
     print(f"  write          {writing:7.2f} s")
-    print(f"  size           {megabytes:7.2f} MB, with {embedded:,} scripts")
-    print(f"  open           {opening:7.0f} ms")
-    print(f"  slowest filter {filtering:7.0f} ms")
-    return megabytes < MOST_MEGABYTES and opening < MOST_OPENING_MS and filtering < MOST_FILTER_MS
+    print(f"  size           {report.stat().st_size / 1e6:7.2f} MB")
+    print(f"  open           {timing.opening:7.0f} ms")
+    print(f"  slowest filter {timing.slowest_filter:7.0f} ms")
+
+
+def is_within_limits(report: Path, timing: Timing, most_opening_ms: int) -> bool:
+    return (
+        report.stat().st_size / 1e6 < MOST_MEGABYTES
+        and timing.opening < most_opening_ms
+        and timing.slowest_filter < MOST_FILTER_MS
+    )
+
+
+def measure_one_run(size: int, browser: Browser, folder: Path, earlier: Path | None) -> bool:
+    results = make_results(size, folder)
+    (folder / RESULTS).write_bytes(encode(results))
+    packages = {"now": None} | ({"at the commit": earlier} if earlier else {})
+    reports = [folder / name / PAGE for name in packages]
+    writings = [write_report([folder / RESULTS], folder / n, p) for n, p in packages.items()]
+    timings = time_in_browser(browser, reports)
+    scripts = [path.stat().st_size for path in folder.glob("repro/*")]
+    title = f"{size:,} cases, {len(scripts):,} failures, {sum(scripts) / 1e6:.1f} MB of scripts"
+    for name, report, writing, timing in zip(packages, reports, writings, timings, strict=True):
+        print_figures(f"{title}, {name}" if earlier else title, report, writing, timing)
+    is_no_slower = all(
+        now <= then * NOISE for now, then in zip(timings[0], timings[-1], strict=True)
+    )
+    return is_within_limits(reports[0], timings[0], MOST_OPENING_MS) and is_no_slower
+
+
+def measure_a_trend(browser: Browser, folder: Path) -> bool:
+    files = [folder / f"{night}.json" for night in range(NIGHTS)]
+    for file, results in zip(files, make_nights(folder), strict=True):
+        file.write_bytes(encode(results))
+    writing = write_report(files, folder)
+    [timing] = time_in_browser(browser, [folder / PAGE])
+    print_figures(f"{NIGHTS} runs of {NIGHTLY_CASES:,} cases", folder / PAGE, writing, timing)
+    return is_within_limits(folder / PAGE, timing, MOST_TREND_OPENING_MS)
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description="Size and speed of the HTML report.")
+    parser.add_argument("--against", metavar="COMMIT", help="also time that commit's largest page")
+    commit = parser.parse_args().against
     if not (chromium := shutil.which(os.environ.get("CHROMIUM", "chromium"))):
         sys.exit("no Chromium: run .ci/install-browser, or set CHROMIUM to its path")
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as scratch:
         browser = playwright.chromium.launch(executable_path=chromium)
-        held = [measure(size, browser, Path(scratch, str(size))) for size in (USUAL, LARGE)]
+        earlier = check_out(commit, Path(scratch, "earlier")) if commit else None
+        held = [
+            measure_one_run(USUAL, browser, Path(scratch, "usual"), None),
+            measure_one_run(LARGE, browser, Path(scratch, "large"), earlier),
+            measure_a_trend(browser, Path(scratch, "nights")),
+        ]
     return int(not all(held))
 
 

@@ -17,7 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="RESULTS",
-        help="a results.json, or its folder; of two runs of one device, the older comes first",
+        help="a results.json, or its folder; of two runs of one device, the older comes first; "
+        "three or more make a trend",
     )
     parser.add_argument("--report-dir", metavar="DIR", help="default: conformance-report")
 

@@ -39,7 +39,8 @@ function markOf({ status, isFailure, fallbacks }) {
   return status;
 }
 
-for (const outcome of data.outcomes) {
+for (const [at, outcome] of data.outcomes.entries()) {
+  outcome.number = at;
   outcome.mark = markOf(outcome);
   outcome.rank = MARKS.indexOf(outcome.mark);
   // What "any failure" means, and what the Failures view holds.

@@ -8,23 +8,27 @@ const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const visible = (text) =>
   text.replace(UNSAFE, (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
-function nodes(children) {
-  return children
-    .flat(Infinity)
-    .filter((child) => child || child === 0)
-    .map((child) => (child instanceof Node ? child : visible(String(child))));
+function append(element, children) {
+  for (const child of children) {
+    if (Array.isArray(child)) append(element, child);
+    else if (child instanceof Node) element.appendChild(child);
+    else if (child || child === 0) element.append(visible(String(child)));
+  }
 }
 
-const fill = (element, ...children) => element.replaceChildren(...nodes(children));
+function fill(element, ...children) {
+  element.replaceChildren();
+  append(element, children);
+}
 
 function build(element, classes, children) {
-  element.classList.add(...classes.filter(Boolean));
+  if (classes.length) element.setAttribute("class", classes.join(" "));
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element[name] = value;
-    else element.setAttribute(name, value);
+  for (const name in attributes) {
+    if (name.startsWith("on")) element[name] = attributes[name];
+    else element.setAttribute(name, attributes[name]);
   }
-  fill(element, children);
+  append(element, children);
   return element;
 }
 

@@ -56,10 +56,13 @@ function readState() {
 }
 
 function linkTo(state) {
-  const given = Object.entries(state).filter(
-    ([name, value]) => value !== "" && (name === "view" || String(value) !== DEFAULTS[name]),
-  );
-  return `#${new URLSearchParams(given)}`;
+  const given = new URLSearchParams();
+  for (const name in state) {
+    const value = String(state[name]);
+    const isDefault = name !== "view" && value === DEFAULTS[name];
+    if (value !== "" && !isDefault) given.set(name, value);
+  }
+  return `#${given}`;
 }
 
 const activeFilters = (state) => FILTERS.filter((name) => state[name]);

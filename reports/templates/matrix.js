@@ -1,6 +1,7 @@
 // The overview: op by dtype, source by target for casts, the device suite, and a line a suite.
 
 const MATRIX_ROWS = 30;
+const DEVICE_SUITE_ROWS = 10;
 // Its cases test the device and not their ops, so they have a matrix of their own.
 const DEVICE_SUITE = "device";
 const HEADINGS = new Map([["to", "to (cast)"], ["none", "no dtype"]]);
@@ -39,6 +40,7 @@ function overview(selected, state) {
       corner: "op",
       grid: semantics,
       names: byTrouble(semantics),
+      pageSize: DEVICE_SUITE_ROWS,
       filtersOf: (op, dtype) => ({ suite: DEVICE_SUITE, op, dtype }),
     },
   ];
@@ -57,7 +59,7 @@ function byTrouble(grid) {
   return ranked([...grid.rows.keys()].sort(), rank);
 }
 
-function matrixCard({ title, note, corner, grid, names, filtersOf }, state) {
+function matrixCard({ title, note, corner, grid, names, filtersOf, pageSize }, state) {
   const columns = inDtypeOrder(grid.columns);
   const cell = (row, column) => {
     const tally = grid.rows.get(row).get(column);
@@ -73,7 +75,7 @@ function matrixCard({ title, note, corner, grid, names, filtersOf }, state) {
     html("tr", rowHead(html("span", heading(row))), columns.map((column) => cell(row, column)));
   const body = html("tbody", { onkeydown: moveFocus });
   body.addEventListener("focusin", moveTabStop);
-  const more = pager(title, body, names, line, MATRIX_ROWS);
+  const more = pager(title, body, names, line, pageSize ?? MATRIX_ROWS);
   body.querySelector("a").tabIndex = 0;
   const titles = [corner, ...columns].map((name) => html("span", heading(name)));
   return card(title, note, html("table.matrix", heads(titles), body), more, legend(grid));

@@ -3,79 +3,78 @@
 // Ways to write an op in full. The results have its bare name.
 const ATEN_NAME = /^(?:torch\.ops\.)?aten(?:::|\.)(\w+)/i;
 const TORCH_NAME = /^(?:torch\.)?(?:Tensor|F|nn\.functional)\.(.+)|^torch\.(.+)/i;
+const FAILURE_TEXTS = ["call", "detail", "diagnosis", "dtype", "kind", "signal", "stack", "stderr"];
+const PART_OF_A_VALUE = /^([-+.()\dej]|inf|nan|true|false)+$/i;
 
 /** Each word as a pattern, and as the start of an op's name if it is written as one in full. */
 function wordsOf(query) {
-  const literal = (text) => text.replace(/[^\w]/g, "\\$&");
+  // The page shows `this` as code, without the backticks that the results have around it.
+  const literal = (text) => text.replace(/[^\w]/g, (mark) => "`?\\" + mark + "`?");
   const words = query.replaceAll("`", "").split(/\s+/).filter(Boolean);
   return words.map((word) => {
     const op = (ATEN_NAME.exec(word) ?? TORCH_NAME.exec(word))?.slice(1).find(Boolean);
     return {
       pattern: new RegExp(literal(word), "i"),
+      mayBeValue: PART_OF_A_VALUE.test(word),
       opPattern: op && new RegExp(`^(nn\\.functional\\.)?${literal(op)}`, "i"),
     };
   });
 }
 
-const namesOp = ({ opPattern }, ops) => opPattern && ops.some((op) => opPattern.test(op));
-
 /** Whether a word is in any of these names of ops, or in the text that goes with them. */
-function isInNames(word, ops, text) {
-  return word.pattern.test(`${ops.join(" ")} ${text}`.replaceAll("`", "")) || namesOp(word, ops);
+function isInNames({ pattern, opPattern }, ops, text) {
+  return pattern.test(text) || ops.some((op) => pattern.test(op) || opPattern?.test(op));
 }
 
-function textOf(outcome) {
-  const { failure = {}, known = {} } = outcome;
-  const parts = [
-    ...[outcome.status, markName(outcome.mark), outcome.message, outcome.excuse, outcome.where],
-    ...[failure.call, failure.detail, failure.diagnosis, failure.dtype, failure.kind],
-    ...[failure.signal, failure.stack, failure.stderr, known.reason, known.link],
-    ...[outcome.variations, atenNames(outcome), outcome.modules, outcome.fallbacks && "fell back"],
-    ...[failure.arguments, outcome.findings, outcome.observed].flatMap(pairs),
-    ...[outcome.refused, outcome.unchecked].flatMap(pairs),
-  ];
-  return parts.filter(Boolean).join("\n").replaceAll("`", "");
-}
+/** Makes a test of whether a word is in what an open case of this run shows. */
+function outcomeTest({ pattern, opPattern, mayBeValue }, { causes, culprits }) {
+  const has = (text) => text !== undefined && pattern.test(text);
+  const isOp = (name) => pattern.test(name) || opPattern?.test(name);
+  const inTable = (table) => table && pairs(table).some(has);
+  const inElement = ([, actual, low, high]) => has(actual) || has(low) || has(high);
+  const inCause = causes.map(({ title }) => has(title));
+  const inCulprit = culprits.map(({ op, symptom }) => isOp(op) || has(symptom));
 
-/** The table's values are not joined into the text, which would slow the first search. */
-function isInElements(pattern, elements = []) {
-  return elements.some(
-    ([, actual, low, high]) => pattern.test(actual) || pattern.test(low) || pattern.test(high),
-  );
-}
+  const inFailure = (failure) =>
+    FAILURE_TEXTS.some((name) => has(failure[name])) ||
+    inTable(failure.arguments) ||
+    // The values are most of the data, so a word that cannot be part of one is not looked for.
+    (mayBeValue && failure.elements?.some(inElement));
+  const inOutcome = (outcome) =>
+    has(outcome.status) ||
+    has(MARK_NAMES[outcome.mark]) ||
+    has(outcome.message) ||
+    has(outcome.excuse) ||
+    has(outcome.where) ||
+    atenNames(outcome).some(isOp) ||
+    outcome.variations?.some(has) ||
+    outcome.modules?.some(has) ||
+    inTable(outcome.findings) ||
+    inTable(outcome.observed) ||
+    inTable(outcome.refused) ||
+    inTable(outcome.unchecked) ||
+    (outcome.fallbacks && has("fell back")) ||
+    (outcome.known && (has(outcome.known.reason) || has(outcome.known.link))) ||
+    (outcome.cause && inCause[outcome.cause - 1]) ||
+    (outcome.culprit && inCulprit[outcome.culprit - 1]) ||
+    (outcome.failure && inFailure(outcome.failure));
 
-function isInOutcome(word, outcome, run) {
-  outcome.text ??= textOf(outcome);
-  const culprit = culpritOf(outcome, run);
-  const titles = `${causeOf(outcome, run)?.title ?? ""} ${culprit?.symptom ?? ""}`;
-  return Boolean(
-    word.pattern.test(outcome.text) ||
-      isInNames(word, culprit ? [culprit.op] : [], titles) ||
-      namesOp(word, atenNames(outcome)) ||
-      isInElements(word.pattern, outcome.failure?.elements),
-  );
-}
-
-/** Remembers its answers, since thousands of cases share one outcome or one place. */
-function cached(test) {
-  const answers = new Map();
-  return (key) => {
-    let answer = answers.get(key);
-    if (answer === undefined) answers.set(key, (answer = Boolean(test(key))));
-    return answer;
-  };
+  // Thousands of cases may share one outcome.
+  const answers = new Array(data.outcomes.length);
+  return (outcome) => (answers[outcome.number] ??= Boolean(inOutcome(outcome)));
 }
 
 function wordTest(word) {
-  const inPlace = cached(({ op = "", opinfo = "" }) => isInNames(word, [op, opinfo], ""));
-  const inOutcome = runs.map((_, run) => cached((outcome) => isInOutcome(word, outcome, run)));
-  const isIn = (text) => text !== undefined && word.pattern.test(text);
+  const { pattern, opPattern } = word;
+  const inOutcome = runs.map((run) => outcomeTest(word, run));
+  const isOp = (name) => name && (pattern.test(name) || opPattern?.test(name));
   return (row, run) =>
-    isIn(row.id) ||
-    inPlace(row.place) ||
+    pattern.test(row.id) ||
     inOutcome[run](row.outcomes[run]) ||
-    isIn(row.change?.direction) ||
-    isIn(beginningOf(row, run));
+    isOp(row.place.op) ||
+    isOp(row.place.opinfo) ||
+    (row.change && pattern.test(row.change.direction)) ||
+    (runs[run].trend && pattern.test(beginningOf(row, run) ?? ""));
 }
 
 function searchTest(query) {

@@ -50,7 +50,7 @@ def test_the_search_finds_what_the_page_shows(visit, mixed):
         "aten::where.self": "opinfo/max[dtype=float32]",
         "torch.masked.softmax": "opinfo/masked[dtype=bool]",
         "<--- HERE": "opinfo/addr[dtype=int8]",
-        "one at a time": "opinfo/graph",
+        "one at a time (the feature eager)": "opinfo/graph",
     }.items():
         page.get_by_role("searchbox").fill(query)
         assert page.locator(CASES).all_inner_texts() == [found], query
