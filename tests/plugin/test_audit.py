@@ -135,6 +135,9 @@ def test_an_interruption_names_the_call(project, audit, number):
 def test_a_missing_op_is_unsupported_and_the_scripts_own_mistake_is_not(project, audit):
     ran = audit("--fault=missing")
     assert {op: case["status"] for op, case in blamed(ran).items()} == {"gelu": "unsupported"}
+    refused = blamed(ran)["gelu"]
+    assert "gelu" in refused["failure"]["call"]
+    assert "aten.gelu" in (ran.folder / refused["repro"]).read_text()
     assert "gelu for float32, in Net.mlp.1" in ran.output
 
     project.write("bad.py", "import torch\nx = torch.ones(2, 3, device='npu')\n(x + x) @ x")

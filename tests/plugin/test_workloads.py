@@ -33,6 +33,7 @@ def test_a_workload_shows_what_is_wrong_and_where(project, device):
     }, ran.output
     assert "addmm\n  in Net.mlp.2" in ran.output
     assert "Missing ops:\n  gelu for float32, in Net.mlp.1" in ran.output
+    assert ran.cases["workload/calls[name=net,op=gelu,dtype=float32]"]["repro"]
     assert ran.statuses["workload/calls[name=net,op=nll_loss_backward,dtype=float32]"] == "pass"
     assert project.repro(ran, "workload/calls[name=net,op=addmm,dtype=float32]").status == 1
 
