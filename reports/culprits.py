@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Set
+from functools import partial
 
 from conformance.errors import abridged
 from conformance.reports import facts
@@ -31,17 +32,19 @@ def rank(results: Results) -> list[Culprit]:
     failures = [case for case in results.cases if case.is_failure]
     suspects = {case.id: _suspects(case, aten_names) for case in failures}
     confirmed = {names[0] for names in suspects.values() if len(names) == 1}
-    failed = Counter(name for names in suspects.values() for name in names)
+    # One bug tends to show in one way, so only failures of the same kinds speak for each other.
+    failed = Counter((name, *case.kinds) for case in failures for name in suspects[case.id])
     passed = Counter(name for c in results.cases if c.status == "pass" for name in c.aten_ops)
 
-    def likelihood(name: str) -> tuple[bool, float, str]:
+    def likelihood(case: Case, name: str) -> tuple[bool, float, str]:
+        alike = failed[(name, *case.kinds)]
         # Ochiai's coefficient from fault localization, without its constant factor.
-        return name in confirmed, failed[name] / math.sqrt(failed[name] + passed[name]), name
+        return name in confirmed, alike / math.sqrt(alike + passed[name]), name
 
     explained: dict[str, list[Case]] = defaultdict(list)
     for case in failures:
         if suspects[case.id]:
-            explained[max(suspects[case.id], key=likelihood)].append(case)
+            explained[max(suspects[case.id], key=partial(likelihood, case))].append(case)
     known = facts.known_by_case(facts.gate_of(results)) if explained else {}
     found = []
     for name, cases in explained.items():
@@ -88,12 +91,11 @@ def _suspects(case: Case, aten_names: Set[str]) -> list[str]:
         return [named[1]]  # It may be an op that a kernel calls out of the harness's sight.
     if case.blames_a_copy:
         return ["as_strided" if "copy=view" in case.variations else "_to_copy"]
-    if case.failure and case.failure.kernels:
-        return case.failure.kernels
-    own = own_aten_op(case, aten_names)
-    if case.aten_ops and case.status != "unsupported":
-        return list(case.aten_ops)
-    return [own] if own else []
+    traced = case.failure.kernels if case.failure else []
+    if len(traced) == 1:
+        return traced
+    reached = traced or ([] if case.status == "unsupported" else case.aten_ops)
+    return list(filter(None, dict.fromkeys([*reached, own_aten_op(case, aten_names)])))
 
 
 def _error(case: Case) -> str:

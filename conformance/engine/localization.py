@@ -47,7 +47,9 @@ def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
             with torch_private.Intercept(tracer):
                 run_nodes(program.nodes, scope)
         runner.is_poisoned = not runner.adapter.is_healthy()
-    return tracer.at_fault(trial.seen.error) or list(dict.fromkeys(tracer.reached))
+    # An error that no kernel raised has cut the call short, and says nothing of those before it.
+    candidates = [] if trial.seen.error else list(dict.fromkeys(tracer.reached))
+    return tracer.at_fault(trial.seen.error) or candidates
 
 
 def kernels_of_test(
@@ -148,5 +150,6 @@ class _Tracer:
         with torch_private.usual_dispatch(), suppress(Exception):
             if not why_not_judged(op, arguments):
                 self._judgements_left -= 1
+                torch_private.run_pending_graph(self._adapter.type)
                 return {name: download(value) for name, value in arguments.items()}
         return None

@@ -45,7 +45,7 @@ def test_failures_gather_under_their_kernels_with_the_simplest_first():
 
 
 def test_with_no_direct_evidence_the_kernel_that_never_passes_is_a_guess():
-    [culprit] = rank(run_of(case("addr", "add", "mul"), passing("x", "mul")))
+    [culprit] = rank(run_of(case("outer", "add", "mul"), passing("x", "mul")))
     assert (culprit.op, culprit.is_confirmed) == ("add", False)
 
 
