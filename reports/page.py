@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from conformance.errors import abridged
 from conformance.reports import facts, features, model_summary, portability
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
@@ -79,6 +80,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "abridged": abridged,
         "counted": counted,
         "first_lines": first_lines,
         "one_line": one_line,

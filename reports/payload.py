@@ -71,7 +71,8 @@ def _scripts(lineup: Lineup) -> Iterator[tuple[int, str, str]]:
         for case in column.results.cases:
             if case.repro and (path := find_script(case, column.folder)):
                 size = max(path.stat().st_size, _USUAL_SIZE)
-                found.append((size, case.id in known, run, case.repro, path))
+                can_wait = case.id in known or column not in lineup.summarized
+                found.append((size, can_wait, run, case.repro, path))
     for _, _, run, repro, path in sorted(found):
         with suppress(SetupError):  # Too large, or not text.
             yield run, repro, read_text(path, SCRIPT_LIMIT)

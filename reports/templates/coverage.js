@@ -1,8 +1,8 @@
 // Which ops a run judged, with the names behind each count. `coverage.py` does the counting.
 
 const COVERAGE_NOTE =
-  "Counted from the calls that were seen. All overloads of an ATen op count as one, and a case " +
-  "speaks for every op that it reached, so an op with a failure may not be the one at fault.";
+  "Counted from the calls that were seen. All overloads of an ATen op count as one. An op has a " +
+  "failure if its own case fails, or if another's failure may lie in it.";
 const GROUP_TONES = {
   "ran natively": "pass",
   "fell back": "fallback",

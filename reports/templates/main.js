@@ -39,8 +39,6 @@ function followLink() {
 
 /** Only an entry that was visited before has a position. */
 function onHashChange() {
-  clearTimeout(pendingSave);
-  isTyping = false;
   if (history.state) restorePosition(history.state, draw);
   else followLink();
 }
@@ -112,6 +110,10 @@ form.onsubmit = (event) => event.preventDefault();
 form.elements.q.onchange = () => (isTyping = false);
 $("#theme").onclick = switchTheme;
 trackPosition();
+addEventListener("popstate", () => {
+  clearTimeout(pendingSave); // It was meant for the entry that has just been left.
+  isTyping = false;
+});
 addEventListener("hashchange", onHashChange);
 addEventListener("click", ({ target }) => {
   // A link to the current view changes no fragment, but should still bring that view into sight.

@@ -195,8 +195,9 @@ def assorted():
     refusal = Failure(
         kind="unexpected error",
         call="torch.addr(input)",
+        kernels=["addr"],
         arguments={"input": "int8[1] = [3]"},
-        detail="RuntimeError: The following operation failed.\n  ~~~ <--- HERE\nno kernel for addr",
+        detail="RuntimeError: It failed.\n  ~~~ <--- HERE\nRuntimeError: no kernel for addr",
     )
     float32, int8 = {"dtype": "float32"}, {"dtype": "int8"}
     long_name = "nn.functional.multi_head_attention_forward_with_a_very_long_name"

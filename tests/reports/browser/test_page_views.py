@@ -170,13 +170,18 @@ def test_a_refusal_is_a_failure_with_its_call_and_its_whole_error(visit, mixed, 
     page = visit(mixed)
     cell = page.get_by_label("addr, int8: 1 pass, 1 undeclared refusal; fails the gate")
     expect(cell).to_contain_class("refused")
+    expect(page.locator(".culprit pre")).to_contain_text("[...] RuntimeError: no kernel for addr")
     open_view(page, "cases")
     page.get_by_label("Status").select_option(label="any failure")
     expect(page.locator(".case > summary > .status")).to_have_text(["fail", "undeclared refusal"])
     refusal = page.locator(".case", has_text="opinfo/addr")
     refusal.locator("summary").click()
     expect(refusal.locator("pre").first).to_have_text("torch.addr(input) input: int8[1] = [3]")
-    assert refusal.locator(".facts pre").inner_text().endswith("<--- HERE\nno kernel for addr")
+    assert (
+        refusal.locator(".facts pre")
+        .inner_text()
+        .endswith("HERE\nRuntimeError: no kernel for addr")
+    )
     expect(refusal.get_by_role("button", name="Download script")).to_be_visible()
 
 
