@@ -1,7 +1,9 @@
 """Real Chromium, and the pages that several tests share. All their results are made up."""
 
+import itertools
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
@@ -27,6 +29,8 @@ from conformance.results import (
 
 BROWSERS = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
 DTYPES = ("int8", "int32", "float16", "float32")
+DESKTOP = {"width": 1280, "height": 720}
+VISITS = itertools.count()
 BINS = "histc/bins[dtype=float32]"
 
 
@@ -37,30 +41,43 @@ def browser():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("no Chromium: run .ci/install-browser, or set CHROMIUM to its path")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    """A new page starts a process, which takes longer than most tests do."""
+    return browser.new_page()
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, shared_page):
     """Opens a report. The test fails if the page logs a problem or asks for any other file."""
-    problems, pages = [], []
+    problems = []
 
-    def open_page(report, fragment="", **options):
-        page = browser.new_page(**options)
-        pages.append(page)
+    def open_page(report, fragment="", viewport=DESKTOP, **options):
+        page = cleanup.enter_context(browser.new_page(**options)) if options else shared_page
+        page.set_viewport_size(viewport)
+        page.emulate_media(media="screen")
         page.set_default_timeout(15_000)
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("request", lambda r: r.url.startswith(report.as_uri()) or problems.append(r.url))
-        page.goto(report.as_uri() + fragment)
+        for event, listener in {
+            "pageerror": lambda error: problems.append(error),
+            "dialog": lambda dialog: problems.append(dialog),
+            "console": lambda message: problems.append(message.text),
+            "request": lambda r: r.url.startswith(report.as_uri()) or problems.append(r.url),
+        }.items():
+            page.on(event, listener)
+            cleanup.callback(page.remove_listener, event, listener)
+        # With a query of its own, each visit loads the file afresh.
+        page.goto(f"{report.as_uri()}?{next(VISITS)}{fragment}")
         if options.get("java_script_enabled", True):
             page.locator("#controls").wait_for()
         return page
 
-    yield open_page
-    for page in pages:
-        page.close()
+    with ExitStack() as cleanup:
+        yield open_page
     assert problems == []
 
 

@@ -81,6 +81,7 @@ def test_the_arrow_keys_reach_every_cell_of_a_sparse_matrix(visit, mixed):
 
 def test_back_undoes_a_search_in_one_step_and_keeps_the_filter_before_it(visit, report):
     page = visit(report)
+    opened_at = page.url
     search, status = page.get_by_role("searchbox"), page.get_by_label("Status")
     search.press_sequentially("cast")
     status.select_option("failing")
@@ -89,7 +90,7 @@ def test_back_undoes_a_search_in_one_step_and_keeps_the_filter_before_it(visit, 
         page.go_back()
         expect(search).to_have_value(query)
         expect(status).to_have_value(wanted)
-    assert page.url == report.as_uri()
+    assert page.url == opened_at
 
 
 def test_back_and_reload_keep_the_open_case_and_the_place_in_a_list(visit, report):
