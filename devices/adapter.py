@@ -24,6 +24,7 @@ Feature = Literal[
     "events",  # torch.<type>.Event
     "pinned_memory",
     "non_blocking",  # Copies with non_blocking=True, both ways.
+    "compiles",  # It is torch.compile, so what falls back runs in eager mode, not on the CPU.
     # The rest say what a graph adapter's `run` can do, besides taking contiguous tensors.
     "graph_gradients",  # Autograd can differentiate its results.
     "graph_layouts",  # It takes tensors of any strides and offsets.

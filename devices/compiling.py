@@ -12,7 +12,7 @@ import torch
 from conformance.devices import dynamo_private
 from conformance.devices.adapter import GRAPH_FEATURES, Adapter, CannotCompile, Watch
 from conformance.devices.emulation import compiler as emulated_compiler
-from conformance.errors import SetupError, in_brief, unknown
+from conformance.errors import SetupError, in_full, unknown
 
 Function = Callable[..., Any]
 
@@ -46,7 +46,7 @@ class CompilingAdapter(Adapter):
         try:
             return self._run_whole_or_in_parts(function, arguments)
         except dynamo_private.COMPILE_ERROR as error:
-            raise CannotCompile(in_brief(dynamo_private.cause_of(error))) from error
+            raise CannotCompile(in_full(dynamo_private.cause_of(error))) from error
 
     @contextmanager
     def watch_graph(self) -> Iterator[Watch]:
@@ -138,7 +138,7 @@ def through_compiler(device: Adapter, backend: str) -> Adapter:
         why=device.why,
         chip=device.chip,
         versions=device.versions,
-        features=GRAPH_FEATURES,
+        features=GRAPH_FEATURES | {"compiles"},
         declarations=device.declarations,
         faults=device.faults,
         setup_source="\n".join([*setup, _RUN_SOURCE.format(backend=backend)]).strip(),

@@ -4,10 +4,11 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from conformance.errors import abridged
 from conformance.gate.patterns import stem
 from conformance.reports.facts import Section, known_by_case
 from conformance.reports.text import counted, first, one_line
-from conformance.results import FAILING, Case, Gate, Kind, Known
+from conformance.results import Case, Culprit, Gate, Kind, Known
 
 SHARED_BY = 3  # A symptom of this many ops points to code that they share.
 SHARE_OF_OPS = 0.05  # Among hundreds of ops, a few mishandle a layout each in a way of its own.
@@ -22,12 +23,12 @@ _SYMPTOMS: dict[Kind, str] = {
     "unexpected error": "raises on a valid call",
     "input changed": "changes its input",
     "write out of bounds": "writes out of bounds",
-    "aliasing": "wrong sharing of memory",
-    "cannot compile": "cannot be compiled",
     "state changed": "changes global state",
     "not repeatable": "results vary",
     "assertion": "an assertion fails",
     "broken copy": "a copy is wrong",
+    "aliasing": "shares memory wrongly",
+    "cannot compile": "does not compile",
 }
 _OUTCOMES = {
     "crash": "crashes",
@@ -44,6 +45,7 @@ _CONDITIONS = {
         "a tensor has a storage offset": "offset unaligned",
         "a tensor is lazily conjugated or negated": "conj neg",
         "the result goes to an existing tensor": "out",
+        "it is done in place": "in_place",
         "`out` must be resized": "empty_out",
         "copying to the device": "to_device",
         "copying to the host": "to_host",
@@ -73,7 +75,7 @@ class Cause(NamedTuple):
 def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     """Each failure is in one group. New ones come first, and then the largest."""
     known = known_by_case(gate)
-    failures = [case for case in cases if _is_failure(case)]
+    failures = [case for case in cases if case.is_failure or case.status == "error"]
     conditions = _likeliest_conditions(failures)
     symptoms = {case.id: _shared_symptom(case, conditions[case.id]) for case in failures}
     ops: dict[object, set[str]] = defaultdict(set)
@@ -96,26 +98,49 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     return sorted(found, key=lambda cause: (not cause.is_new, -len(cause.cases), cause.title))
 
 
-def leads(cases: list[Case], gate: Gate, listed: int) -> list[Section]:
-    """The causes of new failures, for a summary that has room to list only so many cases."""
-    new = [cause for cause in causes(cases, gate) if cause.is_new]
+def leads(cases: list[Case], gate: Gate, culprits: list[Culprit], listed: int) -> list[Section]:
+    """The causes of new failures that have no culprit, if they are too many to list each case."""
+    explained = {case_id for culprit in culprits for case_id in culprit.cases}
+    others = [case for case in cases if case.id not in explained]
+    new = [cause for cause in causes(others, gate) if cause.is_new]
     if sum(len(cause.cases) for cause in new) <= listed:
         return []
-    return [Section("Likely causes", [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
+    title = "Other likely causes" if culprits else "Likely causes"
+    return [Section(title, [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
 
 
-def _is_failure(case: Case) -> bool:
-    return case.status in (*FAILING, "error") or (case.status == "unsupported" and not case.excuse)
+def symptom_of(cases: list[Case]) -> str:
+    """What most of these failures show, with a condition only if all of them need it."""
+    ways = set(_likeliest_conditions(cases).values())
+    symptom = Counter(map(_symptom, cases)).most_common(1)[0][0]
+    when = ways.pop() if len(ways) == 1 else ()
+    return f"{symptom} when {' and '.join(when)}" if when else symptom
+
+
+def _symptom(case: Case) -> str:
+    kind = case.failure.kind if case.failure else None
+    return _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
 
 
 def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
     """Of the ways in which each case fails, the simplest, and then the commonest for its op."""
-    ways = {case.id: {*map(_conditions, case.variations)} or {()} for case in failures}
+    ways = {case.id: _ways(case) for case in failures}
     votes = Counter((case.op, way) for case in failures for way in ways[case.id])
     return {
         case.id: min((len(way), -votes[case.op, way], way) for way in ways[case.id])[-1]
         for case in failures
     }
+
+
+def _ways(case: Case) -> set[Conditions]:
+    """Resizing is no condition of a failure that any `out` brings on."""
+    names = [
+        name
+        for name in case.variations
+        if "form=empty_out" not in name
+        or name.replace("form=empty_out", "form=out") not in case.variations
+    ]
+    return set(map(_conditions, names)) or {()}
 
 
 def _conditions(variation: str) -> Conditions:
@@ -131,14 +156,15 @@ def _shared_symptom(case: Case, when: Conditions) -> object:
 
 
 def _raises(case: Case) -> bool:
-    return case.failure is not None and case.failure.kind == "unexpected error"
+    is_an_error = case.failure is not None and case.failure.kind == "unexpected error"
+    return is_an_error and case.status != "unsupported"
 
 
 def _signature(case: Case) -> object:
     """What tells two bugs of an op apart, where no variation does."""
     kind = case.failure.kind if case.failure else None
     if case.failure and kind == "unexpected error":
-        return re.sub(r"'[^']*'|\w*\d\w*", "", case.failure.detail.partition("\n")[0])
+        return re.sub(r"'[^']*'|\w*\d\w*", "", abridged(case.failure.detail))
     if kind == "assertion":
         return stem(case.id)
     return kind or (case.failure.signal if case.failure else "")
@@ -160,8 +186,8 @@ def _title(cases: list[Case], when: Conditions) -> str:
         symptom += f" when {' and '.join(when)}"
     elif kind == "assertion":
         subject = stem(case.id)
-    elif case.failure and kind == "unexpected error":
-        symptom += f" ({one_line(case.failure.detail, 80)})"
+    elif case.failure and _raises(case):
+        symptom += f" ({one_line(abridged(case.failure.detail), 200)})"
     elif case.failure and case.failure.signal:
         symptom += f" ({case.failure.signal})"
     return f"{subject}: {symptom}"

@@ -2,7 +2,7 @@
 
 from conformance.call import Call
 from conformance.engine.check_results import Refused
-from conformance.engine.refusals import refusal
+from conformance.engine.refusals import Refusals, refusal
 from conformance.engine.trial import Trial, TrialRunner
 from conformance.errors import in_brief
 from conformance.program import helpers
@@ -15,8 +15,8 @@ from conformance.variations.variation import Variation
 class MissingSpellings:
     """An eager device gets the same kernel from each spelling. A compiler must know them all."""
 
-    def __init__(self, runner: TrialRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: TrialRunner, refusals: Refusals) -> None:
+        self._runner, self._refusals = runner, refusals
         self._known: dict[tuple[str, frozenset[str]], bool] = {}  # Whether each is missing.
 
     def refusal_in(self, call: Call, trial: Trial) -> Refused | None:
@@ -34,7 +34,8 @@ class MissingSpellings:
         if not self._known[name, call.dtypes]:
             return None
         reason = f"{MISSING_SPELLING}{name} ({in_brief(error)})"
-        return refusal(adapter, name.rpartition(".")[2], call.dtypes, reason)
+        refused = refusal(adapter, name.rpartition(".")[2], call.dtypes, reason)
+        return refused.explained_by(lambda: self._refusals.explain(trial))
 
     def _simplest_raises_too(self, call: Call, variation: Variation) -> bool:
         simplest = self._runner.try_to_run(call.simplest(), variation)

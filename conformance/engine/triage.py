@@ -15,6 +15,7 @@ from conformance.engine.check_results import (
     NotChecked,
 )
 from conformance.engine.explanation import failure_of
+from conformance.engine.localization import kernels_of_trial
 from conformance.engine.refusals import Refusals
 from conformance.engine.shrink import shrunk
 from conformance.engine.spellings import MissingSpellings
@@ -59,7 +60,7 @@ class Triage:
     ) -> None:
         self._runner, self._refusals, self._scripts = runner, refusals, scripts
         self._shrinks = shrinks
-        self._spellings = MissingSpellings(runner)
+        self._spellings = MissingSpellings(runner, refusals)
         self._steady: set[tuple[str, Kind | None]] = set()  # Variations, and how each has failed.
         self._explained: set[_Sort] = set()
 
@@ -144,6 +145,7 @@ class Triage:
             smallest, diagnosis = shrinker(trial) if shrinker else (shrunk(trial, self._runner), "")
         failure = failure_of(smallest, self._runner.executor, trial, spoilt, is_flaky=is_flaky)
         failure.diagnosis = diagnosis or failure.diagnosis
+        failure.kernels = [] if spoilt else kernels_of_trial(smallest, self._runner)
         return self._scripts.of_trial(failure, smallest, is_flaky=is_flaky)
 
 

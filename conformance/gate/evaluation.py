@@ -8,7 +8,16 @@ import msgspec
 from conformance.gate.baseline import Baseline
 from conformance.gate.matching import Comparison
 from conformance.gate.warnings import warnings
-from conformance.results import CATEGORIES, Case, Finding, Gate, Known, Results
+from conformance.results import (
+    CATEGORIES,
+    MISSING_SPELLING,
+    Case,
+    Category,
+    Finding,
+    Gate,
+    Known,
+    Results,
+)
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,22 +36,27 @@ def evaluate_run(
     """Decide whether a run passes. Raises a `SetupError` if the baseline is another device's."""
     comparison = Comparison(results, baseline)
     findings = [*run_findings(results), *_policy_findings(comparison, policy)]
-    known: dict[int, Known] = {}  # By the identity of an entry.
-    spoilt_by_a_copy: list[tuple[Case, str]] = []
+    known: dict[int, Known] = {}  # By the identity of an entry or a skip.
+    shared: dict[tuple[Category, str], list[tuple[Case, str]]] = defaultdict(list)
     case_warnings = []
     for case in sorted(results.cases, key=lambda case: case.id):
         entry = comparison.entry_for(case)
         category, reason = comparison.classify(case, entry)
         if category == "broken copy":
-            spoilt_by_a_copy.append((case, reason))
+            shared[category, min(case.variations, default="")].append((case, reason))
+        elif category == "undeclared unsupported" and case.message.startswith(MISSING_SPELLING):
+            shared[category, case.message.partition(" (")[0]].append((case, reason))
         elif category != "ok" and category != "known":
             findings.append(Finding(category=category, case=case.id, reason=reason))
         elif reason:
             case_warnings.append(f"{case.id}: {reason}")
-        if category == "known" and entry:
-            group = Known(cases=[], reason=entry.reason, link=entry.link)
-            known.setdefault(id(entry), group).cases.append(case.id)
-    findings += _copy_findings(spoilt_by_a_copy)
+        if category == "known" and (listing := entry or comparison.index.skip_for(case, entry)):
+            group = Known(cases=[], reason=listing.reason, link=listing.link)
+            known.setdefault(id(listing), group).cases.append(case.id)
+    # One finding for each broken copy and each missing spelling, however many cases it spoils.
+    for (category, _), ((first, reason), *others) in shared.items():
+        other_ids = [case.id for case, _ in others]
+        findings.append(Finding(category=category, case=first.id, reason=reason, others=other_ids))
     findings += [
         Finding(category="vanished", case=case_id, reason="in the baseline, but not in this run")
         for case_id in comparison.vanished
@@ -67,16 +81,6 @@ def run_findings(results: Results) -> Iterator[Finding]:
         yield Finding(category="nothing judged", reason=reason)
 
 
-def _copy_findings(spoilt: list[tuple[Case, str]]) -> Iterator[Finding]:
-    """One for each kind of copy that is broken, however many cases relied on it."""
-    groups: dict[str, list[tuple[Case, str]]] = defaultdict(list)
-    for case, reason in spoilt:
-        groups[min(case.variations, default="")].append((case, reason))
-    for (first, reason), *others in groups.values():
-        other_ids = [case.id for case, _ in others]
-        yield Finding(category="broken copy", case=first.id, reason=reason, others=other_ids)
-
-
 def _score(results: Results) -> float | None:
     """The share of all cases that pass with no help from a declaration."""
     if results.run.why_partial or any(run_findings(results)):
@@ -89,10 +93,12 @@ def _score(results: Results) -> float | None:
 
 def _policy_findings(comparison: Comparison, policy: Policy) -> Iterator[Finding]:
     if policy.require_reasons:
-        for entry in comparison.entries_without_reason:
-            yield Finding(category="no reason", reason=f"the baseline entry for {entry.cases[0]}")
+        for name in comparison.entries_without_reason:
+            yield Finding(category="no reason", reason=f"the baseline entry for {name}")
     if policy.forbid_fallback:
+        is_compiled = "compiles" in comparison.results.device.features
+        fell_back = "ran in eager mode" if is_compiled else "ran on the CPU"
         for case in comparison.results.cases:
             if case.fallbacks and case.has_verdict:
-                reason = f"{', '.join(case.fallbacks)} ran on the CPU"
+                reason = f"{', '.join(case.fallbacks)} {fell_back}"
                 yield Finding(category="fallback", case=case.id, reason=reason)

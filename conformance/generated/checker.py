@@ -9,7 +9,7 @@ from conformance.dtypes import name_of
 from conformance.engine.check import Checker
 from conformance.engine.check_results import CheckResult, Extent, NotChecked, Refused
 from conformance.engine.executors import Phase
-from conformance.engine.refusals import refusal, says_an_op_is_missing
+from conformance.engine.refusals import Refusals, refusal, says_an_op_is_missing
 from conformance.engine.triage import Smallest, Triage
 from conformance.engine.trial import Trial
 from conformance.errors import in_brief, unknown
@@ -28,8 +28,10 @@ _MOST_IN_A_PACK = 4  # A pack that fails costs each of its programs a compilatio
 class GeneratedChecker:
     """Checks the generated programs of one case, and records one result for each."""
 
-    def __init__(self, checker: Checker, triage: Triage, op: str, *, packs: bool) -> None:
-        self._checker, self._triage, self._op = checker, triage, op
+    def __init__(
+        self, checker: Checker, refusals: Refusals, triage: Triage, op: str, *, packs: bool
+    ) -> None:
+        self._checker, self._refusals, self._triage, self._op = checker, refusals, triage, op
         self._runner, self._adapter = checker.runner, checker.runner.adapter
         self._pack_size = _MOST_IN_A_PACK if packs else 1
 
@@ -107,7 +109,9 @@ class GeneratedChecker:
         if trial.seen.phase is Phase.VIEW:
             reason = f"a view is refused ({in_brief(error)})"
             refused = refusal(adapter, "as_strided", trial.call.dtypes, reason)
-            return refused if refused.excuse or is_missing else None
+            if not (refused.excuse or is_missing):
+                return None
+            return refused.explained_by(partial(self._refusals.explain, trial))
         for step in program.steps:
             names = [name for name in (*step.operands, step.node.name) if name in tensors]
             dtypes = {name_of(tensors[name].dtype) for name in names}
@@ -116,7 +120,7 @@ class GeneratedChecker:
             if refused.excuse or is_missing:
                 alone = self._try_to_run(shrinking.alone(program, step))
                 if alone and type(alone.seen.error) is type(error):
-                    return refused
+                    return refused.explained_by(partial(self._refusals.explain, alone))
         return None
 
     def _smallest(self, program: Generated, trial: Trial) -> Smallest:

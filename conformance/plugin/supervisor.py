@@ -18,7 +18,7 @@ from conformance.plugin.assignment import Assignment
 from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
 from conformance.plugin.recorder import Recorder
 from conformance.reports.text import one_line
-from conformance.results import FAILING, Case, Severity
+from conformance.results import Case, Severity
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Supervisor:
         """A case that killed one worker, and not the next."""
         if (first := self._suspects.pop(retry.case.id, None)) is None:
             return retry
-        if retry.case.status in FAILING:  # A retry is not shrunk, and shrinking can meet a crash.
+        if retry.case.is_failure:  # A retry is not shrunk or traced, and either can meet a crash.
             death = {f"shrinking or repeating a failure ended in a {first.case.status}": 1}
             return Finished(
                 replace(retry.case, unchecked=retry.case.unchecked | death), retry.script
@@ -192,11 +192,11 @@ class Supervisor:
         ]
         report.when, report.longrepr = "call", "\n".join(filter(None, parts))
         if baseline:
-            entry = BaselineIndex(baseline, self._recorder.device, self._assignment.run).entry(
-                case.id
-            )
-            if entry and entry.outcome == case.status:
-                report.outcome, report.wasxfail = "skipped", entry.reason
+            index = BaselineIndex(baseline, self._recorder.device, self._assignment.run)
+            entry = index.entry(case.id)
+            is_listed = entry and entry.outcome == case.status
+            if listing := (entry if is_listed else index.skip_for(case, entry)):
+                report.outcome, report.wasxfail = "skipped", listing.reason
                 return
         postmortem.count_failure(self._config, report)
 

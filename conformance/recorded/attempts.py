@@ -12,7 +12,7 @@ from conformance.engine.executors import Executor, Observation
 from conformance.engine.refusals import refusal, says_an_op_is_missing
 from conformance.engine.triage import out_of_memory
 from conformance.engine.trial import NOTHING_COMPILED, POISONED
-from conformance.errors import in_brief
+from conformance.errors import in_brief, in_full
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import Node, Place, Scope, evaluate, run_nodes
@@ -120,4 +120,4 @@ class AttemptRunner:
             return refused
         if isinstance(error, CannotCompile):
             return Wrong("cannot compile", str(error))
-        return Wrong("unexpected error", in_brief(error))
+        return Wrong("unexpected error", in_full(error))

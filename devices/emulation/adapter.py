@@ -12,7 +12,11 @@ from conformance.devices.eager import EagerAdapter
 from conformance.devices.emulation import cards, fallback, runtime
 from conformance.devices.emulation.chips import Chip
 
-FEATURES = frozenset[Feature](get_args(Feature)) - GRAPH_FEATURES - {"generators", "pinned_memory"}
+FEATURES = (
+    frozenset[Feature](get_args(Feature))
+    - GRAPH_FEATURES
+    - {"compiles", "generators", "pinned_memory"}
+)
 
 
 class EmulatedAdapter(EagerAdapter):
