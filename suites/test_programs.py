@@ -27,7 +27,7 @@ THEMES = {
 
 def batches() -> list[object]:
     """Other dtypes get a quarter of the first one's cases. The exhaustive level has ten times."""
-    cases = []
+    cases: list[object] = []
     for theme, (dtypes, most) in THEMES.items():
         for dtype in dtypes:
             count = most if dtype == dtypes[0] else most // 4
