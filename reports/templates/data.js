@@ -26,6 +26,7 @@ const MARKS = [
   ...["crash", "timeout", "error", "fail", "flaky", "refused"],
   ...["deviation", "fallback", "pass", "unsupported", "skipped"],
 ];
+const RANKS = Object.fromEntries(MARKS.map((mark, rank) => [mark, rank]));
 const MARKS_IN_A_BAR = [
   ...["pass", "fallback", "deviation", "unsupported", "skipped"],
   ...["error", "refused", "flaky", "fail", "timeout", "crash"],
@@ -42,7 +43,7 @@ function markOf({ status, isFailure, fallbacks }) {
 for (const [at, outcome] of data.outcomes.entries()) {
   outcome.number = at;
   outcome.mark = markOf(outcome);
-  outcome.rank = MARKS.indexOf(outcome.mark);
+  outcome.rank = RANKS[outcome.mark];
   // What "any failure" means, and what the Failures view holds.
   outcome.isTrouble = Boolean(outcome.cause || outcome.findings);
 }
@@ -84,7 +85,7 @@ class Tally {
   }
 
   count(mark) {
-    return this.counts[MARKS.indexOf(mark)];
+    return this.counts[RANKS[mark]];
   }
 
   get marks() {

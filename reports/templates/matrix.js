@@ -52,23 +52,24 @@ function overview(selected, state) {
 
 /** Rows that fail the gate come first, and then rows by their worst mark, down to a fallback. */
 function byTrouble(grid) {
-  const untroubled = MARKS.indexOf("pass");
-  const rankOf = (tally) =>
-    tally.failsGate ? 0 : 1 + Math.min(MARKS.indexOf(tally.worst), untroubled);
+  const rankOf = (tally) => (tally.failsGate ? 0 : 1 + Math.min(RANKS[tally.worst], RANKS.pass));
   const rank = (name) => Math.min(...[...grid.rows.get(name).values()].map(rankOf));
   return ranked([...grid.rows.keys()].sort(), rank);
 }
 
 function matrixCard({ title, note, corner, grid, names, filtersOf, pageSize }, state) {
   const columns = inDtypeOrder(grid.columns);
+  // Each of a thousand links copies this, so it holds only what is set.
+  const inUse = Object.fromEntries(Object.entries(state).filter(([, value]) => value !== ""));
   const cell = (row, column) => {
     const tally = grid.rows.get(row).get(column);
     if (!tally) return html("td");
+    const { worst } = tally;
     const label = `${row}, ${column}: ${tally}${tally.failsGate ? "; fails the gate" : ""}`;
-    const href = linkTo({ ...state, view: "cases", ...filtersOf(row, column) });
+    const href = linkTo({ ...inUse, view: "cases", ...filtersOf(row, column) });
     const attributes = { href, title: label, "aria-label": label, tabindex: -1 };
-    const classes = `cell.status.${tally.worst}.${tally.failsGate ? "blocking" : ""}`;
-    const link = html(`a.${classes}`, attributes, number(tally.count(tally.worst)));
+    const classes = `cell.status.${worst}.${tally.failsGate ? "blocking" : ""}`;
+    const link = html(`a.${classes}`, attributes, number(tally.count(worst)));
     return html("td", { "data-column": heading(column) }, link);
   };
   const line = (row) =>
