@@ -13,7 +13,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist=worksteal tests
 
 # The tests that start few processes. It takes about a minute.
-QUICK := tests/engine tests/gate tests/oracles tests/reports --ignore=tests/reports/test_reports_browser.py
+QUICK := tests/engine tests/gate tests/oracles tests/reports --ignore=tests/reports/browser
 quick: lint
 	$(BIN)/pytest -q -n 2 --dist=worksteal $(QUICK)
 
