@@ -15,7 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from conformance.call import Call
-from conformance.devices import Adapter
+from conformance.devices import Adapter, CannotCompile
 from conformance.devices.torch_private import python_overrides
 from conformance.engine import properties
 from conformance.engine.check import Checker
@@ -304,6 +304,8 @@ class CaseRun:
                 is_flaky = True
         kind: Kind = "assertion" if is_asserted else "unexpected error"
         detail = in_full(error)
+        if isinstance(error, CannotCompile):
+            kind, detail = "cannot compile", str(error)
         if isinstance(error, Mismatch):
             kind, detail = cast(Kind, error.kind), str(error)
         kind = "not repeatable" if is_flaky else kind

@@ -18,7 +18,7 @@ from conformance.generated.building import CallBuilder
 from conformance.generated.data import Generated, side_by_side
 from conformance.generated.generator import Generator
 from conformance.generated.soundness import Unsound, traces_of
-from conformance.generated.themes import THEMES
+from conformance.generated.themes import THEMES, Calls
 from conformance.oracles.expected import InvalidCall, Unjudgeable
 from conformance.variations.variation import PLAIN
 
@@ -51,8 +51,10 @@ class GeneratedChecker:
             writes_inputs=adapter.is_eager_or_has("graph_in_place"),
         )
         programs = [generator.program() for _ in range(count)]
-        for start in range(0, count, self._pack_size):
-            self._check_together(programs[start : start + self._pack_size])
+        # One program that needs a number to be constant would have its whole pack compiled again.
+        size = 1 if theme.calls is Calls.WITH_OTHER_SCALARS else self._pack_size
+        for start in range(0, count, size):
+            self._check_together(programs[start : start + size])
 
     def _check_together(self, programs: list[Generated]) -> None:
         """They run side by side in one function, and are split unless that passes."""

@@ -49,7 +49,7 @@ class OnnxRuntime(Adapter):
 def open_adapter():
     onnxruntime.set_default_logger_severity(4)  # Its errors are raised too.
     # Each export would read all of the exporter's ops again, which is over half of its time.
-    ONNXRegistry.from_torchlib = cache(ONNXRegistry.from_torchlib)
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
     return OnnxRuntime(
         name="onnx",
         type="cpu",
