@@ -9,7 +9,7 @@ import torch
 from conformance.call import Call
 from conformance.devices.torch_private import storage_id
 from conformance.generated.data import Arguments, Generated
-from conformance.generated.soundness import Trace, traces_of
+from conformance.generated.soundness import Trace, Unsound, traces_of
 from conformance.ops.spec import OpSpec
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
@@ -35,18 +35,22 @@ class CallBuilder:
 
     op: str
     operand_bits: Mapping[str, int]
-    judges_aliasing: bool
+    writes_inputs: bool  # Whether the device shows writes and aliasing to the caller.
 
     def call_of(self, generated: Generated) -> Call:
         """Raises `Unsound`."""
         parts = _Parts(generated)
         for number, trace in enumerate(traces_of(generated), start=1):
+            if trace.writes_an_input and not self.writes_inputs:
+                raise Unsound("the device cannot show a write to an input")
+            if not (generated.steps and (generated.returned or trace.writes_an_input)):
+                raise Unsound("nothing comes of it")
             parts.add_call(number, generated.calls[number - 1], trace)
         program = Program(
             parts.inputs,
             tuple(parts.nodes),
             tuple(parts.outputs),
-            assertions=(parts.aliasing_assertion(),) if self.judges_aliasing else (),
+            assertions=(parts.aliasing_assertion(),) if self.writes_inputs else (),
             result_names=tuple(parts.result_names),
             needs_fresh_inputs=True,
         )

@@ -1,6 +1,7 @@
 """Checks generated programs: draws them, runs them, and shrinks those that fail."""
 
 import random
+import re
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from conformance.engine.trial import Trial
 from conformance.errors import in_brief, unknown
 from conformance.generated import shrinking
 from conformance.generated.building import CallBuilder
-from conformance.generated.data import Generated, side_by_side
+from conformance.generated.data import Generated, Step, side_by_side
 from conformance.generated.generator import Generator
 from conformance.generated.soundness import Unsound, traces_of
 from conformance.generated.themes import THEMES, Calls
@@ -120,7 +121,7 @@ class GeneratedChecker:
             reason = f"{step.op} is refused for {', '.join(sorted(dtypes))} ({in_brief(error)})"
             refused = refusal(adapter, step.op, dtypes, reason)
             if refused.excuse or is_missing:
-                alone = self._try_to_run(shrinking.alone(program, step))
+                alone = self._try_to_run(self._alone(program, step))
                 if alone and type(alone.seen.error) is type(error):
                     return refused.explained_by(partial(self._refusals.explain, alone))
         return None
@@ -131,18 +132,27 @@ class GeneratedChecker:
         def still_fails(candidate: Generated) -> bool:
             nonlocal smallest
             again = self._try_to_run(candidate)
-            if again and again.has_failed and again.fails_like(trial):
+            if (
+                again
+                and again.has_failed
+                and again.fails_like(trial)
+                and _gist(again) == _gist(trial)
+            ):
                 smallest = again
             return smallest is again
 
         program = shrinking.shrunk(program, still_fails)
         return Smallest(smallest, self._diagnosis(program))
 
+    def _alone(self, program: Generated, step: Step) -> Generated:
+        writes_inputs = self._adapter.is_eager_or_has("graph_in_place")
+        return shrinking.alone(program, step, writes_inputs=writes_inputs)
+
     def _diagnosis(self, program: Generated) -> str:
         """Says whether the fault lies in one op, or in how the ops or the calls meet."""
         failing, unknown_ops = [], []
         for step in program.steps:
-            alone = self._try_to_run(shrinking.alone(program, step))
+            alone = self._try_to_run(self._alone(program, step))
             if alone is None:
                 unknown_ops.append(step.op)
             elif alone.has_failed:
@@ -155,6 +165,11 @@ class GeneratedChecker:
         if len(program.calls) > 1:
             return "; ".join([*parts, f"fails when it is called {len(program.calls)} times"])
         return "; ".join([*parts, "fails as one program"])
+
+
+def _gist(trial: Trial) -> str:
+    """The words of its error, without the numbers and the names that shrinking changes."""
+    return re.sub(r"[\W_]|\w*\d\w*", "", in_brief(trial.seen.error)) if trial.seen.error else ""
 
 
 def _listed(ops: list[str], conjunction: str = "and") -> str:

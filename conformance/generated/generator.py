@@ -33,7 +33,9 @@ class Generator:
         for _ in range(_ATTEMPTS_AT_A_PROGRAM):
             with suppress(Unsound):
                 program = self._called(self._function())
-                traces_of(program)
+                writes = traces_of(program)[0].writes_an_input
+                if not (program.returned or writes):
+                    continue
                 return program.numbered_afresh()
         raise ValueError(f"no program on this theme can be drawn in {self.dtype}")
 
@@ -48,9 +50,10 @@ class Generator:
             self._add_a_step(draw, family)
         program = draw.program
         # A device may lose what it does not have to return, so only some values are.
-        used = {name for step in program.steps for name in step.operands if name != step.target}
+        used = {name for step in program.steps for name in step.operands}
+        used -= {step.target for step in program.steps}
         returned = [name for name in program.values if name not in used or draw.chance(0.15)]
-        if not self.writes_inputs and self._writes_an_input(draw):
+        if not self.writes_inputs and draw.trace.writes_an_input:
             raise Unsound("the device cannot show a write to an input")
         return replace(program, returned=tuple(returned)).pruned()
 
@@ -88,14 +91,6 @@ class Generator:
         names = draw.program.parameters if self.writes_inputs else draw.program.values
         storage = storage_id(tensors[draw.one_of(names[:1])])
         return Ref(draw.one_of([n for n, t in tensors.items() if storage_id(t) == storage]))
-
-    @staticmethod
-    def _writes_an_input(draw: Drawing) -> bool:
-        tensors, program = draw.trace.tensors, draw.program
-        inputs = {storage_id(tensors[name]) for name in program.parameters if name in tensors}
-        return any(
-            step.target and storage_id(tensors[step.target]) in inputs for step in program.steps
-        )
 
     def _called(self, program: Generated) -> Generated:
         if not program.steps:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 
 from conformance.generated import calls
-from conformance.generated.data import Generated, Step
+from conformance.generated.data import Behaviour, Generated, Step
 from conformance.generated.soundness import traces_of
+from conformance.program.data import Node, Ref
 
 _ATTEMPTS = 60  # Each costs a compilation. A program of eight steps seldom needs half as many.
 
@@ -76,12 +77,18 @@ def _plainer_inputs(program: Generated) -> Iterator[Generated]:
         yield replace(program, calls=cut)
 
 
-def alone(program: Generated, step: Step) -> Generated:
+def alone(program: Generated, step: Step, *, writes_inputs: bool) -> Generated:
     """The step on inputs that hold what its operands did, in a single call: the last."""
     before = replace(program, steps=program.steps[: program.steps.index(step)], leaves=())
     values = traces_of(before)[-1].values
     arguments = calls.contiguous({name: values[name] for name in step.operands})
     with_gradients = traces_of(program)[-1].values
     leaves = [name for name in step.operands if getattr(with_gradients[name], "requires_grad", 0)]
-    returned = step.node.name or step.target
-    return Generated((arguments,), (step,), (returned,), () if step.target else tuple(leaves))
+    if not step.target:
+        return Generated((arguments,), (step,), (step.node.name,), tuple(leaves))
+    write = Generated((arguments,), (step,), (step.target,))
+    if writes_inputs:
+        return write
+    clone = Step("clone", Node(torch.clone, (Ref(step.target),), name="copy"), Behaviour.MOVES)
+    write = write.with_replaced({step.target: clone.node.name})
+    return replace(write, steps=(clone, *write.steps))

@@ -30,6 +30,8 @@ class Trace:
     values: dict[str, Any]  # By name, as they are at the end.
     has_gradients: bool
     as_defined: dict[str, torch.Tensor] = field(default_factory=dict)  # Before any later write.
+    writes_an_input: bool = False
+    _inputs: set[int] = field(default_factory=set)  # Their storages.
     _rounded: set[int] = field(default_factory=set)  # The storages on which devices may differ.
     _dense: set[str] = field(default_factory=set)  # The values that are contiguous on any device.
 
@@ -40,6 +42,7 @@ class Trace:
         for name in program.leaves:
             trace.values[name].requires_grad_()
         trace._dense = {name for name, t in trace.tensors.items() if t.is_contiguous()}
+        trace._inputs = set(map(storage_id, trace.tensors.values()))
         for step in program.steps:
             trace._take(step)
         return trace
@@ -62,6 +65,7 @@ class Trace:
             raise Unsound from error
         result = self.values[step.target] if step.target else returned
         _refuse_if_extreme(result)
+        self.writes_an_input |= bool(step.target) and storage_id(result) in self._inputs
         if not (are_exact and _rounds_nothing(step.behaviour, result)):
             self._rounded.add(storage_id(result))
         if name := step.node.name:

@@ -33,6 +33,7 @@ class OnnxRuntime(Adapter):
 
         arrays = [tensor.numpy() for tensor in tensors]
         graph, names = Graph().eval(), [f"input_{at}" for at in range(len(tensors))]
+        onnxruntime.set_seed(int(torch.randint(2**31, ())))  # So that torch.manual_seed counts.
         try:
             copies = tuple(tensor.clone() for tensor in tensors)
             exported = torch.onnx.export(graph, copies, input_names=names, verbose=False)
