@@ -19,7 +19,7 @@ THEMES = {
     "updates": ((torch.float32, torch.int32), 32),
     "overlaps": ((torch.float32, torch.int32), 8),
     "gradients": (FLOATS, 16),
-    "scalars": ((torch.float32, torch.int32), 16),
+    "scalars": ((torch.float32, torch.int32), 14),
     "shapes": ((torch.float32, torch.int32), 8),
     "repeats": ((torch.float32,), 10),
 }

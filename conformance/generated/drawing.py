@@ -131,7 +131,7 @@ class Drawing:
             return self.one_of(arguments)
         return Node(Operator(self.one_of("*+")), (self.one_of(arguments), 2))
 
-    def epsilon(self) -> Any:
+    def float_parameter(self) -> Any:
         """A positive float for a parameter that cannot be a tensor."""
         arguments = [Ref(name) for name, v in self.trace.values.items() if type(v) is float and v]
         if not arguments:

@@ -322,7 +322,13 @@ def normalized(draw: Drawing, x: Ref) -> Ref:
     _require(shape and shape[-1] > 2)
     function = draw.one_of((functional.layer_norm, functional.rms_norm))
     weight = [draw.input(shape[-1:], dtype)] if draw.chance(0.5) else []
-    return draw.add(ROUNDS, function, x, shape[-1:], *weight, eps=draw.epsilon())
+    return draw.add(ROUNDS, function, x, shape[-1:], *weight, eps=draw.float_parameter())
+
+
+def activation(draw: Drawing, x: Ref) -> Ref:
+    _require_floats(draw, x)
+    function = draw.one_of((functional.elu, functional.leaky_relu, functional.softplus))
+    return draw.add(ROUNDS, function, x, draw.float_parameter())
 
 
 def windowed(draw: Drawing, x: Ref) -> Ref:
@@ -408,8 +414,8 @@ VIEWS: tuple[Recipe, ...] = (view, view, piece)
 IDENTITIES: tuple[Recipe, ...] = (same_tensor, same_tensor, same_values, same_values, filled)
 LAYERS: tuple[Recipe, ...] = (*[product] * 5, normalized, windowed, attention)
 WITH_SCALARS: tuple[Recipe, ...] = (
-    *(with_a_scalar, choose, of_three, padded, filled),
-    *(scaled, clamp, normalized) * 3,
+    *(with_a_scalar, scaled, choose, of_three, padded, filled, activation, activation),
+    *(clamp, normalized) * 4,
 )
 WRITES: tuple[Recipe, ...] = (
     *(update, update, update, update_with_a_scalar),

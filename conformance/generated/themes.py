@@ -67,8 +67,10 @@ THEMES = {
         needs=("graph_gradients",),
     ),
     "scalars": Theme(
-        families=(WITH_SCALARS, WITH_SCALARS, WITH_SCALARS, POINTWISE),
-        length=(3, 4),
+        # A compiler can make a tensor of the number for the first op, and often not for the next.
+        first=(recipes.scaled, recipes.scaled, recipes.with_a_scalar),
+        families=(*[WITH_SCALARS] * 4, POINTWISE),
+        length=(2, 3),
         calls=Calls.WITH_OTHER_SCALARS,
         needs=("graph_reuse", "graph_arguments"),
     ),
