@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from conformance.devices import CannotCompile
 from conformance.dtypes import name_of
 from conformance.engine.check import Checker
 from conformance.engine.check_results import CheckResult, Extent, NotChecked, Refused
@@ -107,7 +108,7 @@ class GeneratedChecker:
         error, adapter = trial.seen.error, self._adapter
         if error is None or trial.seen.is_poisoned:
             return None
-        is_missing = says_an_op_is_missing(error)
+        is_missing = says_an_op_is_missing(error) or isinstance(error, CannotCompile)
         tensors = traces_of(program)[0].tensors
         if trial.seen.phase is Phase.VIEW:
             reason = f"a view is refused ({in_brief(error)})"
