@@ -14,6 +14,9 @@ _POINTWISE = {
     *("add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "relu", "clamp", "where"),
     *("sin", "cos", "tanh", "sigmoid", "exp", "gelu", "silu", "maximum", "minimum"),
 }
+_POSITION_OF_EPS = {"rms_norm": 3, "layer_norm": 4}
+
+_eps_by_graph: dict[str, float] = {}
 
 
 def _fault(name: str, summary: str, report: str) -> Fault:
@@ -80,15 +83,17 @@ def _copies_in_dropout(clean: Step, node: fx.Node, args: Any, kwargs: Any) -> An
 
 @_fault(
     "stale-float-argument",
-    "an eps that is worked out from a float argument keeps its first value in a dynamic graph",
+    "an eps that is worked out from a float argument is part of the code, and not of its cache key",
     "issues/197889",
 ).replaces(compiler.run_node)
 def _keeps_first_eps(clean: Step, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    eps = node.kwargs.get("eps")
+    at = _POSITION_OF_EPS.get(name_of(node), len(args))
+    eps = node.args[at] if at < len(args) else None
     if isinstance(eps, fx.Node) and name_of(eps) in ("mul", "add"):
         argument = eps.all_input_nodes[0]
         if any(name_of(user) == "mul" and user is not eps for user in argument.users):
-            kwargs = {**kwargs, "eps": node.meta.setdefault("first eps", kwargs["eps"])}
+            key = f"{node.graph} {args[0].shape} {args[0].dtype}"
+            args = (*args[:at], _eps_by_graph.setdefault(key, args[at]), *args[at + 1 :])
     return clean(node, args, kwargs)
 
 
