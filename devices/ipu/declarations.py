@@ -15,6 +15,19 @@ DECLARATIONS = Declarations(
             reason="it computes with complex numbers, which an IPU lacks",
         ),
         Unsupported(
+            ops=(
+                *("avg_pool1d", "avg_pool2d", "avg_pool3d", "local_response_norm"),
+                *("conv1d", "conv2d", "conv3d"),
+                *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+            ),
+            dtypes=("int64",),
+            reason="it has a kernel for 64-bit integers, and none for 32-bit ones",
+        ),
+        Unsupported(
+            ops=("max_pool2d_with_indices_backward",),
+            reason="it takes only 64-bit indices, which an IPU lacks",
+        ),
+        Unsupported(
             dtypes=(
                 *("bfloat16", "complex32", "complex64", "complex128"),
                 *("uint16", "uint32", "uint64", *get_args(Float8Name)),

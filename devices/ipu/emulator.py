@@ -41,11 +41,9 @@ def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
     if _depends_on_data(op, args):
         raise RuntimeError(f"{op} cannot be compiled: an IPU needs static shapes and values")
-    arguments = torch_private.by_name(op, args, kwargs)
-    # The CPU's kernels want indices in 64 bits.
-    for name in arguments.keys() & {"index", "indices"} - torch_private.written_names(op):
-        arguments[name] = map_leaves(_widen, arguments[name])
-    return map_leaves(_narrow, torch_private.call_by_name(op, arguments))
+    if not dtypes and kwargs.get("dtype") in kernels.NARROWED:  # A factory works in 32 bits too.
+        kwargs["dtype"] = kernels.NARROWED[kwargs["dtype"]]
+    return map_leaves(_narrow, op(*args, **kwargs))
 
 
 def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:
@@ -56,10 +54,6 @@ def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
     return kernels.cast(tensor) if tensor.dtype in kernels.NARROWED else tensor
-
-
-def _widen(index: torch.Tensor) -> torch.Tensor:
-    return index.long() if index.dtype == torch.int32 else index
 
 
 class IpuAdapter(Adapter):
