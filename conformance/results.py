@@ -109,6 +109,7 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     elements: list[Element] = []  # A stretch of the result that holds the first wrong element.
     where: Where | None = None  # For a call of an audit or a workload.
     kernels: list[str] = []  # The ATen op that went wrong in the call, or all that could have.
+    is_between_ops: bool = False  # It takes several ops or calls, each of which passes alone.
     signal: str = ""  # This and the next two describe a dead or hung worker.
     stack: str = ""
     stderr: str = ""

@@ -130,6 +130,7 @@ def through_compiler(device: Adapter, backend: str) -> Adapter:
     caches = tempfile.TemporaryDirectory(prefix="conformance-", ignore_cleanup_errors=True)
     dynamo_private.keep_caches_in(caches.name)
     dynamo_private.compile_backward_at_once()
+    dynamo_private.switch_off_trace_log()
     adapter = CompilingAdapter(
         name=f"{device.name}+{backend}",
         type=device.type,

@@ -1,5 +1,6 @@
 """Every private API of torch.compile that the harness relies on. Importing it takes seconds."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,14 @@ def compile_backward_at_once() -> None:
     """So that all errors of compilation come from the call, and none from `backward`."""
     if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
         torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+def switch_off_trace_log() -> None:
+    """pytest would capture this log, and its having a handler makes Dynamo write it."""
+    if "TORCH_TRACE" not in os.environ:
+        log = logging.getLogger("torch.__trace")
+        log.handlers.clear()
+        log.propagate, log.disabled = True, True
 
 
 def keep_caches_in(folder: str) -> None:

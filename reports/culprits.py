@@ -76,12 +76,17 @@ def evidence(culprit: Culprit, simplest: Case) -> list[tuple[str, str]]:
     inputs = [f"{name}: {text}" for name, text in failure.arguments.items()] if failure else []
     found = {
         "Simplest": simplest.id,
-        "Call": failure.call if failure else "",
+        "Call": _on_one_line(failure.call) if failure else "",
         "Inputs": "; ".join(inputs),
         "Result": abridged(failure.detail) if failure else simplest.message,
         "Also": ", ".join(first(culprit.cases[1:], _OTHERS_NAMED)),
     }
     return [(label, text) for label, text in found.items() if text]
+
+
+def _on_one_line(call: str) -> str:
+    """A generated program has several."""
+    return "; ".join(line.strip() for line in call.split("\n")).replace("):;", "):")
 
 
 def _suspects(case: Case, aten_names: Set[str]) -> list[str]:
@@ -94,14 +99,16 @@ def _suspects(case: Case, aten_names: Set[str]) -> list[str]:
     traced = case.failure.kernels if case.failure else []
     if len(traced) == 1:
         return traced
+    if case.failure and case.failure.is_between_ops:
+        return []
     reached = traced or ([] if case.status == "unsupported" else case.aten_ops)
     return list(filter(None, dict.fromkeys([*reached, own_aten_op(case, aten_names)])))
 
 
 def _error(case: Case) -> str:
     """The error that the device raised, in one line, or "" if it raised none."""
-    if case.failure and case.failure.kind in ("unexpected error", "broken copy"):
-        is_raised = case.failure.kind == "unexpected error" or "Error: " in case.failure.detail
+    if case.failure and case.failure.kind in ("unexpected error", "cannot compile", "broken copy"):
+        is_raised = case.failure.kind != "broken copy" or "Error: " in case.failure.detail
         return abridged(case.failure.detail) if is_raised else ""
     return case.message if case.status == "unsupported" else ""
 

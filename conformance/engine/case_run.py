@@ -159,7 +159,8 @@ class CaseRun:
             self._conditions.journal(failure, self._explain(failure, examples, frame).script)
         attempt = partial(self._attempt, call, examples, uses_the_fixture="device" in arguments)
         try:
-            attempt()
+            with self._adapter.watch_graph() as graphs:
+                attempt()
         except unittest.SkipTest:
             raise
         except (Exception, pytest.fail.Exception) as error:
@@ -172,6 +173,8 @@ class CaseRun:
         if all(isinstance(r, NotChecked) and r.extent is Extent.VARIATION for r in self.results):
             if "device" in arguments and not self.device.is_used_directly:
                 self.skipped("it made no check, and never used the device")
+            elif graphs.is_idle:
+                self.skipped("it made no check, and gave the compiler nothing")
             else:  # It made no check, and its own assertions held.
                 self._results.append(Passed(is_by_the_test=True))
 

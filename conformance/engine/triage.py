@@ -47,6 +47,7 @@ class Smallest(NamedTuple):
 
     trial: Trial
     diagnosis: str = ""  # In place of the one that its variation gives.
+    is_between_ops: bool = False
 
 
 Shrinker = Callable[[Trial], Smallest]
@@ -104,6 +105,7 @@ class Triage:
         """The trial failed in a graph that it shared, all of whose calls pass alone."""
         failure = failure_of(trial, self._runner.executor, trial, None, is_flaky=False)
         failure.diagnosis = "passes alone; fails in one graph with the other calls of its script"
+        failure.is_between_ops = True
         explanation = self._scripts.of_trial(failure, trial)
         return _failed(trial, "graph=shared", _PACKS_SINCE, trial.kinds, explanation=explanation)
 
@@ -140,13 +142,16 @@ class Triage:
     def _explain(
         self, trial: Trial, spoilt: Trial | None, shrinker: Shrinker | None, *, is_flaky: bool
     ) -> Explanation:
-        smallest, diagnosis = trial, ""
+        smallest = Smallest(trial)
         if self._shrinks and not is_flaky and trial.kind != "missing error" and trial.call.is_valid:
-            smallest, diagnosis = shrinker(trial) if shrinker else (shrunk(trial, self._runner), "")
-        failure = failure_of(smallest, self._runner.executor, trial, spoilt, is_flaky=is_flaky)
-        failure.diagnosis = diagnosis or failure.diagnosis
-        failure.kernels = [] if spoilt else kernels_of_trial(smallest, self._runner)
-        return self._scripts.of_trial(failure, smallest, is_flaky=is_flaky)
+            smallest = shrinker(trial) if shrinker else Smallest(shrunk(trial, self._runner))
+        failure = failure_of(
+            smallest.trial, self._runner.executor, trial, spoilt, is_flaky=is_flaky
+        )
+        failure.diagnosis = smallest.diagnosis or failure.diagnosis
+        failure.is_between_ops = smallest.is_between_ops
+        failure.kernels = [] if spoilt else kernels_of_trial(smallest.trial, self._runner)
+        return self._scripts.of_trial(failure, smallest.trial, is_flaky=is_flaky)
 
 
 def out_of_memory(*, bars_a_pass: bool = True) -> NotChecked:

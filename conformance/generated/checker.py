@@ -143,13 +143,13 @@ class GeneratedChecker:
             return smallest is again
 
         program = shrinking.shrunk(program, still_fails)
-        return Smallest(smallest, self._diagnosis(program))
+        return self._diagnosed(program, smallest)
 
     def _alone(self, program: Generated, step: Step) -> Generated:
         writes_inputs = self._adapter.is_eager_or_has("graph_in_place")
         return shrinking.alone(program, step, writes_inputs=writes_inputs)
 
-    def _diagnosis(self, program: Generated) -> str:
+    def _diagnosed(self, program: Generated, trial: Trial) -> Smallest:
         """Says whether the fault lies in one op, or in how the ops or the calls meet."""
         failing, unknown_ops = [], []
         for step in program.steps:
@@ -159,13 +159,15 @@ class GeneratedChecker:
             elif alone.has_failed:
                 failing.append(step.op)
         if failing:
-            return f"fails with {_listed(failing)} alone"
+            return Smallest(trial, f"fails with {_listed(failing)} alone")
         passing = [step.op for step in program.steps if step.op not in unknown_ops]
         parts = [f"passes with {_listed(passing, 'or')} alone"] if passing else []
         parts += [f"{_listed(unknown_ops)} cannot be judged alone"] if unknown_ops else []
-        if len(program.calls) > 1:
-            return "; ".join([*parts, f"fails when it is called {len(program.calls)} times"])
-        return "; ".join([*parts, "fails as one program"])
+        calls = len(program.calls)
+        parts.append(
+            f"fails when it is called {calls} times" if calls > 1 else "fails as one program"
+        )
+        return Smallest(trial, "; ".join(parts), is_between_ops=True)
 
 
 def _gist(trial: Trial) -> str:

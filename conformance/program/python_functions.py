@@ -27,7 +27,7 @@ class FunctionSource(Renderer):
 
     def function(self) -> Function:
         """A new one at each call, of which no compiler has seen anything."""
-        scope = dict(self._objects)
+        scope = {**self._objects, "__name__": "graph"}  # TorchScript asks for its module.
         exec(compile(self._text, "<graph>", "exec"), scope)
         function: Function = scope[self._name]
         return function

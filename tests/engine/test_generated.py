@@ -94,6 +94,7 @@ def test_a_failure_of_two_ops_shrinks_to_them_and_says_that_each_passes_alone():
     body = [line for line in failure.call.splitlines() if line.startswith("    v")]
     assert len(body) == 2
     assert failure.diagnosis == "passes with `mul` or `add` alone; fails as one program"
+    assert failure.is_between_ops
 
 
 def test_a_failure_of_one_op_says_so():

@@ -265,3 +265,11 @@ def test_the_device_suite_holds_a_graph_device_to_each_promise(promise, compiler
     assert run(test, device_with(compiler, features), **arguments).case.status == "fail"
     for right in device_with(correct), device_with(refuses_new_signatures, frozenset()):
         assert run(test, right, **arguments).case.status == "pass"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_can_trace_what_an_adapter_is_given():
+    def traces(function, *tensors):
+        return torch.jit.trace(function, tensors)(*tensors)
+
+    assert run(scaling, device_with(traces, frozenset())).case.status == "pass"

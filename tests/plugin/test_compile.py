@@ -43,6 +43,9 @@ TESTS = """
     def test_module(device):
         device.check_gradients(torch.nn.Linear(3, 2), X)
 
+    def test_own_assertion():
+        assert X.to("npu").sum().item() == 15
+
     def test_eager_only(device):
         device.require("eager")
 """
@@ -61,6 +64,7 @@ def test_each_check_shows_how_it_ran(project):
         "nothing_to_compile": "skipped",
         "module": "pass",
         "eager_only": "skipped",
+        "own_assertion": "skipped",
     }, ran.output
     assert ran.results["device"]["name"] == "npu+acme"
     assert cases["many_shapes"]["aten_ops"] == {"neg": "native"}

@@ -125,3 +125,10 @@ def test_a_huge_error_keeps_both_ends():
     kept = in_full(RuntimeError("first\n" + "frame\n" * 9999 + "KeyError: last"))
     assert len(kept) < 3100
     assert abridged(kept) == "RuntimeError: first [...] KeyError: last"
+
+
+def test_no_kernel_is_blamed_for_a_program_whose_ops_pass_alone():
+    program = case("program", "add", "mul")
+    assert ranking(program)
+    program.failure.is_between_ops = True
+    assert ranking(program) == []
