@@ -21,7 +21,7 @@ from conformance.oracles.expected import (
     Oracle,
 )
 from conformance.oracles.rounding import format_of
-from conformance.program.data import Node, Program, arguments_in, evaluate
+from conformance.program.data import Node, Program, arguments_in, evaluate, host_scope, run_nodes
 from conformance.program.helpers import flush_subnormals
 from conformance.program.transforms import substituted, with_arguments
 
@@ -131,6 +131,20 @@ def _narrowed_part(part: ExpectedTensor) -> ExpectedTensor:
     with np.errstate(over="ignore"):
         low, high = (end.astype(numpy_dtype(dtype)).astype(end.dtype) for end in ends)
     return replace(part.with_values(replace(part.values, low=low, high=high)), dtype=dtype)
+
+
+def _mixes_only_widths(program: Program) -> bool:
+    """Whether the call is invalid only for mixing 64 bits with 32, which the device cannot see."""
+    dtypes = {tensor.dtype for tensor in program.values.values()}
+    mixed = {narrow: wide for wide, narrow in _NARROWER.items() if {wide, narrow} <= dtypes}
+    if not mixed:
+        return False
+    alike = _with_inputs(program, lambda tensor: tensor.to(mixed.get(tensor.dtype, tensor.dtype)))
+    try:
+        run_nodes(alike.nodes, host_scope(alike))
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _saturated(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expected:
@@ -251,7 +265,7 @@ RULES: dict[DeviationName, DeviationRule] = {
     "scans-in-16-bits": DeviationRule(concerns=_only(""), expect=_scans_in_16_bits),
     "saturates-float-overflow": DeviationRule(expect=_saturated),
     "flushes-subnormals": DeviationRule(expect=_flushed),
-    "narrows-64-bit-types": DeviationRule(expect=_narrowed),
+    "narrows-64-bit-types": DeviationRule(expect=_narrowed, accepts_invalid=_mixes_only_widths),
 }
 
 

@@ -223,3 +223,14 @@ def test_a_16_bit_op_may_use_pytorchs_float32_kernel(dtype):
     assert accepts(F.gelu(x.float()).to(dtype), F.gelu, x)
     assert not accepts(F.gelu(x).index_fill(0, torch.tensor(2), torch.nan), F.gelu, x)
     assert not accepts(torch.full_like(x, torch.nan), torch.exp, x.abs() * torch.inf)
+
+
+def test_an_overflow_on_the_way_settles_nothing_even_if_the_result_is_finite():
+    def function(x):
+        return x / (x * x * x).sqrt()
+
+    x = torch.tensor([100.0, 2.0]).half()
+    call = call_of(function, [x], {}, "op", ReferenceOracle(), ProgramBuilder())
+    bounds = call.expected.loosest().parts[0].values
+    assert not bounds.misses(function(x).double().numpy()).any()
+    assert bounds.misses(torch.tensor([0.1, 0.0]).double().numpy()).tolist() == [False, True]

@@ -125,7 +125,7 @@ class ReplayEnvelope:
             own_error += format_of(working_dtype(dtype)).smallest_normal
             own_error += stored.smallest_normal * stored.roundoff * 2
         error = own_error + SAFETY * strayed
-        bounds = self._bounds(native, error, dtype)
+        bounds = self._bounds(native, error, dtype, is_widest=drifts)
         assert bounds.or_nan is not None
         typical: tuple[TypicalBounds, ...] = ()
         if self._sample:
@@ -144,7 +144,9 @@ class ReplayEnvelope:
             convincing=self._convincing(error, sizes, bounds.or_nan) if may_be_wide else None,
         )
 
-    def _bounds(self, native: Array, error: Array, dtype: torch.dtype) -> Bounds:
+    def _bounds(
+        self, native: Array, error: Array, dtype: torch.dtype, *, is_widest: bool
+    ) -> Bounds:
         center = self._center
         is_finite = np.isfinite(center)
         is_widened = is_finite & (error > 0)
@@ -155,7 +157,11 @@ class ReplayEnvelope:
         if self._is_normwise or self._native.is_complex():
             is_free = self._by_element(is_special.astype(np.float64)) > 0
         else:  # Nothing is settled where the CPU overflows on the way, or differs on NaN.
-            is_free = self._is_unsettled | (is_special & Bounds(low, high).misses(native))
+            missed = Bounds(low, high).misses(native)
+            # The CPU often misses a tighter bound by rounding alone, which must free nothing.
+            if not (is_widest and missed.any() and self._tape.overflows_on_the_way):
+                missed &= is_special
+            is_free = self._is_unsettled | missed
             if self._tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
                 is_free |= np.isnan(center)
         return Bounds(np.where(is_free, -np.inf, low), np.where(is_free, np.inf, high), is_free)

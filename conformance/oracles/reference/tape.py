@@ -121,6 +121,16 @@ class Tape:
         formulas = (s for s in self.steps if s.accuracy is FORMULA or s.spec.cancels_infinity)
         return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
 
+    @cached_property
+    def overflows_on_the_way(self) -> bool:
+        """Whether a float16 step before the last made an infinity of finite operands."""
+        return any(
+            any(result.isinf().any() for result in step.call.results)
+            and all(operand.isfinite().all() for operand in step.call.operands)
+            for step in self.rounding_steps[:-1]
+            if step.dtype == torch.float16
+        )
+
     @property
     def captures_tensors(self) -> bool:
         """Whether an op got a tensor that is no argument, no scalar and no op's result."""
