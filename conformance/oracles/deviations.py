@@ -134,9 +134,11 @@ def _narrowed_part(part: ExpectedTensor) -> ExpectedTensor:
 
 
 def _mixes_only_widths(program: Program) -> bool:
-    """Whether the call is invalid only for mixing 64 bits with 32, which the device cannot see."""
+    """Whether the call is invalid only for the width of some tensor, which the device loses."""
     dtypes = {tensor.dtype for tensor in program.values.values()}
     mixed = {narrow: wide for wide, narrow in _NARROWER.items() if {wide, narrow} <= dtypes}
+    if "out" in program.inputs and (out := program.values["out"].dtype) in _NARROWER:
+        mixed = mixed or {out: _NARROWER[out]}
     if not mixed:
         return False
     alike = _with_inputs(program, lambda tensor: tensor.to(mixed.get(tensor.dtype, tensor.dtype)))

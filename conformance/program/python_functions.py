@@ -27,9 +27,11 @@ class FunctionSource(Renderer):
 
     def function(self) -> Function:
         """A new one at each call, of which no compiler has seen anything."""
-        scope = {**self._objects, "__name__": "graph"}  # TorchScript asks for its module.
+        scope = dict(self._objects)
         exec(compile(self._text, "<graph>", "exec"), scope)
         function: Function = scope[self._name]
+        # TorchScript needs a module's name. Dynamo would import one that the scope named.
+        function.__module__ = "graph"
         return function
 
     def shorten(self, node: Node) -> str:

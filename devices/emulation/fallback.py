@@ -17,10 +17,10 @@ _NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy
 _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
 _NEED_CONTIGUOUS |= {"batch_norm_backward", "native_batch_norm_backward"}
 _NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular"}
-_NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
-_NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}
-_NEED_FLOAT32 |= {"addmv", "linalg_matrix_exp", "native_layer_norm_backward"}
-_NEED_FLOAT32 |= {"grid_sampler_2d", "grid_sampler_3d", "_fused_sgd"}
+NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
+NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}
+NEED_FLOAT32 |= {"addmv", "linalg_matrix_exp", "native_layer_norm_backward"}
+NEED_FLOAT32 |= {"grid_sampler_2d", "grid_sampler_3d", "_fused_sgd"}
 
 calls = 0  # So that an adapter can tell whether an op came here.
 
@@ -81,7 +81,7 @@ class _Call:
         self.op, self.card, self.args, self.kwargs = op, card, args, kwargs
         self.written = written(op, args, kwargs)
         self.stand_ins: dict[int, torch.Tensor] = {}
-        needs_float32 = name_of(op) in _NEED_FLOAT32
+        needs_float32 = name_of(op) in NEED_FLOAT32
         tensors = tensors_in([*args, *self.written]) if needs_float32 else []
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         # Float32 parameters beside a 16-bit input choose a kernel that is right already.

@@ -11,6 +11,7 @@ from conformance.devices import probe, torch_private
 from conformance.devices.adapter import Adapter, Watch
 from conformance.devices.emulation.adapter import faults_for_repro
 from conformance.devices.emulation.chips import Chip
+from conformance.devices.emulation.fallback import NEED_FLOAT32
 from conformance.devices.ipu import kernels
 from conformance.devices.ipu.declarations import DECLARATIONS
 from conformance.devices.torch_private import map_leaves, name_of, tensors_in
@@ -43,7 +44,20 @@ def _run_op(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"{op} cannot be compiled: an IPU needs static shapes and values")
     if not dtypes and kwargs.get("dtype") in kernels.NARROWED:  # A factory works in 32 bits too.
         kwargs["dtype"] = kernels.NARROWED[kwargs["dtype"]]
+    floats = {
+        dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype and dtype.is_floating_point
+    }
+    is_written = torch_private.written_names(op)
+    if name_of(op) in NEED_FLOAT32 and floats == {torch.float16} and not is_written:
+        return _in_float32(op, args, kwargs)
     return map_leaves(_narrow, op(*args, **kwargs))
+
+
+def _in_float32(op: torch_private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For an op whose float16 kernel has a bug on the CPU."""
+    wide = map_leaves(lambda t: t.float() if t.is_floating_point() else t, args)
+    options = {**kwargs, "dtype": torch.float32} if kwargs.get("dtype") else kwargs
+    return map_leaves(torch.Tensor.half, op(*wide, **options))
 
 
 def _depends_on_data(op: torch_private.Op, args: tuple[Any, ...]) -> bool:
