@@ -29,7 +29,7 @@ from conformance.engine.check_results import (
     NotChecked,
     Passed,
 )
-from conformance.engine.device import Device, NoResult, StopAtFailure
+from conformance.engine.device import Device, NoResult, StopAtFailure, checking
 from conformance.engine.examples import Examples, Test
 from conformance.engine.explanation import running
 from conformance.engine.graph_executor import executor_for
@@ -104,7 +104,7 @@ class CaseRun:
         packs = "graph_packing" in adapter.features and not (
             conditions.journal or conditions.stops_at_failure or case.is_property
         )
-        checker = (PackingChecker if packs else Checker)(
+        self._checker = checker = (PackingChecker if packs else Checker)(
             self._runner,
             self._refusals,
             triage,
@@ -266,7 +266,8 @@ class CaseRun:
                     call()
             finally:
                 self._restore_card()
-                self.device.finish()
+                with checking(self._checker):
+                    self._checker.finish()
 
     def _drop_shield(self) -> None:
         self._shield.close()

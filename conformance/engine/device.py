@@ -35,6 +35,27 @@ class StopAtFailure(AssertionError):
     """Raised at a case's first failure when a debugger is to see it."""
 
 
+@contextmanager
+def checking(checker: Checker) -> Iterator[None]:
+    """A device's errors end inside a check, so any that comes out is the test's or our own."""
+    __tracebackhide__ = True
+    try:
+        with python_overrides(enabled=False):  # Oracles work on the CPU. Executors switch back.
+            yield
+    except InvalidCall as error:
+        # A suite may go on from this, but a case that makes no valid call must not pass.
+        checker.record(NotChecked("PyTorch has no such call for these dtypes", Extent.CALL))
+        remedy = "An invalid one goes to check_raises."
+        raise InvalidCall(f"check needs a valid call, but {error}. {remedy}") from None
+    except Unjudgeable as reason:
+        checker.record(NotChecked(str(reason), Extent.CALL))
+    except StopAtFailure:
+        raise
+    except Exception as error:
+        checker.record(Errored(f"in the test or the harness: {in_brief(error)}"))
+        raise
+
+
 class Device:
     """The device under test. Checks take CPU tensors, and the test goes on after a mismatch."""
 
@@ -104,7 +125,7 @@ class Device:
         of tensors that are. `device=device.card` stands for whichever card a variation uses.
         """
         __tracebackhide__ = True
-        with self._checking():
+        with checking(self._checker):
             call = self._call(function, args, kwargs, reference, canonical)
             self._check(call, self._checker.check_soon)
 
@@ -115,7 +136,7 @@ class Device:
         __tracebackhide__ = True
         if self._records_lack_of("graph_gradients"):
             return
-        with self._checking():
+        with checking(self._checker):
             oracle, builder = self._oracle(reference, None), self._builder()
             call = gradient_call_of(function, args, kwargs, self._op, oracle, builder)
             self._check(call, self._checker.check_soon)
@@ -123,7 +144,7 @@ class Device:
     def check_programs(self, theme: str, dtype: torch.dtype, count: int) -> None:
         """Draw this many short programs on a theme, from the case's seed, and judge each."""
         __tracebackhide__ = True
-        with self._checking():
+        with checking(self._checker):
             self._check_programs(theme, dtype, count)
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
@@ -132,14 +153,14 @@ class Device:
         if self._records_lack_of("graph_layouts", "graph_in_place", "graph_arguments"):
             return
         for call in calls:
-            with self._checking():
+            with checking(self._checker):
                 self._check_recorded(call)
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`check`, and return the plain result on the CPU. With no right result, the test ends."""
         __tracebackhide__ = True
         plain = None
-        with self._checking():
+        with checking(self._checker):
             plain = self._check(self._call(function, args, kwargs), self._checker.check)
         if plain is None or plain.right_result is None:
             raise NoResult
@@ -187,7 +208,7 @@ class Device:
         For a function that is no core op, `check` a valid call first.
         """
         __tracebackhide__ = True
-        with self._checking():
+        with checking(self._checker):
             call = replace(self._call(function, args, kwargs), is_valid=False)
             control = call.simplest() if call.is_core else self._controls.get(call.function_key)
             if control is None:
@@ -254,12 +275,6 @@ class Device:
         self.declaration = declared.name
         return declared.policy
 
-    def finish(self) -> None:
-        """The harness calls this when the test ends, to make the checks that are still waiting."""
-        __tracebackhide__ = True
-        with self._checking():
-            self._checker.finish()
-
     def _records_lack_of(self, *features: Feature) -> bool:
         """For a check that a graph device can make only with these features."""
         for feature in features:
@@ -280,28 +295,6 @@ class Device:
     def _for_direct_use(self) -> Adapter:
         self.is_used_directly = True
         return self._adapter
-
-    @contextmanager
-    def _checking(self) -> Iterator[None]:
-        """A device's errors end inside a check, so any that comes out is the test's or our own."""
-        __tracebackhide__ = True
-        try:
-            with python_overrides(enabled=False):  # Oracles work on the CPU. Executors switch back.
-                yield
-        except InvalidCall as error:
-            # A suite may go on from this, but a case that makes no valid call must not pass.
-            self._checker.record(
-                NotChecked("PyTorch has no such call for these dtypes", Extent.CALL)
-            )
-            remedy = "An invalid one goes to check_raises."
-            raise InvalidCall(f"check needs a valid call, but {error}. {remedy}") from None
-        except Unjudgeable as reason:
-            self._checker.record(NotChecked(str(reason), Extent.CALL))
-        except StopAtFailure:
-            raise
-        except Exception as error:
-            self._checker.record(Errored(f"in the test or the harness: {in_brief(error)}"))
-            raise
 
     def _oracle(self, reference: Function | None, canonical: Function | None) -> ReferenceOracle:
         bits = self._adapter.operand_bits()

@@ -163,8 +163,8 @@ class Executor:
         scope = self.new_scope(program)
         with _entered(program.modes, scope) if program.modes else nullcontext():
             self.upload(program, scope, seen, cache)
+            seen.phase = Phase.WATCH
             if watcher := self.watch(watched_op):
-                seen.phase = Phase.WATCH
                 with watcher as watch:
                     self._call_and_download(program, scope, seen)
                     seen.phase = Phase.WATCH
