@@ -251,7 +251,9 @@ def _upload(storage: torch.Tensor, card: str) -> torch.Tensor:
 
 
 def _download(tensor: torch.Tensor, read_as: torch.dtype | None) -> torch.Tensor:
-    return (tensor.to(read_as) if read_as else tensor).cpu()
+    on_host = (tensor.to(read_as) if read_as else tensor).cpu()
+    # On the CPU it is the result itself, which autograd may refuse after a check of aliasing.
+    return on_host.detach() if on_host.requires_grad else on_host
 
 
 def _guards(program: Program, name: str) -> list[Node]:

@@ -10,7 +10,9 @@ from conformance.declarations import Declarations, Unsupported
 from conformance.devices import Adapter
 from conformance.devices.adapter import GRAPH_FEATURES
 from conformance.devices.torch_private import Intercept, name_of
+from conformance.dtypes import numbers
 from conformance.engine.case_run import CaseRun, Conditions
+from conformance.engine.executors import Executor
 from conformance.generated.building import CallBuilder
 from conformance.generated.data import Behaviour, Generated, Step
 from conformance.generated.drawing import call
@@ -18,8 +20,9 @@ from conformance.generated.generator import Generator
 from conformance.generated.soundness import Unsound, traces_of
 from conformance.generated.themes import THEMES
 from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
-from conformance.program.data import Node, Ref
+from conformance.program.data import Node, Operator, Program, Ref, TensorSpec
 from conformance.program.rendering import Renderer
 from conformance.results import Case
 from conformance.suites import test_programs as suite
@@ -161,3 +164,18 @@ def test_the_reference_has_the_gradient_of_a_write_to_a_list():
         .values.misses(gradient(torch.ones(2, 2)).flatten().numpy())
         .any()
     )
+
+
+def test_a_result_that_autograd_guards_can_be_judged_after_a_write_to_it():
+    def pieces(x):
+        return torch.split(x.requires_grad_() * 2, 1)
+
+    write = Node(helpers.changed_by_a_write, ("piece", {"piece": Ref("piece")}))
+    nodes = (
+        Node(pieces, (X,), name="result"),
+        Node(Operator("[]"), (Ref("result"), 0), name="piece"),
+    )
+    program = Program({"x": TensorSpec.contiguous(torch.ones(2))}, nodes, assertions=(write,))
+    seen = Executor(Adapter(name="cpu", type="cpu")).run(program)
+    assert [numbers(output.on_host).tolist() for output in seen.outputs] == [[2], [2]]
+    assert not any(output.on_host.requires_grad for output in seen.outputs)
