@@ -58,8 +58,18 @@ _REASSOCIATE = _legal(
 
 
 @_REASSOCIATE.replaces(compiler.rewrite)
-def _regroups_sums(clean: Step, graph: fx.Graph) -> None:
+def _regroups_and_multiplies(clean: Step, graph: fx.Graph) -> None:
     clean(graph)
+    for node in graph.nodes:
+        if name_of(node) == "div" and not node.kwargs:
+            dividend, divisor = node.args
+            dtype = _dtype_of(dividend)
+            if isinstance(divisor, int | float) and divisor and dtype and dtype.is_floating_point:
+                node.op, node.target, node.args = (
+                    "call_function",
+                    torch.mul,
+                    (dividend, 1 / divisor),
+                )
     if any(name_of(node).endswith("_") for node in graph.nodes):
         return  # A write may lie between the two additions.
     for node in filter(_is_plain_float_add, graph.nodes):
@@ -69,11 +79,7 @@ def _regroups_sums(clean: Step, graph: fx.Graph) -> None:
 
 
 @_REASSOCIATE.replaces(compiler.run_node)
-def _reorders_and_multiplies(clean: Step, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    name = name_of(node)
-    if name == "sum" and len(args) == 2 and type(args[1]) is int:
+def _sums_backwards(clean: Step, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if name_of(node) == "sum" and len(args) == 2 and type(args[1]) is int:
         return clean(node, (args[0].flip(args[1]), args[1]), kwargs)
-    is_by_a_constant = name == "div" and not kwargs and type(args[1]) in (int, float) and args[1]
-    if is_by_a_constant and args[0].is_floating_point():
-        return args[0] * (1 / args[1])
     return clean(node, args, kwargs)
