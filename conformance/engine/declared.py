@@ -24,6 +24,7 @@ from conformance.variations.variation import TO_OUT, Variation
 class Declared(NamedTuple):
     names: tuple[str, ...]  # The declarations that change what the call must give.
     expected: Expected | MustRaise
+    if_accepted: Expected | None = None  # What will do as well as an error.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _expectation(call: Call, declarations: Declarations, is_copy: bool) -> Decla
         try:
             before, expected = expected, oracle.expect(call.program)
         except InvalidCall:
-            return Declared((name,), MUST_RAISE)
+            if_accepted = rule.if_accepted(expected) if rule.if_accepted else None
+            return Declared((name,), MUST_RAISE, if_accepted)
         if not expected.same_as(before):
             names.append(name)
     if tolerance:

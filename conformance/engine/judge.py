@@ -101,6 +101,8 @@ def _by_the_rules(
     declaration = declared.expectation(call, variation, declarations)
     if declaration is None:
         return Judgement(expected, difference)
+    if declaration.if_accepted and seen.error is None:
+        declaration = declaration._replace(expected=declaration.if_accepted)
     from_declared = _difference(call, variation, seen, declaration.expected)
     if difference is None:
         untrue = declaration.names if from_declared else ()

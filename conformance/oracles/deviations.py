@@ -41,6 +41,8 @@ class DeviationRule:
     # The declared result, given the oracle that it wraps. `InvalidCall` declares an error.
     expect: Callable[[Oracle, Program, Arithmetic], Expected] = _unchanged
     accepts_invalid: Callable[[Program], bool] = lambda program: False
+    # Where `expect` finds an error and the device gives none: what it makes of the usual result.
+    if_accepted: Callable[[Expected], Expected] | None = None
     spares_copies: bool = False  # `copy_` and transfers behave as in PyTorch.
 
 
@@ -267,7 +269,12 @@ RULES: dict[DeviationName, DeviationRule] = {
     "scans-in-16-bits": DeviationRule(concerns=_only(""), expect=_scans_in_16_bits),
     "saturates-float-overflow": DeviationRule(expect=_saturated),
     "flushes-subnormals": DeviationRule(expect=_flushed),
-    "narrows-64-bit-types": DeviationRule(expect=_narrowed, accepts_invalid=_mixes_only_widths),
+    "narrows-64-bit-types": DeviationRule(
+        expect=_narrowed,
+        accepts_invalid=_mixes_only_widths,
+        # The CPU rejects a narrowed input beside a 64-bit value that an earlier op has made.
+        if_accepted=lambda usual: _with_parts(usual, _narrowed_part),
+    ),
 }
 
 

@@ -3,6 +3,8 @@ import torch
 from torch import tensor
 
 from conformance.devices import open_device
+from conformance.engine.case_run import CaseRun, Conditions
+from conformance.results import Case
 
 IPU = open_device("ipu")
 NAN = float("nan")
@@ -76,3 +78,16 @@ def test_setup_source_defines_run():
     scope = {}
     exec(IPU.setup_source, scope)
     assert scope["run"](torch.Tensor.long, tensor([1.0])).dtype == torch.int32
+
+
+def test_a_narrowed_input_may_meet_indices_that_an_op_has_made():
+    def function(x, y):
+        return x.argsort().scatter_add(0, y, y)
+
+    def test(device):
+        device.check(function, tensor([2.0, 1.0]), tensor([0, 1]))
+
+    case = Case(id="suite/case", suite="suite", op="op", status="skipped")
+    running = CaseRun(case, IPU, Conditions(level="smoke", seed=0))
+    running.run(lambda: test(running.device), test, {"device": running.device})
+    assert running.case.status == "deviation"
