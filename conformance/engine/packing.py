@@ -22,7 +22,7 @@ from conformance.program.graphs import packed
 from conformance.variations.axes import graph_limits
 from conformance.variations.variation import PLAIN, Variation
 
-# With Inductor, a graph of this many takes about as long as four graphs of one.
+# A larger pack saves more compilations, and wastes more time when one of its calls raises.
 _MOST_IN_A_PACK = 16
 _MOST_BYTES = 2**20  # Of one call's inputs. A larger call spends its time running.
 

@@ -16,7 +16,7 @@ from conformance.generated.themes import Calls, Family, Theme
 from conformance.program.data import Ref
 
 _ATTEMPTS_AT_A_STEP = 20
-_ATTEMPTS_AT_A_PROGRAM = 200  # The hardest theme and dtype take fewer than ten on average.
+_ATTEMPTS_AT_A_PROGRAM = 200  # So that a theme which a dtype cannot have ends in an error.
 
 
 @dataclass(frozen=True, kw_only=True)

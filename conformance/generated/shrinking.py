@@ -10,7 +10,7 @@ from conformance.generated.data import Behaviour, Generated, Step
 from conformance.generated.soundness import traces_of
 from conformance.program.data import Node, Ref
 
-_ATTEMPTS = 60  # Each costs a compilation. A program of eight steps seldom needs half as many.
+_ATTEMPTS = 60  # Each costs a compilation.
 
 
 def shrunk(program: Generated, still_fails: Callable[[Generated], bool]) -> Generated:
