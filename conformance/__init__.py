@@ -4,4 +4,4 @@ Suites import `conformance.api`, and adapters `conformance.devices`. This module
 because every pytest run in the environment imports it.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

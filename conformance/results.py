@@ -15,6 +15,7 @@ Status = Literal[
     "error",  # The test or the harness went wrong, which is no verdict on the device.
     "fail",
     "flaky",
+    "unjudged",  # Work that the case was meant to judge went unjudged, which blames no kernel.
     "deviation",
     "pass",
     "unsupported",
@@ -50,6 +51,7 @@ Category = Literal[  # Why a gate fails, in the order that reports show.
     "worse failure",
     "failure in a new case",
     "undeclared unsupported",
+    "unjudged",
     "stopped working",
     "unexpected pass",
     "vanished",
@@ -156,6 +158,9 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     excuse: str = ""  # Why `unsupported` passes the gate. Empty if nothing excuses it.
     refused: dict[str, int] = {}  # Valid calls that the device refused, by its error.
     unchecked: dict[str, int] = {}  # Checks that could not be made, by reason.
+    # Those among them that had a right answer. PyTorch leaves the others open, or has no such call.
+    unjudged: dict[str, int] = {}
+    free_elements: int = 0  # In checks that passed: how many elements could have held any value.
     declared: dict[str, bool] = {}  # Declarations that spoke of this case, and whether each held.
     observed: dict[str, str] = {}  # What the device did where PyTorch leaves it free, by topic.
     warnings: list[str] = []  # For the gate to pass on, as of a script that may not run.
@@ -169,7 +174,7 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     @property
     def has_verdict(self) -> bool:
         """Whether it shows anything, good or bad, about the results that the device gives."""
-        if self.status == "unsupported":
+        if self.status in ("unsupported", "unjudged"):
             return self.checks > 0
         return self.status not in ("skipped", "error")
 

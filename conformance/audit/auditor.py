@@ -26,7 +26,7 @@ from conformance.engine.check_results import (
 )
 from conformance.engine.executors import Executor
 from conformance.errors import SetupError, in_brief
-from conformance.oracles.expected import Unjudgeable
+from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.checker import RecordedChecker
 from conformance.recorded.conventions import is_a_collective, why_not_judged
@@ -106,7 +106,10 @@ class Auditor:
                 self._progress.track(tally)
             tally.note_call("")
             tally.add(
-                NotChecked("compiled code runs eagerly in an audit, so no compiler is judged")
+                NotChecked(
+                    "compiled code runs eagerly in an audit, so no compiler is judged",
+                    gap=Gap.INCONCLUSIVE,
+                )
             )
             return compile(*args, **kwargs)
 
@@ -132,7 +135,7 @@ class Auditor:
                 seen = look()
                 result = self._judged(call, seen) if isinstance(seen, Snapshot) else seen
             except Unjudgeable as reason:
-                result = NotChecked(str(reason))
+                result = NotChecked.of(reason)
             except Exception as error:
                 result = Errored(f"in the audit of {call.live.op}: {in_brief(error)}")
             tally = call.signature.tally

@@ -12,11 +12,12 @@ from conformance.audit import sampling
 from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, python_overrides, tensors_in
 from conformance.engine.check_results import NotChecked, Notes, Passed
+from conformance.oracles.expected import Gap
 from conformance.recorded.description import describe_tensor, span_of
 from conformance.recorded.snapshot import Snapshot, download, take_snapshot
 from conformance.results import SAMPLED_OUT, Execution
 
-_LEFT_OUT = NotChecked(SAMPLED_OUT)
+_LEFT_OUT = NotChecked(SAMPLED_OUT, gap=Gap.HARMLESS)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from conformance.engine.check_results import (
     Refused,
 )
 from conformance.engine.summary import summarize
+from conformance.oracles.expected import Gap
 from conformance.results import Case
 from conformance.workload import MOST_MODULES
 
@@ -26,8 +27,9 @@ class Tally:
     def __init__(self, case: Case) -> None:
         self.id, self._case = case.id, case
         self._distinct: dict[str, CheckResult] = {}
-        self._checks = 0
-        self._unchecked, self._refused = Counter[str](), Counter[str]()
+        self._checks = self._free_elements = 0
+        self._unchecked, self._unjudged = Counter[str](), Counter[str]()
+        self._refused = Counter[str]()
         self._modules: dict[str, None] = {}
         self.calls = 0
         self.repro: str | None = None
@@ -42,6 +44,8 @@ class Tally:
         match result:
             case NotChecked():
                 self._unchecked[key := result.reason] += 1
+                if result.gap is not Gap.HARMLESS:
+                    self._unjudged[key] += 1
             case Refused():
                 is_listed = result.reason in self._refused or len(self._refused) < _MOST_REFUSALS
                 self._refused[key := result.reason if is_listed else "other errors"] += 1
@@ -50,7 +54,11 @@ class Tally:
             case Failed():
                 self._checks += 1
                 key = f"failed with {sorted(result.kinds)}"
-            case Passed() | Deviated():
+            case Passed():
+                self._checks += 1
+                self._free_elements += result.free_elements
+                key = repr(result.notes)
+            case Deviated():
                 self._checks += 1
                 key = repr(result)
         self._distinct.setdefault(key, result)
@@ -66,6 +74,8 @@ class Tally:
             summarize(self._case, results),
             checks=self._checks,
             unchecked=dict(self._unchecked),
+            unjudged=dict(self._unjudged),
+            free_elements=self._free_elements,
             refused=dict(self._refused),
             severity=None,  # It would follow the script's data, and so fail a gate by chance.
             calls=self.calls,

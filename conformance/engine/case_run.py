@@ -42,7 +42,7 @@ from conformance.engine.triage import Triage, out_of_memory
 from conformance.engine.trial import POISONED, TrialRunner
 from conformance.errors import in_brief, in_full
 from conformance.generated.checker import GeneratedChecker
-from conformance.oracles.expected import InvalidCall
+from conformance.oracles.expected import Gap, InvalidCall
 from conformance.program.data import Program
 from conformance.program.helpers import Mismatch, is_out_of_memory
 from conformance.recorded.attempts import AttemptRunner
@@ -180,7 +180,7 @@ class CaseRun:
 
     def skipped(self, reason: str) -> None:
         self._results.append(
-            NotChecked(reason or "skipped with no reason", Extent.REST_OF_THE_TEST)
+            NotChecked(reason or "skipped with no reason", Extent.REST_OF_THE_TEST, Gap.HARMLESS)
         )
 
     def expected_to_fail(self, reason: str) -> None:

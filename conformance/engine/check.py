@@ -23,7 +23,7 @@ from conformance.engine.judge import TOO_WIDE
 from conformance.engine.refusals import Refusals
 from conformance.engine.triage import Triage, Trials
 from conformance.engine.trial import Trial, TrialRunner, core_overload
-from conformance.oracles.expected import Expected, Unjudgeable
+from conformance.oracles.expected import Expected, Gap, Unjudgeable
 from conformance.program.data import Place, arguments_in
 from conformance.results import Execution
 from conformance.variations.axes import choices_for
@@ -85,12 +85,14 @@ class Checker:
         """The plain trial, and the variations to go on with. None if there is nothing to go on."""
         __tracebackhide__ = True
         if call.runs_on_cpu and not _reaches_the_device(call):
-            self.record(NotChecked("no argument puts the call on the device", Extent.CALL))
+            self.record(
+                NotChecked("no argument puts the call on the device", Extent.CALL, Gap.HARMLESS)
+            )
             return None, None
         try:
             plain = self._run(call, PLAIN, cache)
         except Unjudgeable as reason:
-            self.record(NotChecked(str(reason), Extent.CALL))
+            self.record(NotChecked.of(reason, Extent.CALL))
             return None, None
         if call.expected.captures_tensors and _MIXED_DEVICES.search(str(plain.seen.error)):
             raise ValueError(
@@ -114,7 +116,7 @@ class Checker:
                 return
             plain = self.runner.run(call, PLAIN)
         except Unjudgeable as reason:
-            self.record(NotChecked(str(reason), Extent.CALL))
+            self.record(NotChecked.of(reason, Extent.CALL))
             return
         variations = [combined(choice) for choice in choices_for(call, self.runner.adapter)]
         self._check_variations(call, plain, variations, cache=None)
@@ -155,7 +157,7 @@ class Checker:
             try:
                 unrecorded.append(earlier.get(variation) or self._run(call, variation, cache))
             except Unjudgeable as reason:
-                self.record(NotChecked(str(reason)))
+                self.record(NotChecked.of(reason))
         record_results()
 
     def _with_intact_inputs(
@@ -217,7 +219,9 @@ class Checker:
             trial = self.runner.run(control, combined(TO_OUT))
         if trial.seen.error is not None:
             if not trial.has_failed:
-                raise Unjudgeable("the valid call beside an invalid one raises too, as declared")
+                raise Unjudgeable(
+                    "the valid call beside an invalid one raises too, as declared", Gap.HARMLESS
+                )
             self.record(self._triage.classify(control, trial, {}))
         return trial.seen.error is None
 

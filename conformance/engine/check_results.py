@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.results import FIRST_RELEASE, Execution, Failure, Kind
 
 
@@ -22,6 +23,7 @@ class Passed:
 
     notes: Notes | None = None
     is_by_the_test: bool = False  # The test's own assertions judged it, so it counts as no check.
+    free_elements: int = 0  # PyTorch lets these hold any value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +83,15 @@ class Extent(Enum):
 
 @dataclass(frozen=True)
 class NotChecked:
-    """The harness or PyTorch cannot settle it. The device is never the cause."""
+    """The check was not made, or showed nothing. That is no verdict on the device."""
 
     reason: str
     extent: Extent = Extent.VARIATION
-    bars_a_pass: bool = False  # The check could be made another time, as with more free memory.
+    gap: Gap = Gap.COUNTED
+
+    @classmethod
+    def of(cls, error: Unjudgeable, extent: Extent = Extent.VARIATION) -> "NotChecked":
+        return cls(str(error), extent, error.gap)
 
 
 @dataclass(frozen=True)

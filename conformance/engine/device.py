@@ -18,7 +18,7 @@ from conformance.engine.check_results import Errored, Extent, NotChecked, Notes,
 from conformance.engine.trial import NOTHING_COMPILED, POISONED, Trial
 from conformance.engine.unsafe_calls import why_unsafe
 from conformance.errors import in_brief, unknown
-from conformance.oracles.expected import InvalidCall, Unjudgeable
+from conformance.oracles.expected import Gap, InvalidCall, Unjudgeable
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import Misplaced, ProgramBuilder
 from conformance.program.data import Function, Place
@@ -44,11 +44,13 @@ def checking(checker: Checker) -> Iterator[None]:
             yield
     except InvalidCall as error:
         # A suite may go on from this, but a case that makes no valid call must not pass.
-        checker.record(NotChecked("PyTorch has no such call for these dtypes", Extent.CALL))
+        checker.record(
+            NotChecked("PyTorch has no such call for these dtypes", Extent.CALL, Gap.HARMLESS)
+        )
         remedy = "An invalid one goes to check_raises."
         raise InvalidCall(f"check needs a valid call, but {error}. {remedy}") from None
     except Unjudgeable as reason:
-        checker.record(NotChecked(str(reason), Extent.CALL))
+        checker.record(NotChecked.of(reason, Extent.CALL))
     except StopAtFailure:
         raise
     except Exception as error:
@@ -216,7 +218,7 @@ class Device:
             if call.given_layouts and call.runs_on_cpu and call.oracle.accepts(call.program):
                 call = call.as_given()  # Its strides or its aliasing are what is invalid.
             if self._skips_unsafe_calls and (reason := why_unsafe(call)):
-                self._checker.record(NotChecked(reason, Extent.CALL))
+                self._checker.record(NotChecked(reason, Extent.CALL, Gap.HARMLESS))
             else:
                 self._checker.check_raises(call, control)
 
@@ -280,14 +282,14 @@ class Device:
         for feature in features:
             if not self._adapter.is_eager_or_has(feature):
                 reason = f"needs the feature `eager` or `{feature}`"
-                self._checker.record(NotChecked(reason, Extent.CALL))
+                self._checker.record(NotChecked(reason, Extent.CALL, Gap.HARMLESS))
                 return True
         return False
 
     def _note_how_it_ran(self, watch: Watch) -> None:
         """Of a graph that the test judges itself."""
         if watch.is_idle:
-            self._checker.record(NotChecked(NOTHING_COMPILED, Extent.CALL, bars_a_pass=True))
+            self._checker.record(NotChecked(NOTHING_COMPILED, Extent.CALL, Gap.INCONCLUSIVE))
         elif watch.execution == "fallback":
             notes = Notes(aten_ops={self._op: watch.execution})
             self._checker.record(Passed(notes=notes, is_by_the_test=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from conformance.devices import Adapter, Watch
 from conformance.engine.executors import Executor
-from conformance.oracles.expected import Unjudgeable
+from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.program.data import Function, Node, Program, Ref, Scope, Subprogram
 from conformance.program.graphs import as_graph
 from conformance.program.python_functions import FunctionSource
@@ -28,7 +28,8 @@ class GraphExecutor(Executor):
         limits = graph_limits(self.adapter)
         if program.written and not limits.writes_inputs and forward_of(program):
             raise Unjudgeable(
-                "the gradient of a call that writes needs the feature `graph_in_place`"
+                "the gradient of a call that writes needs the feature `graph_in_place`",
+                Gap.HARMLESS,
             )
         program = as_graph(program, limits)
         graphs = {Ref(node.name) for node in program.definitions}

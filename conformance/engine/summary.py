@@ -22,6 +22,7 @@ from conformance.engine.check_results import (
     Refused,
 )
 from conformance.errors import abridged
+from conformance.oracles.expected import Gap
 from conformance.results import (
     Case,
     Execution,
@@ -60,6 +61,10 @@ def summarize(case: Case, results: Sequence[CheckResult]) -> Case:
         excuse=min((r.excuse for r in refused), key=bool) if status == "unsupported" else "",
         refused=dict(Counter(result.reason for result in refused)),
         unchecked=_unchecked(results),
+        unjudged=dict(
+            Counter(r.reason for r in _only(NotChecked, results) if r.gap is not Gap.HARMLESS)
+        ),
+        free_elements=sum(result.free_elements for result in passed),
         declared=_declared(notes),
         observed=case.observed
         | {k: v for note in reversed(notes) for k, v in note.observed.items()},
@@ -81,8 +86,8 @@ def _status(results: Sequence[CheckResult]) -> tuple[Status, str]:
         return "flaky" if all(each.is_flaky for each in failed) else "fail", _message(results)
     if telling := [each for each in refused if not each.excuse or each.ends_the_test]:
         return "unsupported", min(telling, key=lambda each: bool(each.excuse)).reason
-    if barring := [each for each in not_checked if each.bars_a_pass]:
-        return "skipped", barring[0].reason
+    if inconclusive := [each for each in not_checked if each.gap is Gap.INCONCLUSIVE]:
+        return "unjudged", inconclusive[0].reason
     if deviated := _only(Deviated, results):
         return "deviation", f"as declared: {', '.join(deviated[0].names)}"
     if _only(Passed, results):
@@ -143,7 +148,8 @@ def _two_digits(share: float) -> float:
 
 def _unchecked(results: Sequence[CheckResult]) -> dict[str, int]:
     not_checked = _only(NotChecked, results)
-    if len(results) == 1 and not_checked and not_checked[0].extent is Extent.REST_OF_THE_TEST:
+    endings = [(each.extent, each.gap) for each in not_checked]
+    if len(results) == 1 and endings == [(Extent.REST_OF_THE_TEST, Gap.HARMLESS)]:
         return {}  # It is a skipped case, and its message says why.
     return dict(Counter(result.reason for result in not_checked))
 

@@ -20,6 +20,7 @@ from conformance.engine.refusals import Refusals
 from conformance.engine.shrink import shrunk
 from conformance.engine.spellings import MissingSpellings
 from conformance.engine.trial import Trial, TrialRunner
+from conformance.oracles.expected import Gap
 from conformance.program.helpers import is_out_of_memory
 from conformance.repro.scripts import ScriptWriter
 from conformance.results import FIRST_RELEASE, Kind
@@ -77,7 +78,7 @@ class Triage:
         if refused := self._refusals.if_expected(trial):
             return refused
         if controls.is_no_valid_call(trial):
-            return NotChecked(NO_VALID_CALL)
+            return NotChecked(NO_VALID_CALL, gap=Gap.HARMLESS)
         trial = self._simplest_like(call, trial, earlier)
         if refused := self._spellings.refusal_in(call, trial):
             return refused
@@ -156,7 +157,11 @@ class Triage:
 
 def out_of_memory(*, bars_a_pass: bool = True) -> NotChecked:
     """An invalid call may ask for more memory than there is, and another card may be busy."""
-    return NotChecked("the device ran out of memory", Extent.CALL, bars_a_pass)
+    return NotChecked(
+        "the device ran out of memory",
+        Extent.CALL,
+        Gap.INCONCLUSIVE if bars_a_pass else Gap.COUNTED,
+    )
 
 
 def _since(variation: Variation) -> str:

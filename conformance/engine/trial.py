@@ -10,7 +10,7 @@ from conformance.engine.compare import Difference
 from conformance.engine.executors import Executor, InputCache, Observation
 from conformance.engine.judge import Judgement, judge
 from conformance.oracles.core import CoreOracle
-from conformance.oracles.expected import Expected, InvalidCall, Unjudgeable
+from conformance.oracles.expected import Expected, Gap, InvalidCall, Unjudgeable
 from conformance.program.data import Place, Program
 from conformance.results import Kind
 from conformance.variations.axes import NO_VALID_CALL, vary
@@ -82,7 +82,7 @@ class TrialRunner:
         seen = self.observe(call, variation, program, cache, watched_op)
         judgement = judge(call, variation, seen, self.adapter.declarations)
         if seen.is_idle and call.is_valid and not judgement.difference:
-            raise Unjudgeable(NOTHING_COMPILED)
+            raise Unjudgeable(NOTHING_COMPILED, Gap.HARMLESS)
         return Trial(call, variation, program, seen, judgement)
 
     def varied(self, call: Call, variation: Variation) -> tuple[Call, Program]:
@@ -93,7 +93,7 @@ class TrialRunner:
             call, program = vary(call, variation, self.adapter)
         except InvalidCall:
             if variation:  # Its values have made it invalid.
-                raise Unjudgeable(NO_VALID_CALL) from None
+                raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS) from None
             raise
         if self.adapter.other_card_problem and _uses_the_other_card(program):
             raise Unjudgeable(self.adapter.other_card_problem)

@@ -21,7 +21,7 @@ from conformance.generated.data import Generated, Step, side_by_side
 from conformance.generated.generator import Generator
 from conformance.generated.soundness import Unsound, traces_of
 from conformance.generated.themes import THEMES, Calls
-from conformance.oracles.expected import InvalidCall, Unjudgeable
+from conformance.oracles.expected import Gap, InvalidCall, Unjudgeable
 from conformance.variations.variation import PLAIN
 
 _MOST_IN_A_PACK = 4  # A pack that fails costs each of its programs a compilation of its own.
@@ -44,7 +44,7 @@ class GeneratedChecker:
         theme, adapter = THEMES[theme_name], self._adapter
         for feature in theme.needs:
             if not adapter.is_eager_or_has(feature):
-                raise Unjudgeable(f"needs the feature `eager` or `{feature}`")
+                raise Unjudgeable(f"needs the feature `eager` or `{feature}`", Gap.HARMLESS)
         generator = Generator(
             random=random.Random(int(torch.randint(2**31, ()))),
             theme=theme,
@@ -77,7 +77,7 @@ class GeneratedChecker:
         try:
             trial = self._run(program)
         except Unjudgeable as reason:
-            self._checker.record(NotChecked(str(reason), Extent.CALL))
+            self._checker.record(NotChecked.of(reason, Extent.CALL))
             return False
         if trial.has_failed:
             self._checker.record(self._result_of_failure(program, trial))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Protocol
 
@@ -20,8 +21,23 @@ class TooLarge(InvalidCall):
     """Its result would fit in no memory, so to run out of memory is one way to reject it."""
 
 
+class Gap(Enum):
+    """What it means for a run that a check was not made."""
+
+    # Nothing is lost. PyTorch leaves the result open, or there is no such call on this device.
+    HARMLESS = auto()
+    # The harness has met a limit of its own. Such checks are counted, and an op must have others.
+    COUNTED = auto()
+    # A wrong device could hide behind it, so the case cannot pass.
+    INCONCLUSIVE = auto()
+
+
 class Unjudgeable(Exception):
     """The check cannot be made, and the device is not at fault. The message says why."""
+
+    def __init__(self, reason: str, gap: Gap = Gap.COUNTED) -> None:
+        super().__init__(reason)
+        self.gap = gap
 
 
 @dataclass(frozen=True)

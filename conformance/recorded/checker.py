@@ -43,7 +43,7 @@ class RecordedChecker:
         try:
             attempt = self._runner.run(call, made_up(call, self._explainer.seed))
         except Unjudgeable as error:
-            return NotChecked(str(error), Extent.CALL)
+            return NotChecked.of(error, Extent.CALL)
         return self.result_of(call, attempt, where)
 
     def result_of(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> CheckResult:

@@ -49,7 +49,7 @@ def judge_snapshot(snapshot: Snapshot, adapter: Adapter) -> Verdict:
                     return verdict
                 verdicts.append(verdict)
     except Unjudgeable as reason:
-        return NotChecked(str(reason), Extent.CALL)
+        return NotChecked.of(reason, Extent.CALL)
     except InvalidCall:
         return NotChecked("PyTorch's CPU does not take this call", Extent.CALL)
     if not verdicts:

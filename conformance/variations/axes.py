@@ -11,7 +11,7 @@ import torch
 from conformance.call import Call
 from conformance.devices import Adapter, Feature
 from conformance.ops.forms import OUT
-from conformance.oracles.expected import Unjudgeable
+from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref
 from conformance.program.graphs import GraphLimits
@@ -112,7 +112,7 @@ class FormAxis(Axis):
             is_valid = not (call.is_valid and call.runs_on_cpu) or call.oracle.accepts(spelled)
             call.memo[choice] = spelled if is_valid else None
         if call.memo[choice] is None:
-            raise Unjudgeable(NO_VALID_CALL)
+            raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS)
         return cast(Program, call.memo[choice])
 
     def _spelled(self, program: Program, choice: Choice, call: Call) -> Program:
@@ -256,10 +256,12 @@ class LayoutAxis(Axis):
             laid_out = {n: destination(n, tuple(t.shape), t.dtype, traits) for n, t in outs.items()}
             return program.with_inputs(laid_out)
         if name in program.written and any(TRAITS[each].kind == "expanded" for each in traits):
-            raise Unjudgeable(NO_VALID_CALL)
+            raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS)
         is_custom = not (call.is_core or call.runs_on_cpu)
         if is_custom and name in program.written and traits & {"conj", "neg"}:
-            raise Unjudgeable("PyTorch cannot give a custom op a lazy view to write to")
+            raise Unjudgeable(
+                "PyTorch cannot give a custom op a lazy view to write to", Gap.HARMLESS
+            )
         if (name, traits) not in call.memo:
             spec = program.inputs[name]
             call.memo[name, traits] = lay_out(spec.values, traits)._replace(place=spec.place)
@@ -412,7 +414,9 @@ def _among_others(program: Program, call: Call) -> Program:
     After, a later call must not write to this one's result.
     """
     if call.expected.has_dynamic_shape and any(program.inputs[n].view for n in program.written):
-        raise Unjudgeable("a call on other values would resize `out`, and so change its layout")
+        raise Unjudgeable(
+            "a call on other values would resize `out`, and so change its layout", Gap.HARMLESS
+        )
     if _among_others not in call.memo:
         call.memo[_among_others] = _inputs_that_may_be_zero(call)
     zeroed = call.memo[_among_others]
@@ -436,7 +440,9 @@ def _inputs_that_may_be_zero(call: Call) -> list[str]:
         zeros = {name: torch.zeros_like(tensors[name]) for name in names}
         if call.oracle.accepts(call.program.with_values(zeros)):
             return names
-    raise Unjudgeable("the CPU accepts no call with zeros, to make before and after this one")
+    raise Unjudgeable(
+        "the CPU accepts no call with zeros, to make before and after this one", Gap.HARMLESS
+    )
 
 
 class ReadAxis(Axis):
@@ -493,7 +499,7 @@ class ReuseAxis(Axis):
             others = reuse.with_other_floats(call.program)
             varied = reuse.after_other_floats(program, limits)
         if not all(map(call.oracle.accepts, others)):
-            raise Unjudgeable(NO_VALID_CALL)
+            raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS)
         return varied
 
 

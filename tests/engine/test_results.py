@@ -20,6 +20,7 @@ from conformance.engine.check_results import (
     Refused,
 )
 from conformance.engine.summary import summarize
+from conformance.oracles.expected import Gap
 from conformance.results import Case
 from conformance.suites.common.canonical import CANONICAL
 
@@ -39,7 +40,7 @@ EXCUSED, UNEXCUSED = Refused(reason="no", excuse="declared"), Refused(reason="no
         ([PASSED, Failed(kinds=frozenset(["not repeatable"]), is_flaky=True)], "flaky"),
         ([PASSED, EXCUSED, UNEXCUSED, PASSED], "unsupported"),
         ([PASSED, Refused(reason="no", excuse="declared", ends_the_test=True)], "unsupported"),
-        ([PASSED, NotChecked("full", bars_a_pass=True)], "skipped"),
+        ([PASSED, NotChecked("full", gap=Gap.INCONCLUSIVE)], "unjudged"),
         ([PASSED, Deviated(names=("x",))], "deviation"),
         ([PASSED, EXCUSED, NotChecked("random", Extent.CALL)], "pass"),
         ([EXCUSED, NotChecked("random")], "unsupported"),
@@ -157,7 +158,7 @@ def test_running_out_of_memory_is_no_verdict(error):
 
     for test in (checks, asserts):
         case = run(test, "neg", kernel)
-        assert (case.status, case.message) == ("skipped", "the device ran out of memory")
+        assert (case.status, case.message) == ("unjudged", "the device ran out of memory")
 
 
 def test_a_write_out_of_bounds_counts_where_values_are_not_judged():
