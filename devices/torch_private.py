@@ -192,6 +192,12 @@ def required_names(op: Op) -> dict[str, bool]:
     return {argument.name: not argument.has_default_value() for argument in op._schema.arguments}
 
 
+def default_arguments(op: Op) -> dict[str, Any]:
+    """Gives the defaults other than None. A dispatch mode is not told of those that are used."""
+    defaults = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
+    return {name: value for name, value in defaults.items() if value is not None}
+
+
 class Parameter(NamedTuple):
     name: str
     type: str  # As "Tensor", "Optional[Tensor]" or "float".
@@ -460,8 +466,13 @@ class Intercept(_python_dispatch.TorchDispatchMode):
         return False  # Skipping it imports it, which takes seconds.
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A mode switches this key off, and a kernel would then read zeros that have no memory.
-        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ZeroTensor, False):
+        # A mode switches these keys off. A kernel would then read zeros that have no memory, and
+        # ignore the lazy conjugates and negations that it makes on the way.
+        with (
+            _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ZeroTensor, False),
+            _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, False),
+            _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, False),
+        ):
             return self.handler(func, *args, **(kwargs or {}))
 
 

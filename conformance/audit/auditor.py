@@ -29,7 +29,7 @@ from conformance.errors import SetupError, in_brief
 from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.checker import RecordedChecker
-from conformance.recorded.conventions import is_a_collective, why_not_judged
+from conformance.recorded.conventions import is_a_collective, unchecked, why_not_judged
 from conformance.recorded.description import describe, signature_of, with_ranges
 from conformance.recorded.explanation import Explainer
 from conformance.recorded.snapshot import Snapshot
@@ -48,7 +48,7 @@ class _Signature:
     tally: Tally
     checker: RecordedChecker
     described: Described  # For the black box.
-    why_not_judged: str
+    why_not_judged: Unjudgeable | None
     schedule: Schedule = field(default_factory=Schedule)
 
 
@@ -135,7 +135,7 @@ class Auditor:
                 seen = look()
                 result = self._judged(call, seen) if isinstance(seen, Snapshot) else seen
             except Unjudgeable as reason:
-                result = NotChecked.of(reason)
+                result = unchecked(reason)
             except Exception as error:
                 result = Errored(f"in the audit of {call.live.op}: {in_brief(error)}")
             tally = call.signature.tally
@@ -174,11 +174,11 @@ class Auditor:
         return self._signatures[key]
 
     def _new_signature(self, op: Op, arguments: dict[str, Any]) -> _Signature:
-        reason = why_not_judged(op, arguments)
+        reason = why_not_judged(op)
         try:
             recorded = self._describe(op, arguments)
         except Unjudgeable as error:
-            recorded, reason = self._describe(op, {}), reason or str(error)
+            recorded, reason = self._describe(op, {}), reason or error
         name = recorded.name if op.namespace == "aten" else ".".join(str(op).split(".")[:2])
         case = self._case_of(name, dtype=recorded.dtype)
         if case.id not in self._cases:

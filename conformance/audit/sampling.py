@@ -15,7 +15,8 @@ _LEAST_GAP_OF_A_SIGNATURE, _LEAST_GAP_OF_AN_OP = 10, 25
 # Later, a gap is this share of the calls so far. So a bug that begins at the hundredth call is met
 # by the 125th, and a million calls cost about fifty checks.
 _GAP_SHARE = 0.25
-_OVERWRITE = ("copy", "fill", "zero")  # They do not read what they write to.
+# These do not read what they write to.
+_OVERWRITE = ("bernoulli", "copy", "exponential", "fill", "normal", "random", "uniform", "zero")
 
 
 @dataclass

@@ -19,7 +19,6 @@ from conformance.engine.check_results import (
 )
 from conformance.engine.compare import Difference
 from conformance.engine.executors import InputCache
-from conformance.engine.judge import TOO_WIDE
 from conformance.engine.refusals import Refusals
 from conformance.engine.triage import Triage, Trials
 from conformance.engine.trial import Trial, TrialRunner, core_overload
@@ -184,9 +183,9 @@ class Checker:
 
     def result_of_pass(self, trial: Trial) -> CheckResult:
         """Of a trial in which no difference was seen."""
-        if reason := _why_unjudged(trial) or ("" if trial.judgement.is_convincing else TOO_WIDE):
-            return NotChecked(reason, Extent.VARIATION if trial.variation else Extent.CALL)
-        declared = trial.judgement.declared
+        if reason := trial.judgement.unjudged:
+            return NotChecked.of(reason, Extent.VARIATION if trial.variation else Extent.CALL)
+        declared, free_elements = trial.judgement.declared, trial.judgement.free_elements
         if not trial.variation:
             notes = self._notes_of_plain(trial)
         elif trial.seen.execution == "fallback":  # A compiler may take only some variations.
@@ -194,10 +193,10 @@ class Checker:
         elif declared:
             notes = Notes(declared=declared)
         else:
-            return PASSED
+            return Passed(free_elements=free_elements) if free_elements else PASSED
         if needed := tuple(name for name, is_needed in declared.items() if is_needed):
             return Deviated(names=needed, notes=notes)
-        return Passed(notes=notes)
+        return Passed(notes=notes, free_elements=free_elements)
 
     def _record_if_refused(self, plain: Trial) -> bool:
         __tracebackhide__ = True

@@ -15,6 +15,7 @@ from conformance.results import Element, Kind
 from conformance.wording import acceptable
 
 _WINDOW = 16  # Elements that a failure shows: enough to see a pattern, in one screen.
+_MOST_ANSWERS = 5  # That a message gives for one element.
 _BEFORE_THE_FIRST = 3  # How many of them are right ones that lead up to the first wrong one.
 
 
@@ -86,8 +87,9 @@ def compare(actual: Actual, expected: ExpectedTensor) -> Difference | None:
         elements = _elements(actual.values, missed, expected)
         first = next(element for element in elements if element.wrong)
         wrong = int(np.count_nonzero(missed))
+        right = " or ".join(_answers(first, int(missed.argmax()), expected.values))
         detail = (
-            f"result{first.position or ''} is {first.actual}, expected {acceptable(first)} "
+            f"result{first.position or ''} is {first.actual}, expected {right} "
             f"({wrong} of {missed.size} wrong)"
         )
         error = _relative_error(actual.values, missed, expected)
@@ -106,6 +108,19 @@ def compare(actual: Actual, expected: ExpectedTensor) -> Difference | None:
             elements = _elements(actual.values, np.arange(running.size) == at, expected)
             return Difference("value", detail, name_of(expected.dtype), elements, 1 / running.size)
     return None
+
+
+def _answers(element: Element, at: int, bounds: Bounds) -> list[str]:
+    """Puts the first few right answers of one number in words."""
+    texts = [acceptable(element)]
+    if bounds.others:
+        positions, low, high = bounds.others
+        for other in np.flatnonzero(positions == at):
+            least, most = (repr(end[other].item()) for end in (low, high))
+            texts.append(acceptable(Element([], "", least, most, True)))
+    if bounds.or_nan is not None and bounds.or_nan[at]:
+        texts.append("nan")
+    return list(dict.fromkeys(texts))[:_MOST_ANSWERS]
 
 
 def _untypical(

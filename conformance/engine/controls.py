@@ -10,6 +10,7 @@ from conformance.devices import Adapter
 from conformance.engine.executors import Executor, Output, Phase
 from conformance.engine.trial import Trial, TrialRunner
 from conformance.ops.spec import OpSpec
+from conformance.ops.table import spec_of
 from conformance.oracles.expected import Expected
 from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.reference.tape import safe_cpu_kernels
@@ -48,11 +49,17 @@ def is_no_valid_call(trial: Trial) -> bool:
         on_cpu = _on_the_cpu(trial, forms)
         if on_cpu is None or on_cpu.has_failed:
             return True
+    if any(spec_of(op).reads_storage for op in _ops_of(trial.call)) and fails_on_the_cpu_too(trial):
+        return True  # Its result rightly depends on the layout.
     kind = "unexpected error" if trial.kind == "cannot compile" else trial.kind
     if kind not in ("unexpected error", "missing error"):
         return False
     on_cpu = _on_the_cpu(trial, trial.variation)
     return on_cpu is not None and on_cpu.kind == kind
+
+
+def _ops_of(call: Call) -> frozenset[str]:
+    return call.expected.aten if call.is_valid else frozenset()
 
 
 def _reference_raises_the_same(trial: Trial) -> bool:
@@ -64,22 +71,16 @@ def _reference_raises_the_same(trial: Trial) -> bool:
     return on_cpu is not None and repr(on_cpu.seen.error) == repr(trial.seen.error)
 
 
-def is_pytorchs_own_bug(trial: Trial) -> bool:
-    """Whether a layout spoils the CPU's result in the same way. All devices share some code."""
+def fails_on_the_cpu_too(trial: Trial) -> bool:
+    """Whether a layout spoils the CPU's result as well. That excuses nothing."""
     if not (trial.call.runs_on_cpu and has_a_layout(trial.variation)):
         return False
     on_cpu = _on_the_cpu(trial, trial.variation)
-    return on_cpu is not None and on_cpu.kind == trial.kind and _where(on_cpu) == _where(trial)
+    return on_cpu is not None and on_cpu.has_failed
 
 
 def has_a_layout(variation: Variation) -> bool:
     return any(choice.is_layout or choice == AS_GIVEN for choice in variation)
-
-
-def _where(trial: Trial) -> object:
-    assert trial.difference
-    wrong = [element.position for element in trial.difference.elements if element.wrong]
-    return wrong or trial.difference.detail
 
 
 class CopyControls:

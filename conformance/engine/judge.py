@@ -11,7 +11,7 @@ from conformance.engine import declared
 from conformance.engine.compare import Difference, compare_outputs, is_convincing
 from conformance.engine.executors import Observation, Phase
 from conformance.errors import in_full
-from conformance.oracles.expected import MUST_RAISE, Expected, MustRaise
+from conformance.oracles.expected import MUST_RAISE, Expected, MustRaise, Unjudgeable
 from conformance.program import helpers
 from conformance.program.naming import short_name_of
 from conformance.results import Kind
@@ -30,6 +30,17 @@ class Judgement(NamedTuple):
     # Apart from `difference`, so that a misplaced result is reported even if its values are wrong.
     is_misplaced: bool = False
     is_convincing: bool = True  # False if it holds only because its bound is very wide.
+
+    @property
+    def unjudged(self) -> Unjudgeable | None:
+        """Says why it shows nothing of the values, if no difference was seen."""
+        if isinstance(self.expected, Expected) and self.expected.why_unjudged:
+            return Unjudgeable(self.expected.why_unjudged, self.expected.gap)
+        return None if self.is_convincing else Unjudgeable(TOO_WIDE)
+
+    @property
+    def free_elements(self) -> int:
+        return self.expected.free_elements if isinstance(self.expected, Expected) else 0
 
 
 def judge(
@@ -91,7 +102,7 @@ def _by_the_rules(
 ) -> Judgement:
     expected = call.expected
     difference = _difference(call, variation, seen, expected)
-    while difference and difference.kind == "value" and expected.looser:
+    while difference and expected.looser and _may_be_too_tight(difference, expected):
         expected = expected.looser()
         difference = _difference(call, variation, seen, expected)
     if difference is None and not call.is_core:
@@ -112,6 +123,10 @@ def _by_the_rules(
     if from_declared.kind == "value" or difference.kind != "value":  # The nearer of the two.
         return Judgement(declaration.expected, from_declared)
     return Judgement(expected, difference)
+
+
+def _may_be_too_tight(difference: Difference, expected: Expected) -> bool:
+    return difference.kind == "value" or (difference.kind == "shape" and expected.reads_values)
 
 
 def _difference(
@@ -135,8 +150,12 @@ def _difference(
 
     names = part_names(call, expected)
     difference = compare_outputs(seen.outputs, expected, names, is_widened=WIDENED in variation)
-    if difference and expected.why_unjudged and difference.kind != "dtype":
-        return None  # Even a shape may follow from values that are not settled.
+    if difference and expected.why_unjudged:
+        # A shape may follow from values that are not settled, as that of `nonzero` does.
+        is_settled = difference.kind == "dtype" or not (
+            difference.kind == "value" or expected.reads_values
+        )
+        return difference if is_settled else None
     if difference and expected.alternative:
         return difference if _difference(call, variation, seen, expected.alternative) else None
     return difference

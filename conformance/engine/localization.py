@@ -150,7 +150,7 @@ class _Tracer:
         if self._wrong or not self._judgements_left or size > _MOST_ELEMENTS_JUDGED:
             return None
         with torch_private.usual_dispatch(), suppress(Exception):
-            if not why_not_judged(op, arguments):
+            if not (why_not_judged(op) or spec_of(name_of(op)).is_uninitialised):
                 self._judgements_left -= 1
                 torch_private.run_pending_graph(self._adapter.type)
                 return {name: download(value) for name, value in arguments.items()}

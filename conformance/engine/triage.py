@@ -1,5 +1,6 @@
 """Triage: decides who is to blame for a failed trial, and explains the device's failures."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from conformance.engine.check_results import (
 from conformance.engine.explanation import failure_of
 from conformance.engine.localization import kernels_of_trial
 from conformance.engine.refusals import Refusals
+from conformance.engine.shared_bugs import shared_bug_in
 from conformance.engine.shrink import shrunk
 from conformance.engine.spellings import MissingSpellings
 from conformance.engine.trial import Trial, TrialRunner
@@ -31,6 +33,7 @@ Trials = dict[Variation, Trial | None]  # Of one call. None stands for one that 
 
 # With two, a fault that strikes every other call is still seen to pass once.
 _REPEATS = 2
+_REALLY_LARGE = 2**30  # Bytes. Only so large a call is excused if the device has no room for it.
 _COPIES_BLAMED_SINCE = "0.2.0"
 _PACKS_SINCE = "0.2.0"
 
@@ -74,7 +77,7 @@ class Triage:
         A `shrinker` takes the place of the one that shrinks a single call.
         """
         if trial.seen.error and is_out_of_memory(trial.seen.error):
-            return out_of_memory(bars_a_pass=trial.call.is_valid and not trial.program.swaps_cards)
+            return _out_of_memory_in(trial)
         if refused := self._refusals.if_expected(trial):
             return refused
         if controls.is_no_valid_call(trial):
@@ -87,8 +90,10 @@ class Triage:
             return _failed(trial, name, _since(trial.variation), trial.kinds)
         if control := controls.CopyControls(self._runner, trial).first_failure():
             return self._refusals.of_copy(control) or self.report_failure(control, spoilt=trial)
-        if self._runner.adapter.name != "cpu" and controls.is_pytorchs_own_bug(trial):
-            return NotChecked("PyTorch's CPU gets this variation just as wrong")
+        if self._runner.adapter.name != "cpu" and (bug := shared_bug_in(trial)):
+            return NotChecked(
+                f"PyTorch's own bug, which no device can fix: {bug}", gap=Gap.HARMLESS
+            )
         return self.report_failure(trial, shrinker=shrinker)
 
     def _simplest_like(self, call: Call, trial: Trial, earlier: Trials) -> Trial:
@@ -150,18 +155,35 @@ class Triage:
             smallest.trial, self._runner.executor, trial, spoilt, is_flaky=is_flaky
         )
         failure.diagnosis = smallest.diagnosis or failure.diagnosis
+        if self._runner.adapter.name != "cpu" and controls.fails_on_the_cpu_too(trial):
+            failure.diagnosis += (
+                ". This is PyTorch's own bug: its CPU gets this variation wrong too"
+            )
         failure.is_between_ops = smallest.is_between_ops
         failure.kernels = [] if spoilt else kernels_of_trial(smallest.trial, self._runner)
         return self._scripts.of_trial(failure, smallest.trial, is_flaky=is_flaky)
 
 
-def out_of_memory(*, bars_a_pass: bool = True) -> NotChecked:
-    """An invalid call may ask for more memory than there is, and another card may be busy."""
-    return NotChecked(
-        "the device ran out of memory",
-        Extent.CALL,
-        Gap.INCONCLUSIVE if bars_a_pass else Gap.COUNTED,
+def out_of_memory(size: int = 0) -> NotChecked:
+    """`size` is that of the call's tensors, in bytes, if it is known.
+
+    Another process may hold the card's memory, so it blames no kernel even for a small call.
+    """
+    if size >= _REALLY_LARGE:
+        return NotChecked("the device ran out of memory for a call of 1 GiB or more", Extent.CALL)
+    return NotChecked("the device ran out of memory", Extent.CALL, Gap.INCONCLUSIVE)
+
+
+def _out_of_memory_in(trial: Trial) -> NotChecked:
+    if not trial.call.is_valid:  # It may ask for more memory than there is.
+        return NotChecked("the device ran out of memory for an invalid call", Extent.CALL)
+    if trial.program.swaps_cards:  # Another worker or user may have filled it.
+        return NotChecked("the second card ran out of memory")
+    results = (
+        math.prod(part.shape) * part.dtype.itemsize for part in trial.call.expected.on_device
     )
+    inputs = (spec.storage.nbytes for spec in trial.program.inputs.values())
+    return out_of_memory(sum(results) + sum(inputs))
 
 
 def _since(variation: Variation) -> str:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from conformance.devices.torch_private import Op
 from conformance.dtypes import Array
 from conformance.ops.accuracy import Accuracy, Cancellation
 from conformance.ops.forms import Forms, usual_forms
 from conformance.ops.independence import Split
-from conformance.oracles.expected import ExpectedTensor
+from conformance.oracles.expected import ExpectedTensor, Gap
 
 Arguments = Mapping[str, Any]  # By the names of the op's parameters.
 
@@ -20,10 +21,41 @@ Arguments = Mapping[str, Any]  # By the names of the op's parameters.
 class AtenCall(NamedTuple):
     """One call of an ATen op, as the CPU has made it."""
 
+    op: Op
     arguments: Arguments
     operands: list[torch.Tensor]
     results: list[torch.Tensor]
     dtype: torch.dtype  # The narrowest float among its results, or else among its operands.
+
+
+class Options(NamedTuple):
+    """Some elements of one result may each hold any of a few values, as a tied index may."""
+
+    reason: str
+    result: int  # Its position among the results.
+    positions: torch.Tensor  # Flat. A position is listed once for each of its values.
+    values: torch.Tensor
+    are_ends: bool = False  # Whatever lies between an element's values is right too.
+    are_apart: bool = False  # They are indices, and no two elements may point to one place.
+
+
+class UnsettledOperand(NamedTuple):
+    """PyTorch does not say what becomes of some elements of an operand."""
+
+    reason: str
+    operand: str  # Its name.
+    masks: list[torch.Tensor]  # One for the tensor, or for each tensor of a list.
+
+
+class OpenResults(NamedTuple):
+    """No element of some results can be compared."""
+
+    reason: str
+    gap: Gap
+    results: tuple[int, ...] | None = None  # None stands for all of them.
+
+
+Opening = Options | UnsettledOperand | OpenResults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +102,16 @@ class OpSpec:
     also_writes: frozenset[str] = frozenset()  # Arguments that its schema does not mark so.
     in_float64: Callable[[Array, Array], Array] | None = None  # Where the CPU's own is wrong.
 
-    # What PyTorch leaves open in a call, in words, or "" if the result is settled.
-    open_choice: Callable[[AtenCall], str] | None = None
+    # What PyTorch leaves open in a call, or None if the result is settled.
+    open_choice: Callable[[AtenCall], Opening | None] | None = None
     is_uninitialised: bool = False  # Its result holds whatever the memory did.
 
     # For a call that is judged on its own, as those of a model are.
     splits: Callable[[Arguments], list[Split]] | None = None  # A pointwise op needs none.
-    free_results: tuple[int, ...] = ()  # Not unique, or kept in any form for the backward pass.
+    # Not unique, and so judged by `rule`. Or kept in any form, and judged by the backward pass.
+    free_results: tuple[int, ...] = ()
+    # What its results must obey if they are free, random or in any order. See `ops/rules`.
+    rule: Callable[[list[torch.Tensor], Arguments], None] | None = None
 
     # How it is varied.
     forms: Forms = usual_forms

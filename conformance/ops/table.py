@@ -26,6 +26,7 @@ from conformance.ops.accuracy import (
     Accuracy,
     Cancellation,
 )
+from conformance.ops.rules import draws, identities
 from conformance.ops.spec import AtenCall, OpSpec
 
 
@@ -37,6 +38,11 @@ def _exact_if_largest(call: AtenCall) -> Accuracy | None:
     """The norm of infinite order picks an element, unless that has to be rounded."""
     fits = all(torch.promote_types(each.dtype, call.dtype) == call.dtype for each in call.operands)
     return SELECTS if fits and abs(call.arguments.get("ord", 2)) == math.inf else None
+
+
+def _any_zero_if_complex(call: AtenCall) -> Accuracy | None:
+    """The CPU takes a contiguous complex tensor from 0, and flips the signs of any other."""
+    return SELECTS if call.dtype.is_complex else None
 
 
 def _atomic_if_reducing(call: AtenCall) -> Accuracy | None:
@@ -60,7 +66,7 @@ _ROWS = {
     block_diag cat ceil channel_shuffle clone complex conj_physical constant_pad_nd
     copysign diag_embed diagonal_backward diagonal_scatter embedding eye fill flip floor
     full full_like gather im2col index index_fill index_select masked_fill
-    masked_scatter masked_scatter_backward masked_select neg new_full new_ones new_zeros
+    masked_scatter masked_scatter_backward masked_select new_full new_ones new_zeros
     ones ones_like pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
     reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll
     rot90 round scalar_tensor select_backward select_scatter slice_backward
@@ -68,15 +74,20 @@ _ROWS = {
     upsample_nearest2d upsample_nearest3d where zero zeros zeros_like""": OpSpec(MOVES),
     # A backend may give real zeros for these, with which a product has another sign.
     "_efficientzerotensor": OpSpec(SELECTS),
+    "neg": OpSpec(MOVES, accuracy_for=_any_zero_if_complex),
     "abs": OpSpec(MOVES, multiplies_parts=True),
     "as_strided_scatter": OpSpec(MOVES, reads_storage=True),
     """empty empty_like empty_permuted empty_strided new_empty new_empty_strided""": OpSpec(
         MOVES, is_uninitialised=True
     ),
     "index_copy": OpSpec(MOVES, open_choice=open_choices.repeated_index),
-    "index_put": OpSpec(MOVES, open_choice=open_choices.repeated_indices),
+    "_index_put_impl _unsafe_index_put index_put": OpSpec(
+        MOVES, terms=terms.repeats_of_a_place, open_choice=open_choices.repeated_indices
+    ),
     "max_unpool2d max_unpool3d": OpSpec(MOVES, open_choice=open_choices.repeated_index_in_a_plane),
-    "put": OpSpec(MOVES, open_choice=open_choices.repeated_flat_index),
+    "put": OpSpec(
+        MOVES, terms=terms.repeats_of_a_place, open_choice=open_choices.repeated_flat_index
+    ),
     "scatter": OpSpec(
         MOVES, accuracy_for=_atomic_if_reducing, open_choice=open_choices.repeated_index_along_dim
     ),
@@ -85,12 +96,18 @@ _ROWS = {
     hardshrink_backward hardtanh hardtanh_backward heaviside lu_unpack max maximum min
     minimum nan_to_num nextafter relu sign softshrink_backward threshold
     threshold_backward unique_consecutive unique_dim""": OpSpec(SELECTS),
-    "_unique _unique2": OpSpec(SELECTS, open_choice=open_choices.order),
-    """adaptive_max_pool2d adaptive_max_pool3d cummax cummin fractional_max_pool2d
-    fractional_max_pool3d kthvalue max_pool2d_with_indices max_pool3d_with_indices
-    median nanmedian sort""": OpSpec(SELECTS, open_choice=open_choices.ties),
+    "_unique _unique2": OpSpec(
+        SELECTS, open_choice=open_choices.order, rule=identities.unique_in_any_order
+    ),
+    "cummax cummin kthvalue median nanmedian sort": OpSpec(SELECTS, open_choice=open_choices.ties),
+    """adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
+    max_pool2d_with_indices max_pool3d_with_indices""": OpSpec(
+        SELECTS, open_choice=open_choices.ties_in_windows
+    ),
     "sgn": OpSpec(SELECTS, multiplies_parts=True),
-    "topk": OpSpec(SELECTS, open_choice=open_choices.order_or_ties),
+    "topk": OpSpec(
+        SELECTS, open_choice=open_choices.order_or_ties, rule=identities.top_in_any_order
+    ),
     "mode": OpSpec(COUNTS, open_choice=open_choices.ties),
     # Basic arithmetic.
     "add rsub sub": OpSpec(ROUNDED),
@@ -251,9 +268,47 @@ _ROWS = {
     upsample_linear1d_backward""": OpSpec(ATOMIC_ALGORITHM, cancellation=Cancellation.COORDINATES),
     # Factorisations by reflections and rotations.
     "linalg_pinv": OpSpec(ORTHOGONAL),
-    "_linalg_eigh": OpSpec(ORTHOGONAL, free_results=(1,)),
-    "_linalg_svd": OpSpec(ORTHOGONAL, free_results=(0, 2)),
-    "_linalg_eigvals linalg_eig linalg_lstsq linalg_qr": OpSpec(ORTHOGONAL, free_results=_ALL),
+    "_linalg_eigh": OpSpec(
+        ORTHOGONAL,
+        open_choice=open_choices.repeated_values,
+        free_results=(1,),
+        rule=identities.hermitian_eigenvectors,
+    ),
+    "_linalg_svd": OpSpec(
+        ORTHOGONAL,
+        open_choice=open_choices.repeated_values,
+        free_results=(0, 2),
+        rule=identities.svd,
+    ),
+    "_linalg_eigvals linalg_eig": OpSpec(
+        ORTHOGONAL, free_results=_ALL, rule=identities.eigenvalues
+    ),
+    "linalg_lstsq": OpSpec(ORTHOGONAL, free_results=_ALL, rule=identities.least_squares),
+    "linalg_qr": OpSpec(ORTHOGONAL, free_results=_ALL, rule=identities.qr),
+    # Random ops.
+    "rand rand_like uniform": OpSpec(rule=draws.uniform),
+    "normal normal_functional randn randn_like": OpSpec(rule=draws.normal),
+    "randint randint_like random": OpSpec(rule=draws.integers),
+    "_sample_dirichlet": OpSpec(rule=draws.dirichlet),
+    "_standard_gamma": OpSpec(rule=draws.gamma),
+    "bernoulli": OpSpec(rule=draws.bernoulli),
+    "binomial": OpSpec(rule=draws.binomial),
+    "cauchy": OpSpec(rule=draws.cauchy),
+    "exponential": OpSpec(rule=draws.exponential),
+    "geometric": OpSpec(rule=draws.geometric),
+    "log_normal": OpSpec(rule=draws.log_normal),
+    "multinomial": OpSpec(rule=draws.multinomial),
+    "native_dropout": OpSpec(rule=draws.dropout),
+    "poisson": OpSpec(rule=draws.poisson),
+    "randperm": OpSpec(rule=draws.permutation),
+    "rrelu_with_noise": OpSpec(rule=draws.leaky_slopes),
+    # Ops that the CPU lacks. With no dropout, they are judged as the CPU's own.
+    """_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_fused_attention_overrideable
+    _scaled_dot_product_fused_attention_overrideable_backward""": OpSpec(rule=draws.attention),
+    "cudnn_batch_norm miopen_batch_norm": OpSpec(also_writes=_STATISTICS),
     # Ops with the default accuracy.
     "_cdist_forward _euclidean_dist _trilinear linalg_matrix_exp": OpSpec(
         precision_switch="matmul"
@@ -262,7 +317,10 @@ _ROWS = {
         terms=terms.attention, precision_switch="matmul", splits=independence.attention
     ),
     "scaled_dot_product_attention": OpSpec(
-        terms=terms.attention, precision_switch="matmul", splits=independence.attention
+        terms=terms.attention,
+        precision_switch="matmul",
+        splits=independence.attention,
+        rule=draws.attention,
     ),
     "_scaled_dot_product_flash_attention_for_cpu_backward": OpSpec(
         terms=terms.attention_gradients, precision_switch="matmul", splits=independence.attention
@@ -281,7 +339,7 @@ _ROWS = {
         open_choice=open_choices.square_overflows,
         splits=independence.batch_norm,
         also_writes=_STATISTICS,
-        free_results=(1, 2),
+        free_results=(2,),
     ),
     "native_batch_norm_backward": OpSpec(splits=independence.batch_norm),
     "native_group_norm": OpSpec(
@@ -319,26 +377,33 @@ _ROWS = {
     "binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss": OpSpec(
         terms=terms.per_result, cancellation=Cancellation.FROM_ONE, exact_operand="target"
     ),
-    "nll_loss2d_forward nll_loss_forward": OpSpec(terms=terms.targets, free_results=(1,)),
+    "nll_loss2d_forward nll_loss_forward": OpSpec(terms=terms.targets),
     "_upsample_bicubic2d_aa _upsample_bilinear2d_aa upsample_bicubic2d": OpSpec(
         open_choice=open_choices.rounding_to_integers, cancellation=Cancellation.COORDINATES
     ),
     "upsample_linear1d": OpSpec(cancellation=Cancellation.COORDINATES),
     "grid_sampler_2d grid_sampler_3d": OpSpec(cancellation=Cancellation.PRODUCTS),
-    "logspace": OpSpec(open_choice=open_choices.rounding_to_integers),
+    "logspace": OpSpec(open_choice=open_choices.integer_powers),
     "as_strided as_strided_copy": OpSpec(reads_storage=True),
     "celu digamma elu lgamma logaddexp logaddexp2 logit mvlgamma sinc softplus": OpSpec(
         cancellation=Cancellation.FROM_ONE
     ),
     "gelu mish silu": OpSpec(cancellation=Cancellation.GATE),
     "gelu_backward silu_backward": OpSpec(cancellation=Cancellation.GRADIENT),
-    "_linalg_slogdet": OpSpec(open_choice=open_choices.singular_matrix, free_results=(2, 3)),
-    "_linalg_det _linalg_solve_ex": OpSpec(free_results=(1, 2)),
-    "geqrf linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex": OpSpec(free_results=_ALL),
-    "_embedding_bag _embedding_bag_forward_only": OpSpec(free_results=(1, 2, 3)),
-    "_ctc_loss _fused_rms_norm _weight_norm_interface multilabel_margin_loss_forward": OpSpec(
-        free_results=(1,)
+    "_linalg_slogdet": OpSpec(
+        open_choice=open_choices.singular_matrix, free_results=(2, 3), rule=identities.saved_lu
     ),
+    "_linalg_det _linalg_solve_ex": OpSpec(free_results=(1, 2), rule=identities.saved_lu),
+    "geqrf": OpSpec(free_results=_ALL, rule=identities.reflections),
+    "linalg_ldl_factor_ex": OpSpec(free_results=_ALL, rule=identities.ldl),
+    "linalg_lu": OpSpec(free_results=_ALL, rule=identities.lu),
+    "linalg_lu_factor_ex": OpSpec(free_results=_ALL, rule=identities.packed_lu),
+    "_embedding_bag": OpSpec(free_results=(1, 2, 3), rule=identities.rows_of_maxima),
+    "_embedding_bag_forward_only": OpSpec(free_results=(1, 2, 3)),
+    "_fused_rms_norm": OpSpec(splits=independence.layer_norm),
+    "_ctc_loss": OpSpec(free_results=(1,)),
+    "multilabel_margin_loss_forward": OpSpec(terms=terms.pairs_of_classes, free_results=(1,)),
+    "multilabel_margin_loss_backward": OpSpec(terms=terms.pairs_of_classes),
     "linspace": OpSpec(open_choice=open_choices.uneven_integer_steps),
     "upsample_trilinear3d": OpSpec(works_in_float32=True, cancellation=Cancellation.COORDINATES),
     # In deterministic mode, PyTorch finds their pixels in float32 on any device but the CPU.

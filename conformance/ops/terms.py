@@ -129,6 +129,23 @@ def repeats_of_an_index(call: AtenCall) -> int:
     return int(apart.unique(return_counts=True)[1].max()) + 1
 
 
+def repeats_of_a_place(call: AtenCall) -> int:
+    """Does the same for `put` and `index_put`, whose indices may be negative, or masks."""
+    given = call.arguments
+    places = torch.arange(given["self"].numel()).view(given["self"].shape)
+    if "indices" in given:
+        chosen = torch.ops.aten.index(places, given["indices"])
+    else:
+        chosen = places.take(given["index"])
+    return int(chosen.flatten().bincount(minlength=1).max()) + 1
+
+
+def pairs_of_classes(call: AtenCall) -> int:
+    """A multi-label loss has a term for each target with each class. It may add up its batch."""
+    scores = torch.atleast_1d(call.arguments["self"])
+    return int(scores.shape[-1] ** 2 + scores.numel())
+
+
 def _rows(tensor: Tensor, dims: int | Sequence[int] | None) -> Tensor:
     """A matrix with one row for each result of a reduction over `dims`."""
     listed = [dims] if isinstance(dims, int) else list(dims or ())

@@ -17,6 +17,7 @@ from conformance.oracles.expected import (
     Bounds,
     Expected,
     ExpectedTensor,
+    Gap,
     InvalidCall,
     Oracle,
 )
@@ -82,13 +83,18 @@ def _with_floats(part: ExpectedTensor, change: Callable[[Array], Array]) -> Expe
     if not is_inexact(part.dtype):
         return part
     values = replace(part.values, low=change(part.values.low), high=change(part.values.high))
+    if others := values.others:
+        changed = others._replace(low=change(others.low), high=change(others.high))
+        values = replace(values, others=changed)
     return part.with_values(values)
 
 
 def _either(first: ExpectedTensor, second: ExpectedTensor) -> ExpectedTensor:
     """For a mode of the arithmetic units, which a plain copy does not pass through."""
     a, b = first.values, second.values
-    values = Bounds(np.fmin(a.low, b.low), np.fmax(a.high, b.high), a.nan_mask() | b.nan_mask())
+    low, high = np.fmin(a.low, b.low), np.fmax(a.high, b.high)
+    values = replace(a, low=low, high=high, or_nan=a.nan_mask() | b.nan_mask())
+    values = values.with_others(b.others)
     return replace(first.with_values(values), running_totals=None)
 
 
@@ -119,7 +125,8 @@ def _narrowed(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expec
     expected = _with_parts(_float32_for_float64(oracle, narrow, arithmetic), _narrowed_part)
     numbers_given = (value for value in arguments_in(program.nodes) if type(value) is int)
     if expected.aten and any(not -(2**31) <= value < 2**31 for value in numbers_given):
-        return replace(expected, why_unjudged="the device has no 64-bit integer for an argument")
+        reason = "the device has no 64-bit integer for an argument"
+        return replace(expected, why_unjudged=reason, gap=Gap.HARMLESS)
     return expected
 
 
@@ -157,7 +164,9 @@ def _saturated(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expe
             largest = format_of(part.dtype).largest
             return np.nan_to_num(values, posinf=largest, neginf=-largest)
 
-        return _either(part, _with_floats(part, saturate))
+        # An overflow on the way leaves the largest number, and later steps carry that anywhere.
+        is_free = part.values.has_others() & is_inexact(part.dtype)
+        return _either(part, _with_floats(part, saturate)).with_free(is_free)
 
     return _with_parts(oracle.expect(program, arithmetic), or_saturated)
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, from_numbers
+from conformance.dtypes import Array, from_numbers, is_inexact
 from conformance.program.data import Node, Program, Ref
 
 
@@ -40,6 +40,14 @@ class Unjudgeable(Exception):
         self.gap = gap
 
 
+class Ranges(NamedTuple):
+    """Closed ranges for some of a tensor's numbers. One position may have several."""
+
+    positions: Array
+    low: Array
+    high: Array
+
+
 @dataclass(frozen=True)
 class Bounds:
     """A closed range for each number. A range that starts at NaN holds NaN alone."""
@@ -47,6 +55,9 @@ class Bounds:
     low: Array
     high: Array
     or_nan: Array | None = None  # Where NaN is acceptable besides.
+    others: Ranges | None = None  # Further right answers, such as another of the values written.
+    # Where a part of a complex number may be anything, if the other part is infinite or NaN.
+    beside_non_finite: Array | None = None
 
     def misses(self, actual: Array) -> Array:
         """A mask of the numbers that are out of bounds."""
@@ -56,8 +67,26 @@ class Bounds:
             sign = np.signbit(actual)
             held &= (sign == np.signbit(self.low)) | (sign == np.signbit(self.high))
             held |= np.isnan(actual) & self.nan_mask()
+        if self.others:
+            positions, low, high = self.others
+            held[positions[~Bounds(low, high).misses(actual[positions])]] = True
+        if self.beside_non_finite is not None:
+            held |= self.beside_non_finite & ~np.isfinite(actual.reshape(-1, 2)[:, ::-1].ravel())
         missed: Array = ~held
         return missed
+
+    def with_others(self, *more: Ranges | None) -> "Bounds":
+        found = [each for each in (self.others, *more) if each and each.positions.size]
+        if not found:
+            return self
+        return replace(self, others=Ranges(*map(np.concatenate, zip(*found, strict=True))))
+
+    def has_others(self) -> Array:
+        """Masks the numbers that have further right answers."""
+        mask = np.zeros(self.low.shape, bool)
+        if self.others:
+            mask[self.others.positions] = True
+        return mask
 
     def nan_mask(self) -> Array:
         is_nan: Array = np.isnan(self.low)
@@ -117,6 +146,8 @@ class ExpectedTensor:
     def with_values(self, values: Bounds) -> "ExpectedTensor":
         """Other bounds. What was typical still is, unless they differ where it is counted."""
         differs = (values.low != self.values.low) | (values.high != self.values.high)
+        if values.others is not self.values.others:
+            differs |= values.has_others()
         typical = tuple(each for each in self.typical if not differs[each.positions].any())
         convincing = self.convincing and Bounds(
             np.where(differs, -np.inf, self.convincing.low),
@@ -124,14 +155,33 @@ class ExpectedTensor:
         )
         return replace(self, values=values, typical=typical, convincing=convincing)
 
+    def with_free(self, mask: Array) -> "ExpectedTensor":
+        """Lets the numbers under the mask be anything."""
+        if not mask.any():
+            return self
+        bounds, (least, most) = self.values, _ends_of(self.dtype)
+        low, high = bounds.low.copy(), bounds.high.copy()
+        low[mask], high[mask] = least, most
+        or_nan = bounds.nan_mask() | mask if is_inexact(self.dtype) else None
+        return self.with_values(replace(bounds, low=low, high=high, or_nan=or_nan))
+
+    @cached_property
+    def free(self) -> Array:
+        """Masks the numbers that may be anything."""
+        least, most = _ends_of(self.dtype)
+        mask: Array = (self.values.low <= least) & (self.values.high >= most)
+        return mask
+
     @cached_property
     def is_unique(self) -> bool:
         bounds = self.values
         alike = np.array_equal(bounds.low, bounds.high, equal_nan=True)
-        return alike and (bounds.or_nan is None or not bounds.or_nan.any())
+        return alike and not bounds.others and (bounds.or_nan is None or not bounds.or_nan.any())
 
     def same_as(self, other: "ExpectedTensor") -> bool:
         ends = (self.values.low, other.values.low), (self.values.high, other.values.high)
+        if self.values.others is not other.values.others:
+            return False
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
             ours is theirs or np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in ends
         )
@@ -141,6 +191,12 @@ class ExpectedTensor:
         high = self.values.high
         valid = np.minimum(high, 1) if self.dtype == torch.bool else high  # It is read as a byte.
         return from_numbers(valid, self.dtype, self.shape)
+
+
+def _ends_of(dtype: torch.dtype) -> tuple[float, float]:
+    if is_inexact(dtype):
+        return -np.inf, np.inf
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 @dataclass(frozen=True)
@@ -160,6 +216,7 @@ class Expected:
     # For a result that is not unique: makes the canonical tensors of the list `ACTUAL`.
     canonical: Node | None = None
     why_unjudged: str = ""  # If PyTorch does not settle the values. `parts` then hold anything.
+    gap: Gap = Gap.COUNTED  # What that means for the run.
     uncompared: tuple[str, ...] = ()  # In words, what it gives that cannot be compared.
     captures_tensors: bool = False  # It uses tensors that are no arguments, and so are not moved.
     # The bound is dear to work out in full, so `parts` may be tighter, and this gives the next.
@@ -173,6 +230,12 @@ class Expected:
     @cached_property
     def is_unique(self) -> bool:
         return self.looser is None and all(part.is_unique for part in self.parts)
+
+    @cached_property
+    def free_elements(self) -> int:
+        """How many elements may hold anything. Canonical tensors stand for all of the others."""
+        parts = self.parts[len(self.on_device) :] if self.canonical else self.parts
+        return sum(int(part.free.sum()) // (1 + part.dtype.is_complex) for part in parts)
 
     def loosest(self) -> "Expected":
         return self.looser().loosest() if self.looser else self

@@ -254,24 +254,40 @@ def assert_within(
     low: torch.Tensor,
     high: torch.Tensor | None = None,
     or_nan: torch.Tensor | None = None,
+    others: Any = (),
+    beside_non_finite: torch.Tensor | None = None,
 ) -> None:
-    """Each number of `actual` is within its bounds. A range that starts at NaN holds NaN alone."""
+    """Each number of `actual` is within its bounds. A range that starts at NaN holds NaN alone.
+
+    `others` holds further ranges, as three tensors: of their positions, starts and ends. A part of
+    a complex number that `beside_non_finite` marks is free if the other part is not finite.
+    """
     high = low if high is None else high
     print(f"{what}: {actual}")
     actual = actual.resolve_conj().resolve_neg().contiguous()
     actual = torch.view_as_real(actual) if actual.is_complex() else actual
     actual = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
-    wrong = []
-    rows: Any = zip(actual.flatten().tolist(), low.tolist(), high.tolist(), strict=True)
-    for at, (value, least, most) in enumerate(rows):
+    values = actual.flatten().tolist()
+    ranges = [[ends] for ends in zip(low.tolist(), high.tolist(), strict=True)]
+    for at, least, most in zip(*(each.tolist() for each in others), strict=True):
+        ranges[at].append((least, most))
+
+    def holds(value: float, least: float, most: float) -> bool:
         if math.isnan(value):
-            held = math.isnan(least) or (or_nan is not None and bool(or_nan[at]))
-        else:
-            signs = math.copysign(1, least), math.copysign(1, most)
-            held = least <= value <= most and math.copysign(1, value) in signs
-        if not held:
-            wanted = least if repr(least) == repr(most) else f"{least} to {most}"
-            wrong.append(f"{what}[{at}] is {value}, expected {wanted}")
+            return math.isnan(least)
+        signs = math.copysign(1, least), math.copysign(1, most)
+        return least <= value <= most and math.copysign(1, value) in signs
+
+    wrong = []
+    for at, (value, right) in enumerate(zip(values, ranges, strict=True)):
+        if or_nan is not None and or_nan[at]:
+            right.append((math.nan, math.nan))
+        is_free = beside_non_finite is not None and beside_non_finite[at]
+        if is_free and not math.isfinite(values[at ^ 1]):
+            continue
+        if not any(holds(value, *ends) for ends in right):
+            texts = dict.fromkeys(str(a) if repr(a) == repr(b) else f"{a} to {b}" for a, b in right)
+            wrong.append(f"{what}[{at}] is {value}, expected {' or '.join(list(texts)[:5])}")
     if wrong:
         raise Mismatch("value", "\n".join([f"{len(wrong)} of {len(low)} are wrong", *wrong[:10]]))
 
@@ -345,6 +361,23 @@ def assert_points_to(
         raise Mismatch("value", "an index does not lead to the value that it was returned with")
     if are_distinct and (indices.sort(dim).values.diff(dim=dim) == 0).any():
         raise Mismatch("value", "an index is returned twice")
+
+
+def demand(holds: Any, complaint: str) -> None:
+    """`holds` is a truth, or a tensor of them."""
+    if not torch.as_tensor(holds).all():
+        raise Mismatch("value", complaint)
+
+
+def assert_obeys(rule: Any, results: list[Any], arguments: dict[str, Any]) -> None:
+    """The results of a call, which are not unique, obey the rule of its op."""
+    given = {n: v.detach().cpu() if torch.is_tensor(v) else v for n, v in arguments.items()}
+    try:
+        rule([each if each is None else each.detach().cpu() for each in results], given)
+    except (RuntimeError, IndexError, ValueError) as error:  # As for a pivot that is out of range.
+        if is_out_of_memory(error):
+            raise
+        raise Mismatch("value", "the results do not fit together, or with the input") from error
 
 
 def unpack(packed: str, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

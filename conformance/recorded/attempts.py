@@ -13,16 +13,16 @@ from conformance.engine.refusals import refusal, says_an_op_is_missing
 from conformance.engine.triage import out_of_memory
 from conformance.engine.trial import NOTHING_COMPILED, POISONED
 from conformance.errors import in_brief, in_full
-from conformance.oracles.expected import Unjudgeable
+from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import Node, Place, Scope, evaluate, run_nodes
-from conformance.recorded.conventions import why_not_judged
+from conformance.recorded.conventions import unchecked, why_not_judged
 from conformance.recorded.description import op_of
 from conformance.recorded.judging import Verdict, judge_snapshot
 from conformance.recorded.making import MadeCall, made_up
 from conformance.recorded.screening import on_the_cpu
 from conformance.recorded.snapshot import Snapshot, download, take_snapshot
-from conformance.recorded.validation import why_invalid
+from conformance.recorded.validation import bytes_of, why_invalid
 from conformance.recorded.wrong import Located, Wrong
 from conformance.results import Execution
 from conformance.workload import CARD, HOST, RecordedCall
@@ -87,10 +87,10 @@ class AttemptRunner:
                 snapshot = Snapshot(op, before, before, [], error=error)
         if snapshot.error:
             return Attempt(snapshot, self.judge(call, snapshot), made=made)
-        if reason := why_not_judged(op, before):
-            raise Unjudgeable(reason)
+        if reason := why_not_judged(op):
+            raise reason
         if watch.is_idle:
-            raise Unjudgeable(NOTHING_COMPILED)
+            raise Unjudgeable(NOTHING_COMPILED, Gap.HARMLESS)
         return Attempt(snapshot, self.judge(call, snapshot), watch.execution, made)
 
     def judge(self, call: RecordedCall, snapshot: Snapshot) -> Verdict | Refused:
@@ -107,12 +107,15 @@ class AttemptRunner:
         self, call: RecordedCall, snapshot: Snapshot, error: Exception
     ) -> Verdict | Refused:
         if helpers.is_out_of_memory(error):
-            return out_of_memory()
+            return out_of_memory(bytes_of(call))
         try:
             with torch.random.fork_rng([]):
                 on_the_cpu(snapshot, in_float64=False)
-        except Exception:
-            return NotChecked("the call raised, and PyTorch's CPU rejects it too", Extent.CALL)
+        except Exception as on_cpu:
+            if not (says_an_op_is_missing(on_cpu) or "not implemented for" in str(on_cpu)):
+                reason = "the call raised, and PyTorch's CPU rejects it too"
+                return NotChecked(reason, Extent.CALL, Gap.HARMLESS)
+            return unchecked(Unjudgeable("the call raised, and PyTorch's CPU has no such kernel"))
         dtypes = {tensor.dtype for tensor in call.tensors} or {call.dtype}
         reason = f"{call.name} is refused for {call.dtype} ({in_brief(error)})"
         refused = refusal(self._adapter, call.name, dtypes, reason)

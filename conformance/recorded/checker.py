@@ -9,7 +9,6 @@ from conformance.devices import torch_private
 from conformance.engine.check_results import (
     CheckResult,
     Errored,
-    Extent,
     Failed,
     NotChecked,
     Notes,
@@ -17,6 +16,7 @@ from conformance.engine.check_results import (
 )
 from conformance.oracles.expected import Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
+from conformance.recorded.conventions import unchecked
 from conformance.recorded.explanation import Explainer
 from conformance.recorded.making import made_up
 from conformance.recorded.validation import why_invalid
@@ -37,13 +37,13 @@ class RecordedChecker:
     def check(self, call: RecordedCall, where: Where | None = None) -> CheckResult:
         """Makes the call on the device, with made-up values."""
         if torch_private.overload_named(call.op) is None:
-            return NotChecked(f"torch {torch.__version__} has no such op", Extent.CALL)
+            return unchecked(Unjudgeable(f"torch {torch.__version__} has no such op"))
         if reason := why_invalid(call):
             return Errored(f"PyTorch rejects the recorded call {brief(call)}: {reason}")
         try:
             attempt = self._runner.run(call, made_up(call, self._explainer.seed))
         except Unjudgeable as error:
-            return NotChecked.of(error, Extent.CALL)
+            return unchecked(error)
         return self.result_of(call, attempt, where)
 
     def result_of(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> CheckResult:

@@ -2,38 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from conformance.call import Call, call_of
 from conformance.devices import Adapter, torch_private
-from conformance.devices.torch_private import tensors_in
+from conformance.devices.torch_private import map_leaves, tensors_in
 from conformance.dtypes import is_inexact
 from conformance.engine.check_results import Deviated, Extent, NotChecked, Notes, Passed
 from conformance.engine.executors import Observation, Output
-from conformance.engine.judge import TOO_WIDE, judge
+from conformance.engine.judge import judge
 from conformance.errors import in_brief
 from conformance.ops.accuracy import ROUNDED
-from conformance.ops.open_choices import order_or_ties, ties
+from conformance.ops.open_choices import UNINITIALISED, order_or_ties, ties, ties_in_windows
 from conformance.ops.spec import AtenCall
 from conformance.ops.table import accuracy_of
-from conformance.oracles.expected import Expected, InvalidCall, Unjudgeable
-from conformance.oracles.reference import ReferenceOracle
+from conformance.oracles.expected import Expected, Gap, InvalidCall, Unjudgeable
+from conformance.oracles.reference import NO_FLOAT64, ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
-from conformance.program.data import RESULT, Node, Program, Ref
-from conformance.recorded.conventions import as_on_the_cpu, is_a_fused_op
-from conformance.recorded.parts import Cutter, Part, splits_of
+from conformance.program.data import RESULT, Method, Node, Operator, Program, Ref
+from conformance.recorded.conventions import as_on_the_cpu, has_only_a_rule, unchecked
+from conformance.recorded.parts import Cutter, Part, some_elements_of, splits_of
+from conformance.recorded.ruled import broken_rule, wrong_outline
 from conformance.recorded.screening import on_the_cpu
 from conformance.recorded.snapshot import Snapshot, same_bits
 from conformance.recorded.wrong import Located, Wrong, wrong_of
 from conformance.results import PARTLY_JUDGED
 from conformance.variations.variation import PLAIN
 
-_LARGEST_PART = 2**22  # Elements of a result. Its bounds take about 150 bytes for each.
-_SOME_ROWS = "of a huge product, only a sample of the rows is compared"
-_SOME_RESULTS = "a result that is not unique, or that the backend keeps for itself, is not compared"
-
+_SOME_ROWS = "of a huge product, most rows are compared only by a random sum of their elements"
+_BY_A_RULE = "a result that is random or not unique is judged by the rules that it must obey"
 
 Verdict = Passed | Deviated | NotChecked | Wrong
 
@@ -41,25 +42,38 @@ Verdict = Passed | Deviated | NotChecked | Wrong
 def judge_snapshot(snapshot: Snapshot, adapter: Adapter) -> Verdict:
     if changed := _changed_input(snapshot):
         return Wrong("input changed", f"the call changed `{changed}`, which it may only read")
-    verdicts: list[Verdict] = []
     try:
-        for item, call in enumerate(as_on_the_cpu(snapshot)):
-            for verdict in _verdicts(call, item, adapter):
-                if isinstance(verdict, Wrong):
-                    return verdict
-                verdicts.append(verdict)
-    except Unjudgeable as reason:
-        return NotChecked.of(reason, Extent.CALL)
+        return _of_the_outputs(snapshot, adapter)
+    except Unjudgeable as reason:  # The CPU may lack a kernel that the device has.
+        return unchecked(reason)
     except InvalidCall:
-        return NotChecked("PyTorch's CPU does not take this call", Extent.CALL)
+        return unchecked(Unjudgeable("PyTorch's CPU does not take this call"))
+
+
+def _of_the_outputs(snapshot: Snapshot, adapter: Adapter) -> Verdict:
+    spec = snapshot.spec
+    if spec.is_uninitialised:
+        return wrong_outline(snapshot) or NotChecked(UNINITIALISED.reason, gap=UNINITIALISED.gap)
+    verdicts: list[Verdict] = []
+    is_ruled = has_only_a_rule(snapshot.op, snapshot.before)
+    if is_ruled or (spec.rule and spec.free_results):
+        if wrong := wrong_outline(snapshot) or broken_rule(snapshot):
+            return wrong
+        verdicts.append(Passed(notes=Notes(observed={PARTLY_JUDGED: _BY_A_RULE})))
+    for item, call in enumerate(() if is_ruled else as_on_the_cpu(snapshot)):
+        for verdict in _verdicts(call, item, adapter):
+            if isinstance(verdict, Wrong):
+                return verdict
+            verdicts.append(verdict)
     if not verdicts:
-        return NotChecked("it gives nothing that PyTorch settles", Extent.CALL)
-    for kind in (NotChecked, Deviated):
-        if found := next((each for each in verdicts if isinstance(each, kind)), None):
-            return found
-    if snapshot.spec.free_results or is_a_fused_op(snapshot.op):
-        verdicts.append(Passed(notes=Notes(observed={PARTLY_JUDGED: _SOME_RESULTS})))
-    return next((each for each in verdicts if each != Passed()), Passed())
+        return NotChecked("it gives nothing to compare", Extent.CALL, Gap.HARMLESS)
+    if gaps := [each for each in verdicts if isinstance(each, NotChecked)]:
+        return max(gaps, key=lambda each: each.gap.value)
+    if deviated := next((each for each in verdicts if isinstance(each, Deviated)), None):
+        return deviated
+    passed = [each for each in verdicts if isinstance(each, Passed)]
+    notes = next(filter(None, (each.notes for each in passed)), None)
+    return Passed(notes=notes, free_elements=sum(each.free_elements for each in passed))
 
 
 def _changed_input(snapshot: Snapshot) -> str:
@@ -83,10 +97,11 @@ def _verdicts(call: Snapshot, item: int, adapter: Adapter) -> Iterator[Verdict]:
         for split in splits_of(call.op, call.before):
             try:
                 part = Cutter(call, split).part(in_float64=not has_one_answer)
+                part = some_elements_of(part, in_float64=not has_one_answer)
             except RuntimeError as error:
                 raise InvalidCall(in_brief(error)) from None
             if tensors_in(list(part.snapshot.outputs.values())):
-                yield _of_a_part(call, part, item, adapter, may_be_large=has_one_answer)
+                yield _of_a_part(call, part, item, adapter)
 
 
 def _has_one_answer(call: Snapshot, outputs: list[torch.Tensor]) -> bool:
@@ -96,7 +111,9 @@ def _has_one_answer(call: Snapshot, outputs: list[torch.Tensor]) -> bool:
         return False
     if not floats:
         return True
-    accuracy = accuracy_of(call.op, AtenCall(call.before, call.operands, outputs, floats[0]))
+    accuracy = accuracy_of(
+        call.op, AtenCall(call.op, call.before, call.operands, outputs, floats[0])
+    )
     return not accuracy.rounds or accuracy is ROUNDED
 
 
@@ -114,7 +131,9 @@ def _is_the_cpus(call: Snapshot) -> bool:
 
 
 def _may_break_ties(call: Snapshot) -> bool:
-    return call.spec.open_choice in (ties, order_or_ties) and not call.before.get("stable")
+    return call.spec.open_choice in (ties, ties_in_windows, order_or_ties) and not call.before.get(
+        "stable"
+    )
 
 
 def _of_values_and_indices(call: Snapshot, adapter: Adapter) -> Verdict:
@@ -125,9 +144,9 @@ def _of_values_and_indices(call: Snapshot, adapter: Adapter) -> Verdict:
     merged = 3 if "pool3d" in name else 2 if "pool2d" in name else 1
     options = call.before.get("dim", -1), merged, name in ("sort", "topk")
     if isinstance(second, str) or not call.before["self"].ndim:
-        return _of_a_part(call, Part(call), 0, adapter, may_be_large=True)
+        return _of_a_part(call, Part(call), 0, adapter)
     alone = replace(call, results=[values, None])
-    verdict = _of_a_part(alone, Part(alone), 0, adapter, may_be_large=True)
+    verdict = _of_a_part(alone, Part(alone), 0, adapter)
     if isinstance(verdict, Passed):
         try:
             helpers.assert_points_to(values, indices, call.before["self"], *options)
@@ -137,14 +156,10 @@ def _of_values_and_indices(call: Snapshot, adapter: Adapter) -> Verdict:
     return verdict
 
 
-def _of_a_part(
-    whole: Snapshot, part: Part, item: int, adapter: Adapter, *, may_be_large: bool
-) -> Verdict:
+def _of_a_part(whole: Snapshot, part: Part, item: int, adapter: Adapter) -> Verdict:
     """`item` is the position in its lists of a call that is on lists, and else 0."""
-    outputs = [(key, each) for key, tensors in part.snapshot.outputs.items() for each in tensors]
-    if max(tensor.numel() for _, tensor in outputs) > _LARGEST_PART and not may_be_large:
-        raise Unjudgeable("its result is too large to bound, and the op cannot be cut into parts")
-    call, names = _as_a_call(part.snapshot, adapter)
+    outputs = [(key, each) for key, tensors in part.outputs.items() for each in tensors]
+    call, names = _as_a_call(part, adapter)
     after = dict(zip(names, tensors_in(list(part.snapshot.after.values())), strict=False))
     # The oracle lists what the call has written to once more, after its outputs.
     tensors = [*(tensor for _, tensor in outputs), *(after[n] for n in call.expected.written)]
@@ -158,33 +173,48 @@ def _of_a_part(
         return replace(
             wrong_of(difference, output, part, expected.parts[at]), output=output, call=whole
         )
-    if reason := expected.why_unjudged or ("" if judgement.is_convincing else TOO_WIDE):
-        return NotChecked(reason, Extent.CALL)
+    if reason := judgement.unjudged:
+        # An ill-conditioned call is an accident of the data, and says nothing about the op.
+        return (
+            unchecked(reason) if str(reason) == NO_FLOAT64 else NotChecked.of(reason, Extent.CALL)
+        )
     needed = tuple(name for name, is_needed in judgement.declared.items() if is_needed)
     observed = {PARTLY_JUDGED: _SOME_ROWS} if part.is_sampled else {}
     notes = Notes(declared=dict.fromkeys(needed, True), observed=observed)
     if needed:
         return Deviated(names=needed, notes=notes)
-    return Passed(notes=notes) if observed else Passed()
+    return Passed(notes=notes if observed else None, free_elements=judgement.free_elements)
 
 
-def _as_a_call(snapshot: Snapshot, adapter: Adapter) -> tuple[Call, list[str]]:
-    """With the name that the call's program gives each tensor among the arguments."""
+def _as_a_call(part: Part, adapter: Adapter) -> tuple[Call, list[str]]:
+    """Also gives the name that the call's program has for each tensor among the arguments."""
+    snapshot = part.snapshot
     name, builder = torch_private.name_of(snapshot.op), ProgramBuilder()
     oracle = ReferenceOracle(operand_bits=adapter.operand_bits())
-    if (core := snapshot.spec.core) and not snapshot.written:
+    if (core := snapshot.spec.core) and not (snapshot.written or part.picked):
         given = {("input" if n == "self" else n): value for n, value in snapshot.before.items()}
         return call_of(core.function, (), given, name, oracle, builder), []
     arguments = {key: builder.argument(key, value) for key, value in snapshot.before.items()}
+    nodes: list[Node] = []
+
+    def named(function: Any, *args: Any) -> Ref:
+        nodes.append(Node(function, args, name=f"{RESULT}_{len(nodes)}"))
+        return Ref(nodes[-1].name)
+
+    if part.picked:  # The oracle would bound every element of an input that is written to.
+        for each in snapshot.written:
+            arguments[each] = map_leaves(partial(named, Method("clone")), arguments[each], Ref)
     args, kwargs = torch_private.by_position(snapshot.op, arguments)
-    nodes = [Node(snapshot.op, tuple(args), kwargs, RESULT)]
+    nodes.append(Node(snapshot.op, tuple(args), kwargs, RESULT))
     outputs: list[Ref] = []
     for key in snapshot.outputs:
-        if isinstance(key, int):
-            nodes.append(Node(helpers.result_at, (Ref(RESULT), key), name=f"{RESULT}_{key}"))
-            outputs.append(Ref(nodes[-1].name))
-        elif value := arguments[key]:
-            outputs += value if isinstance(value, list) else [value]
+        value = (
+            named(helpers.result_at, Ref(RESULT), key) if isinstance(key, int) else arguments[key]
+        )
+        refs = value if isinstance(value, list) else [value] if value else []
+        if key in part.picked:
+            refs = [named(Operator("[]"), Node(Method("flatten"), (refs[0],)), part.picked[key])]
+        outputs += refs
     program = Program(builder.inputs, tuple(nodes), tuple(outputs))
     spec = replace(snapshot.spec, core=None)
     return Call(name, snapshot.op, spec, program, oracle), list(builder.inputs)

@@ -14,12 +14,18 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
-from conformance.dtypes import Array
+from conformance.dtypes import Array, is_inexact
 from conformance.ops import independence
 from conformance.ops.independence import EVERY_RESULT, Dimension, Split
 from conformance.ops.spec import AtenCall
 from conformance.ops.table import is_elementwise, spec_of
-from conformance.recorded.screening import largest_errors, looks_biased, on_the_cpu, widened
+from conformance.recorded.screening import (
+    largest_errors,
+    looks_biased,
+    on_the_cpu,
+    scaled_errors,
+    widened,
+)
 from conformance.recorded.snapshot import Snapshot, with_arguments
 
 # A part's result has at most so many elements. It has fewer if its operands would be too large,
@@ -27,8 +33,11 @@ from conformance.recorded.snapshot import Snapshot, with_arguments
 _PART_SIZES = (2048, 1024, 512, 256, 128, 64)
 _MOST_OPERANDS = 2**16  # Elements.
 _BLOCK_SIZE = 2**16  # Elements that are compared at a time. In float64 they fit a core's cache.
-# A call with more multiplications than this has only some of its blocks compared. A core makes
-# them in about a second.
+_LARGEST_RESULT = 2**22  # Elements. The bounds of each take about 150 bytes.
+_WORST_ELEMENTS, _OTHER_ELEMENTS = 64, 4096  # That stand for a larger one, which cannot be cut.
+_SUSPECT_ROWS = 4
+# A matrix product with more multiplications than this has only some of its blocks compared element
+# by element. A core makes them in about a second.
 _MOST_PRODUCTS = 2**34
 
 Selection = slice | torch.Tensor  # Of the indices along one dimension.
@@ -78,13 +87,43 @@ class Part:
     snapshot: Snapshot
     # For each of its outputs, the indices that it has kept along each dimension that was cut.
     kept: Mapping[str | int, Mapping[int, torch.Tensor]] = field(default_factory=dict)
-    is_sampled: bool = False  # Some rows of the larger call were not even compared.
+    is_sampled: bool = False  # Some rows of the larger call were compared only by their sums.
+    # For each output that is still too large, the flat positions of the elements that stand for it.
+    picked: Mapping[str | int, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> dict[str | int, list[torch.Tensor]]:
+        """Those elements of its outputs that get bounds."""
+        outputs = self.snapshot.outputs
+        return outputs | {key: [outputs[key][0].flatten()[at]] for key, at in self.picked.items()}
 
     def in_the_whole(self, key: str | int, shape: tuple[int, ...], flat: Array) -> list[list[int]]:
         """For elements of one of its outputs: their indices along each dimension of the whole."""
         kept = self.kept.get(key, {})
+        if key in self.picked:
+            parts = shape[1:]  # A complex number has two.
+            element, part = np.divmod(flat, math.prod(parts))
+            flat = self.picked[key].numpy()[element] * math.prod(parts) + part
+            shape = (*self.snapshot.outputs[key][0].shape, *parts)
         indices = np.unravel_index(flat, shape) if shape else ()
         return [(kept[d].numpy()[at] if d in kept else at).tolist() for d, at in enumerate(indices)]
+
+
+def some_elements_of(part: Part, *, in_float64: bool) -> Part:
+    """Of a result that is still too large, picks the elements that are furthest off, and others."""
+    outputs = part.snapshot.outputs.items()
+    large = {
+        k: each[0] for k, each in outputs if len(each) == 1 and each[0].numel() > _LARGEST_RESULT
+    }
+    references = on_the_cpu(part.snapshot, in_float64=in_float64) if large else {}
+    generator, picked = torch.Generator().manual_seed(0), {}
+    for key, actual in large.items():
+        if [actual.shape] == [each.shape for each in references.get(key, ())]:
+            errors = scaled_errors(actual, references[key][0])
+            worst = [each.flatten().topk(_WORST_ELEMENTS).indices for each in errors]
+            others = torch.randint(actual.numel(), (_OTHER_ELEMENTS,), generator=generator)
+            picked[key] = torch.cat([*worst, others]).unique()
+    return replace(part, picked=picked)
 
 
 class Cutter:
@@ -147,12 +186,14 @@ class Cutter:
         return total
 
     def _terms(self) -> int:
-        """The most that one element adds up, if the call is a product or a convolution."""
+        """Gives the inner size of a product of matrices, and 0 for any other call."""
         whole = self._whole
-        if not (whole.spec.precision_switch and whole.spec.terms):
+        if not (whole.spec.terms and whole.spec.splits is independence.rows_and_columns):
+            return 0
+        if not {-1, -2} <= {each[EVERY_RESULT] for each in self._dimensions}:
             return 0
         results = tensors_in(whole.results)
-        call = AtenCall(whole.before, whole.operands, results, whole.operands[0].dtype)
+        call = AtenCall(whole.op, whole.before, whole.operands, results, whole.operands[0].dtype)
         return int(np.max(whole.spec.terms(call)))
 
     def _blocks(self, products: int) -> tuple[list[tuple[int, slice]], bool]:
@@ -172,9 +213,38 @@ class Cutter:
             length = min(length, max(1, size * _MOST_PRODUCTS // products // 4))
         starts = list(range(0, size, length))
         if step := products // _MOST_PRODUCTS:
-            starts = sorted({*starts[:: step + 1], starts[-1]})
+            suspects = (starts[index // length] for index in self._suspects_along(at))
+            starts = sorted({*starts[:: step + 1], starts[-1], *suspects})
         blocks = [(at, slice(start, min(start + length, size))) for start in starts]
         return blocks, len(starts) * length < size
+
+    def _suspects_along(self, at: int) -> list[int]:
+        """Finds the rows of a product that are furthest off, for the cost of reading it once.
+
+        This is Freivalds' check: a sum of the result's columns with random signs must be the
+        product with the same sum of the right factor's columns.
+        """
+        (key, dims), whole = next(iter(self._dims.items())), self._whole
+        other = max(each for each in dims if each != at)
+        alternating = 1.0 - 2 * (np.arange(self._sizes[other]) % 2)
+        signs = torch.from_numpy(np.random.default_rng(0).permutation(alternating))
+        signs[signs.argmax()] += 1 - signs.sum()  # A bias that is broadcast is then added once.
+        is_float = is_inexact(whole.outputs[key][0].dtype)
+
+        def summed(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+            wide = widened(tensor).movedim(dim, -1)
+            total: torch.Tensor = wide @ signs.to(wide.dtype)
+            return total.unsqueeze(dim)
+
+        along = self._dimensions[other]
+        small = with_arguments(whole, lambda n, v: summed(v, along[n]) if n in along else v)
+        reference = on_the_cpu(small, in_float64=is_float)[key][0]
+        actual = whole.outputs[key][0]
+        error = (summed(actual, dims[other]) - reference).abs()
+        sizes = widened(actual).abs().sum(dims[other], keepdim=True) + reference.abs()
+        shares = (error / sizes).where(error != 0, 0).nan_to_num(math.inf)
+        by_index = shares.movedim(dims[at], 0).flatten(1).amax(1)
+        return list(map(int, by_index.topk(min(_SUSPECT_ROWS, len(by_index))).indices))
 
     def _furthest_off(
         self, blocks: list[tuple[int, slice]], in_float64: bool

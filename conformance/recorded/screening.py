@@ -42,18 +42,23 @@ def looks_biased(actual: torch.Tensor, reference: torch.Tensor) -> bool:
     return bool(bias.abs() > torch.finfo(actual.dtype).eps / 4)
 
 
-def largest_errors(actual: torch.Tensor, reference: torch.Tensor) -> Iterator[tuple[float, int]]:
-    """The size and the position of the largest error, by each of two measures.
+def scaled_errors(actual: torch.Tensor, reference: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Gives the error of each element, by each of two measures.
 
     Against the element itself, one that is small and wrong stands out, but so does any whose
     terms cancel. Against its row as well, only a large error does.
     """
     if not (is_inexact(actual.dtype) and is_inexact(reference.dtype)):
-        differs = (actual != reference.to(actual.dtype)).numpy()
-        yield float(differs.any()), int(differs.argmax())
+        yield (actual != reference.to(actual.dtype)).byte()
         return
     error, size = errors_and_sizes(actual, reference)
-    for scaled in (error / size, error.div_(size.add_(size.mean(-1, keepdim=True)))):
+    yield error / size
+    yield error.div_(size.add_(size.mean(-1, keepdim=True)))
+
+
+def largest_errors(actual: torch.Tensor, reference: torch.Tensor) -> Iterator[tuple[float, int]]:
+    """Gives the size and the position of the largest error, by each measure."""
+    for scaled in scaled_errors(actual, reference):
         flat = int(scaled.numpy().argmax())
         yield float(scaled.numpy().flat[flat]), flat
 

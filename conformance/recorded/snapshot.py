@@ -25,6 +25,7 @@ class Snapshot:
     results: list[torch.Tensor | None]  # None for one that is absent, or is among the arguments.
     result_layouts: list[Tensor] = field(default_factory=list)  # As they were on the device.
     error: Exception | None = None
+    follows_its_forward: bool = True  # False if a script has called a backward op itself.
 
     @property
     def spec(self) -> OpSpec:

@@ -1,6 +1,7 @@
 """Finds what is wrong with a workload's calls, before any kernel runs. It may be a stranger's."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -70,6 +71,15 @@ def meta_arguments(call: RecordedCall) -> dict[str, Any]:
     placed = {n: map_leaves(lambda _: "meta", v, Place) for n, v in arguments.items()}
     is_a_factory = "device" in torch_private.required_names(op_of(call))
     return placed | {"device": "meta"} if is_a_factory else placed
+
+
+def bytes_of(call: RecordedCall) -> int:
+    """Counts the memory that its tensors take, and its results too if their shapes are known."""
+    total = sum(span_of(tensor) * dtype_of(tensor).itemsize for tensor in call.tensors)
+    with suppress(Exception):
+        results = torch_private.call_by_name(op_of(call), meta_arguments(call))
+        total += sum(tensor.nbytes for tensor in tensors_in(results))
+    return total
 
 
 def why_invalid(call: RecordedCall) -> str:

@@ -42,7 +42,7 @@ def wrong_of(
     difference: Difference, output: Located, part: Part, expected: ExpectedTensor
 ) -> Wrong:
     """`difference` is between this output of the part and `expected`."""
-    actual = part.snapshot.outputs[output.key][0]
+    actual = part.outputs[output.key][0]
     what = f"`{output.key}`" if isinstance(output.key, str) else f"result {output.key}"
     if difference.kind == "dtype":
         detail = f"the dtype of {what} is {name_of(actual.dtype)}, not {name_of(expected.dtype)}"
@@ -70,9 +70,12 @@ def wrong_of(
     missed = np.flatnonzero(bounds.misses(values))[:_WRONG_ASSERTED]
     if missed.size:
         ends = _at(missed, bounds.low, bounds.high, bounds.nan_mask())
-        return Wrong(
-            "value", assertion=Node(helpers.assert_within, (what, elements(missed), *ends))
-        )
+        others = {}
+        if bounds.others and (kept := np.isin(bounds.others.positions, missed)).any():
+            among = bounds.others._replace(positions=missed.searchsorted(bounds.others.positions))
+            others["others"] = tuple(_at(kept, *among))
+        assertion = Node(helpers.assert_within, (what, elements(missed), *ends), others)
+        return Wrong("value", assertion=assertion)
     assert expected.running_totals  # Each bin of a histogram may be right, and their sums wrong.
     bounds = expected.running_totals
     missed = np.flatnonzero(bounds.misses(values.astype(np.int64).cumsum()))[:_WRONG_ASSERTED]

@@ -257,6 +257,11 @@ def _within(what: str, actual: str, bounds: Bounds, renderer: _ScriptRenderer) -
         arguments = [name(bounds.low, "lowest"), name(bounds.high, "highest")]
     if bounds.or_nan is not None and bounds.or_nan.any():
         arguments.append(f"or_nan={name(bounds.or_nan, 'may_be_nan')}")
+    if bounds.others:
+        others = (name(each, f"other_{hint}") for hint, each in bounds.others._asdict().items())
+        arguments.append(f"others=({', '.join(others)})")
+    if bounds.beside_non_finite is not None:
+        arguments.append(f"beside_non_finite={name(bounds.beside_non_finite, 'may_be_free')}")
     function = renderer.expression(helpers.assert_within)
     return f"{function}({what!r}, {actual}, {', '.join(arguments)})"
 

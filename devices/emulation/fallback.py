@@ -16,11 +16,13 @@ _TAKE_CPU_INDICES = {"index", "index_put", "_index_put_impl"}
 _NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy", "tril", "triu"}
 _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
 _NEED_CONTIGUOUS |= {"batch_norm_backward", "native_batch_norm_backward"}
-_NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular"}
+_NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular", "baddbmm", "nansum"}
+_NEED_CONTIGUOUS |= {"_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"}
 NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
 NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}
 NEED_FLOAT32 |= {"addmv", "linalg_matrix_exp", "native_layer_norm_backward"}
 NEED_FLOAT32 |= {"grid_sampler_2d", "grid_sampler_3d", "_fused_sgd"}
+NEED_FLOAT32 |= {"grid_sampler_2d_backward", "grid_sampler_3d_backward"}
 
 calls = 0  # So that an adapter can tell whether an op came here.
 

@@ -38,6 +38,11 @@ def for_any_device(name: str, sample: Sample) -> Sample | None:
         return None
     if kwargs.get("unsafe"):  # A variation's values may be ones that it would have to refuse.
         return Sample(args, {**kwargs, "unsafe": False})
+    if name.startswith("nn.functional.fractional_max_pool") and "_random_samples" not in kwargs:
+        dims = 3 if name.endswith("3d") else 2  # With its windows given, it is not random.
+        planes = args[0].shape[:2] if args[0].ndim == dims + 2 else (1, args[0].shape[0])
+        samples = torch.rand(*planes, dims).to(args[0].dtype).clamp(max=0.99)
+        return Sample(args, {**kwargs, "_random_samples": samples})
     if name == "tensor_split" and torch.is_tensor(args[1]):  # It must stay on the CPU.
         return Sample((args[0], args[1].tolist(), *args[2:]), kwargs)
     return sample

@@ -130,12 +130,14 @@ def test_a_small_bias_in_16_bits_is_found():
     assert isinstance(judge_snapshot(biased, CPU), Wrong)
 
 
-def test_a_huge_product_says_that_it_was_sampled(monkeypatch):
+def test_a_wrong_element_in_any_row_of_a_huge_product_is_found(monkeypatch):
     monkeypatch.setattr(parts, "_MOST_PRODUCTS", 2**20)
     snapshot = snapshot_of(aten.mm.default, r(900, 64), r(64, 300))
-    assert "sample of the rows" in str(judge_snapshot(snapshot, CPU).notes.observed)
-    snapshot.results[0][-1, 7] += 1  # The last rows are always among them.
-    assert isinstance(judge_snapshot(snapshot, CPU), Wrong)
+    assert "random sum" in str(judge_snapshot(snapshot, CPU).notes.observed)
+    for row, error in (17, 1), (333, math.nan), (650, -1), (-1, 1):
+        (wrong,) = map(torch.clone, snapshot.results)
+        wrong[row, 7] += error
+        assert isinstance(judge_snapshot(replace(snapshot, results=[wrong]), CPU), Wrong), row
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,9 @@ def test_an_accelerators_own_conventions_are_not_blamed():
 
     gradients = snapshot_of(*LARGE_CALLS["batch norm's gradients"]())
     gradients.before["save_invstd"].fill_(7)
-    assert "other statistics" in judge_snapshot(gradients, CPU).reason
+    assert isinstance(judge_snapshot(gradients, CPU), Passed)
+    by_the_script = replace(gradients, follows_its_forward=False)
+    assert "other statistics" in judge_snapshot(by_the_script, CPU).reason
 
 
 def test_a_range_gives_no_value_away():

@@ -136,7 +136,7 @@ def test_only_a_real_rejection_satisfies_check_raises(error, status):
 
     case = run(rejects_a_bad_dim, "flip", kernel)
     assert case.status == status
-    assert ("the device ran out of memory" in case.unchecked) == ("full" in str(error))
+    assert ("out of memory" in str(case.unjudged)) == ("full" in str(error))
 
 
 @pytest.mark.parametrize(

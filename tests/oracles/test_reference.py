@@ -149,20 +149,12 @@ def test_an_argument_that_is_written_to_is_judged():
     [
         ("random", F.dropout, (torch.ones(9),)),
         ("uninitialised", torch.empty_like, (torch.ones(3),)),
-        ("ties", torch.argsort, (torch.ones(3),)),
-        ("two writes", torch.scatter, (torch.ones(2), 0, torch.tensor([1, 1]), torch.arange(2.0))),
-        (
-            "two writes",
-            torch.index_put,
-            (torch.ones(2), [torch.tensor([1, -1])], torch.arange(2.0)),
-        ),
-        ("partial product", torch.prod, (torch.tensor([0.0, 1e30, 1e30]),)),
         ("singular", torch.logdet, (torch.tensor([[0.3, 0.7], [0.3, 0.7]]),)),
         ("does not fit", torch.Tensor.byte, (torch.tensor([-3.0]),)),
     ],
 )
 def test_what_pytorch_leaves_open_is_not_judged(reason, function, args):
-    assert reason in expected_of(function, *args).why_unjudged
+    assert reason in expected_of(function, *args).loosest().why_unjudged
 
 
 def test_a_choice_that_changes_nothing_is_judged():

@@ -284,11 +284,12 @@ def test_a_norm_whose_squares_overflow_is_not_judged():
     assert not loosest(F.layer_norm, huge * 1e-25, [4]).why_unjudged
 
 
-def test_a_list_of_floats_that_fit_no_integer_is_not_judged():
+def test_in_a_list_only_the_floats_that_fit_no_integer_are_free():
     integers = [torch.zeros(1, dtype=torch.int32) for _ in range(2)]
     for last, is_open in (1.5, False), (math.nan, True):
         floats = [torch.ones(1), torch.tensor([last])]
-        assert bool(loosest(torch._foreach_copy_, integers, floats).why_unjudged) == is_open
+        parts = loosest(torch._foreach_copy_, integers, floats).parts
+        assert [part.free.all() for part in parts[-2:]] == [False, is_open]
 
 
 def test_a_missing_tangent_is_bounded_and_does_not_crash():

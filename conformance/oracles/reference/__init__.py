@@ -6,20 +6,30 @@ much as it may err. How far those replays stray is the call's conditioning, and 
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance.devices.torch_private import is_view, writes_to
 from conformance.dtypes import Array, bits_of, numbers
-from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected
-from conformance.oracles.reference import bounds
+from conformance.ops.open_choices import RANDOM
+from conformance.ops.spec import OpenResults, UnsettledOperand
+from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected, Gap
+from conformance.oracles.reference import bounds, freedom, non_finite
 from conformance.oracles.reference.dependencies import Dependencies, Source
-from conformance.oracles.reference.replay import RoundingPerturbation, replay, widened
-from conformance.oracles.reference.tape import Slot, Tape, record, safe_cpu_kernels
+from conformance.oracles.reference.replay import (
+    Both,
+    Edit,
+    NoReplay,
+    RoundingPerturbation,
+    replay,
+    widened,
+)
+from conformance.oracles.reference.tape import Slot, Step, Tape, record, safe_cpu_kernels
 from conformance.program.data import (
     Function,
     Node,
@@ -39,7 +49,11 @@ _REPLAYS_BY_STAGE = (0, 3, 18)
 _LAST_STAGE = len(_REPLAYS_BY_STAGE) - 1
 
 # A replay follows tensors, and loses a number at `item` or `tolist`.
-_PYTHON_FLOAT = "the rounding of a Python float cannot be bounded: return it as a tensor"
+_PYTHON_FLOAT = OpenResults(
+    "the rounding of a Python float cannot be bounded: return it as a tensor", Gap.COUNTED
+)
+NO_FLOAT64 = "the call cannot be repeated in float64"
+_LOST_DIVISOR = "the call divides by a number of which no digit is certain"
 
 
 @dataclass(frozen=True)
@@ -100,22 +114,53 @@ class ReferenceOracle:
             uncompared=tuple(tape.uncompared),
             captures_tensors=tape.captures_tensors,
         )
-        if reason := tape.left_open(has_canonical=self.canonical is not None):
-            return _unjudged(outline, native, reason)
         if self.canonical:
+            if tape.draws:
+                return freedom.unjudged(outline, native, RANDOM.reason, RANDOM.gap)
             free = tuple(map(bounds.anything, native))
             outline = replace(outline, parts=free, canonical=self.canonical_of(program))
+            return self._bounded(outline, _Replayer(self, program, tape, slots, outline))
+        open_results = freedom.open_results(tape, slots)
+        if tape.rounding_steps:
+            in_python = (at for at, slot in enumerate(slots) if slot in tape.python_floats)
+            open_results = dict.fromkeys(in_python, _PYTHON_FLOAT) | open_results
+        if open_results and all(at in open_results or not t.numel() for at, t in enumerate(native)):
+            reason, gap, _ = max(open_results.values(), key=lambda each: each.gap.value)
+            return freedom.unjudged(outline, native, reason, gap)
+        limits = (each.reason for each in open_results.values() if each.gap is not Gap.HARMLESS)
+        outline = replace(outline, uncompared=(*outline.uncompared, *dict.fromkeys(limits)))
+        replayer = _Replayer(self, program, tape, slots, outline)
+        open_elements = freedom.OpenElements(tape, slots, replayer)
+        if not (open_results or open_elements):
+            return self._bounded(outline, replayer)
+
+        def opened(expected: Expected) -> Expected:
+            """The CPU's own choices are tried first, since most devices make the same."""
+            parts = enumerate(expected.parts)
+            opened_parts = (
+                bounds.anything(native[i]) if i in open_results else p for i, p in parts
+            )
+            expected = replace(expected, parts=tuple(opened_parts))
+            if looser := expected.looser:
+                return replace(expected, looser=cache(lambda: opened(looser())))
+            if open_elements and not expected.why_unjudged:
+                return replace(expected, looser=cache(partial(open_elements.added_to, expected)))
+            return expected
+
+        return opened(self._bounded(outline, replayer))
+
+    def _bounded(self, outline: Expected, replayer: "_Replayer") -> Expected:
+        """Gives the results that rounding allows, if a device makes the CPU's choices."""
+        tape = replayer.tape
         if not tape.rounding_steps:
-            exact = (bounds.exactly(t, tape) for t in _compared(native, outline.canonical))
+            exact = (bounds.exactly(tensor, tape) for tensor in replayer.native)
             return replace(outline, parts=(*outline.parts, *exact))
-        if tape.python_floats and not self.canonical:
-            if tape.python_floats.issuperset(slots):
-                return _unjudged(outline, native, _PYTHON_FLOAT)
-            outline = replace(outline, uncompared=(*outline.uncompared, _PYTHON_FLOAT))
         try:
-            return _Replays(self, program, tape, slots, outline).stage(0)
-        except _NoReplay:
-            return _unjudged(outline, native, "the call cannot be repeated in float64")
+            return _Stages(
+                replayer, _operand_bits(self.operand_bits, replayer.program), outline
+            ).stage(0)
+        except NoReplay:
+            return freedom.unjudged(outline, replayer.results, NO_FLOAT64, Gap.COUNTED)
 
     def canonical_of(self, program: Program, *, in_float64: bool = False) -> Node | None:
         """The call of `canonical`, with the program's inputs in it as CPU tensors."""
@@ -143,23 +188,14 @@ def _was_written(name: str, program: Program, tape: Tape) -> bool:
     return writes_to(after) > 1 or bits_of(after) != bits_of(before)
 
 
-def _unjudged(outline: Expected, native: list[torch.Tensor], reason: str) -> Expected:
-    parts = tuple(map(bounds.anything, native))
-    return replace(outline, parts=parts, canonical=None, why_unjudged=reason)
-
-
 def _compared(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
     if canonical is None:
         return results
     return list(evaluate(canonical, {ACTUAL.name: results, Place.CARD: "cpu"}))
 
 
-class _NoReplay(Exception):
-    """The tape does not run with these operands, or gives other shapes."""
-
-
-class _Replays:
-    """The replays of one tape. It makes more of them each time that a looser bound is asked for."""
+class _Replayer:
+    """Replays one tape, and gives the numbers of each tensor that is compared."""
 
     def __init__(
         self,
@@ -169,89 +205,126 @@ class _Replays:
         slots: list[Slot],
         outline: Expected,
     ) -> None:
-        self._program, self._tape, self._slots, self._outline = program, tape, slots, outline
-        self._operand_bits = _operand_bits(oracle.operand_bits, program)
-        self._canonical = oracle.canonical_of(program, in_float64=True)
-        self._results = [tape.tensors[slot] for slot in slots]
-        self._native = _compared(self._results, outline.canonical)
-        self._dependencies = Dependencies(tape)
+        self.program, self.tape, self.slots = program, tape, slots
+        self.canonical = oracle.canonical_of(program, in_float64=True)
+        self.results = [tape.tensors[slot] for slot in slots]
+        self.native = _compared(self.results, outline.canonical)
+
+    def __call__(self, edit: Edit | None, dtype: torch.dtype = torch.float64) -> list[Array]:
+        # How many replays are made depends on the device, and the case's next inputs must not.
+        try:
+            with torch.random.fork_rng([]) if self.tape.draws else nullcontext():
+                held = replay(self.tape, self.program.inputs, edit, dtype)
+            results = _compared([held[slot] for slot in self.slots], self.canonical)
+        except (RuntimeError, IndexError):
+            raise NoReplay from None
+        if [result.shape for result in results] != [tensor.shape for tensor in self.native]:
+            raise NoReplay
+        return [numbers(result) for result in results]
+
+
+class _Stages:
+    """The bounds of one tape. It makes more replays each time that a looser one is asked for."""
+
+    def __init__(self, replayer: _Replayer, bits: Mapping[str, int], outline: Expected) -> None:
+        self._replay, self._tape, self._operand_bits = replayer, replayer.tape, bits
+        self._outline, self._is_canonical = outline, replayer.canonical is not None
+        self._dependencies = Dependencies(self._tape)
         self._envelopes = [
-            bounds.ReplayEnvelope(native, center, behind, tape)
+            bounds.ReplayEnvelope(native, center, behind, self._tape)
             for native, center, behind in zip(
-                self._native, self._replay(None), self._sources(), strict=True
+                replayer.native, replayer(None), self._sources(), strict=True
             )
         ]
         self._later_stages: dict[int, Expected] = {}
-        self._has_been_perturbed = self._has_lost_a_divisor = False
+        self._has_been_perturbed = False
+        # Each after the seed of the replay that lost them, and whether that one drifted.
+        self._lost_divisors: list[tuple[int, bool, dict[Step, torch.Tensor]]] = []
 
     def _sources(self) -> list[list[Source]]:
-        """For each tensor that is compared."""
+        """Lists the steps whose errors reach each tensor that is compared."""
         every = self._dependencies.every_source
-        if self._canonical:  # It may mix any of the results.
-            return [every] * len(self._native)
-        sources = list(map(self._dependencies.sources_of, self._slots))
-        if forward_of(self._program):
+        if self._is_canonical:  # It may mix any of the results.
+            return [every] * len(self._replay.native)
+        sources = list(map(self._dependencies.sources_of, self._replay.slots))
+        if forward_of(self._replay.program):
             # Autograd has other formulas while it is recorded. Unrecorded, the gradient of a
             # product of one factor is no constant, but the product over that factor.
             return [behind or every for behind in sources]
         return sources
 
     def stage(self, index: int) -> Expected:
-        tape, envelopes = self._tape, self._envelopes
+        envelopes = self._envelopes
         judged = [envelope.expected(drifts=index == _LAST_STAGE) for envelope in envelopes]
-        for at, slot in enumerate(self._slots):
-            if slot in tape.python_floats and not self._canonical:
-                judged[at] = bounds.anything(self._results[at])
-        parts = (*self._outline.parts, *judged)
+        expected = replace(self._outline, parts=(*self._outline.parts, *judged))
         if index < _LAST_STAGE:
-            return replace(self._outline, parts=parts, looser=partial(self._advance, index + 1))
+            return replace(expected, looser=partial(self._advance, index + 1))
         if not self._has_been_perturbed:
-            reason = "any rounding makes the call invalid, so its error is unknown"
-        elif self._has_lost_a_divisor:
-            reason = "the call divides by a number of which no digit is certain"
-        elif any(map(bounds.ReplayEnvelope.is_lost, envelopes, judged)):
-            reason = "the call is so ill-conditioned that no digit of it is certain"
-        elif any(map(bounds.ReplayEnvelope.has_no_measure, envelopes, judged)):
-            reason = "any rounding turns the result to NaN, so its error is unknown"
-        else:
-            return replace(self._outline, parts=parts)
-        return _unjudged(self._outline, self._results, reason)
+            return self._unjudged("any rounding makes the call invalid, so its error is unknown")
+        try:
+            for seed, drifts, lost in self._lost_divisors:
+                expected = self._freed(expected, self._quotients(seed, drifts, lost), _LOST_DIVISOR)
+        except NoReplay:
+            return self._unjudged(_LOST_DIVISOR)
+        judged = list(expected.parts[len(self._outline.parts) :])
+        if any(map(bounds.ReplayEnvelope.is_lost, envelopes, judged)):
+            return self._unjudged("the call is so ill-conditioned that no digit of it is certain")
+        unmeasured = list(map(bounds.ReplayEnvelope.unmeasured, envelopes, judged))
+        reason = "any rounding turns the result to NaN, so its error is unknown"
+        return self._freed(expected, unmeasured, reason)
+
+    def _freed(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
+        unchanged = [np.zeros(part.free.shape, bool) for part in self._outline.parts]
+        return freedom.with_free_elements(expected, [*unchanged, *masks], reason, Gap.COUNTED)
+
+    def _unjudged(self, reason: str) -> Expected:
+        return freedom.unjudged(self._outline, self._replay.results, reason, Gap.COUNTED)
 
     def _advance(self, index: int) -> Expected:
         if index not in self._later_stages:
             if index == 1:
-                self._add_float32_kernels()
+                self._add_other_answers()
             for seed in range(_REPLAYS_BY_STAGE[index - 1], _REPLAYS_BY_STAGE[index]):
                 self._add_perturbed(seed, drifts=index == _LAST_STAGE)
             self._later_stages[index] = self.stage(index)
         return self._later_stages[index]
 
     def _add_perturbed(self, seed: int, *, drifts: bool) -> None:
-        last_steps = () if self._canonical else self._dependencies.last_steps
-        perturbation = RoundingPerturbation(seed, self._operand_bits, last_steps, drifts=drifts)
-        with suppress(_NoReplay):  # The perturbation left the function's domain.
+        perturbation = self._perturbation(seed, drifts=drifts)
+        with suppress(NoReplay):  # The perturbation left the function's domain.
             for envelope, values in zip(self._envelopes, self._replay(perturbation), strict=True):
                 envelope.add(values)
             self._has_been_perturbed = True
-            self._has_lost_a_divisor |= perturbation.has_lost_a_divisor
+            if perturbation.lost_divisors:
+                self._lost_divisors.append((seed, drifts, perturbation.lost_divisors))
 
-    def _add_float32_kernels(self) -> None:
-        """A device may work out a 16-bit op with PyTorch's float32 kernel, NaNs and all."""
-        if self._canonical or all(step.dtype.itemsize != 2 for step in self._tape.rounding_steps):
+    def _perturbation(self, seed: int, *, drifts: bool) -> RoundingPerturbation:
+        last_steps = () if self._is_canonical else self._dependencies.last_steps
+        return RoundingPerturbation(seed, self._operand_bits, last_steps, drifts=drifts)
+
+    def _quotients(self, seed: int, drifts: bool, lost: dict[Step, torch.Tensor]) -> list[Array]:
+        """Masks what depends on the divisors that one perturbed replay has lost."""
+        divisors = {step: UnsettledOperand(_LOST_DIVISOR, "other", [lost[step]]) for step in lost}
+        return freedom.depend_on(
+            divisors, lambda edit: self._replay(Both(self._perturbation(seed, drifts=drifts), edit))
+        )
+
+    def _add_other_answers(self) -> None:
+        """Finds what else a correct device may give where an infinity or a NaN arises."""
+        envelopes = self._envelopes
+        for overflowing in non_finite.ways_to_overflow(self._tape):
+            with suppress(NoReplay):
+                for envelope, values in zip(envelopes, self._replay(overflowing), strict=True):
+                    envelope.add_answer(values)
+        if not any(envelope.has_non_finite for envelope in envelopes):
             return
-        with suppress(_NoReplay):
-            in_float32 = self._replay(None, torch.float32)
-            for envelope, values in zip(self._envelopes, in_float32, strict=True):
-                envelope.add_float32_kernel(values)
-
-    def _replay(
-        self, perturbation: RoundingPerturbation | None, dtype: torch.dtype = torch.float64
-    ) -> list[Array]:
-        try:
-            held = replay(self._tape, self._program.inputs, perturbation, dtype)
-            results = _compared([held[slot] for slot in self._slots], self._canonical)
-        except RuntimeError:
-            raise _NoReplay from None
-        if [result.shape for result in results] != [tensor.shape for tensor in self._native]:
-            raise _NoReplay
-        return [numbers(result) for result in results]
+        with suppress(NoReplay):
+            first, second = map(self._replay, non_finite.FINITE_STAND_INS)
+            for envelope, one, other in zip(envelopes, first, second, strict=True):
+                envelope.add_limit(one, other)
+        if any(step.dtype.itemsize == 2 for step in self._tape.rounding_steps):
+            with suppress(NoReplay):
+                for envelope, kernel in zip(
+                    envelopes, self._replay(None, torch.float32), strict=True
+                ):
+                    envelope.add_float32_kernel(kernel)

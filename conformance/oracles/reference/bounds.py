@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from conformance.dtypes import Array, is_inexact, numbers, part_of
-from conformance.oracles.expected import Bounds, ExpectedTensor, TypicalBounds
+from conformance.ops.accuracy import Cancellation
+from conformance.oracles.expected import Bounds, ExpectedTensor, Ranges, TypicalBounds
 from conformance.oracles.reference.dependencies import Source
 from conformance.oracles.reference.error_model import (
     SAFETY,
@@ -25,6 +26,13 @@ _CONVINCING_IN_16_BITS = 0.25
 # An exact result this far below its bound is the float64 replay's own error, and stands for zero.
 # Replays err by 2^-29 of what float32 does, which leaves a factor of 500 for their conditioning.
 _AS_GOOD_AS_ZERO = 2.0**-20
+# Two replays with other stand-ins for NaN and infinity agree if they are this near, beside 1.
+_SAME_LIMIT = 1e-9
+# Past these, float64 itself may overflow on the way: in an exponential, and in a square.
+_LARGEST_COMPLEX_OPERAND, _LARGEST_REAL_OPERAND = 700.0, 1e150
+# PyTorch's notes on numerical accuracy promise nothing of these ops for values that are not finite.
+_LINEAR_ALGEBRA = ("linalg", "_linalg", "cholesky", "_cholesky", "triangular_solve", "ormqr")
+_NORMS = (Cancellation.MEAN, Cancellation.MEAN_GRADIENT)
 
 
 def anything(tensor: torch.Tensor) -> ExpectedTensor:
@@ -57,15 +65,21 @@ class ReplayEnvelope:
         self._native, self._center, self._sources, self._tape = native, center, sources, tape
         self._is_normwise = any(source.step.accuracy.is_normwise for source in sources)
         self._least = self._most = center
-        self._is_unsettled = np.zeros(center.shape, bool)
+        self._answers: list[tuple[Array, Array]] = []  # Other right values, after their positions.
+        self._has_been_finite = np.zeros(center.shape, bool)  # In a perturbed replay.
         self._is_unmeasured = np.isfinite(center)  # No replay has given a number there.
         self._sample: ErrorSample | None = None
+
+    @property
+    def has_non_finite(self) -> bool:
+        return not np.isfinite(self._center).all()
 
     def add(self, values: Array) -> None:
         self._is_unmeasured &= np.isnan(values)
         if values.dtype.kind == "f":
             # The sign of an overflow may turn on a rounding, as that of a huge odd power does.
-            self._is_unsettled |= np.isinf(values) & (values == -self._center)
+            self._add_answers(values, np.isinf(values) & (values == -self._center))
+            self._has_been_finite |= np.isfinite(values)
             # A replay that overflowed says nothing of the size of errors.
             values = np.where(np.isfinite(values), values, self._center)
         self._least, self._most = np.minimum(self._least, values), np.maximum(self._most, values)
@@ -74,10 +88,33 @@ class ReplayEnvelope:
             self._sample.add(values)
 
     def add_float32_kernel(self, values: Array) -> None:
-        """Where that kernel makes NaN of an infinity, or the reverse, PyTorch settles nothing."""
-        self._is_unsettled |= ~np.isfinite(self._center) & (
-            np.isnan(values) != np.isnan(self._center)
-        )
+        """A device may work out a 16-bit op with PyTorch's float32 kernel, NaNs and all."""
+        self._add_answers(values, ~np.isfinite(self._center))
+
+    def add_answer(self, values: Array) -> None:
+        self._add_answers(values, values != self._center)
+
+    def add_limit(self, first: Array, second: Array) -> None:
+        """Takes the results of two replays, which had other numbers for NaN and infinity."""
+        if is_inexact(self._native.dtype) and self._depends_on_the_formula:
+            with np.errstate(all="ignore"):
+                agree = np.abs(first - second) <= _SAME_LIMIT * (1 + np.abs(second))
+            self._add_answers(second, agree & np.isfinite(second) & self._is_special(self._center))
+
+    def _add_answers(self, values: Array, mask: Array) -> None:
+        if mask.any():
+            self._answers.append((np.flatnonzero(mask), values[mask]))
+
+    @property
+    def _depends_on_the_formula(self) -> bool:
+        """Whether correct kernels may differ on which infinity or NaN they give, if any."""
+        is_complex = self._native.is_complex()
+        return self._is_normwise or is_complex or self._tape.feeds_infinity_to_a_formula
+
+    def _is_special(self, values: Array) -> Array:
+        """Masks the numbers that are not finite. Both parts of a complex one count."""
+        is_special: Array = self._by_element((~np.isfinite(values)).astype(np.float64)) > 0
+        return is_special
 
     def expected(self, *, drifts: bool) -> ExpectedTensor:
         """Drift takes time to measure, and few devices have any, so a first bound leaves it out."""
@@ -89,21 +126,25 @@ class ReplayEnvelope:
                 return self._expected_floats(native, part_of(dtype), drifts=drifts)
         # An index or a count, of values that were rounded.
         bounds = Bounds(np.minimum(self._least, native), np.maximum(self._most, native))
+        bounds = bounds.with_others(*(Ranges(at, each, each) for at, each in self._answers))
         return ExpectedTensor(dtype, tuple(self._native.shape), bounds)
 
     def is_lost(self, expected: ExpectedTensor) -> bool:
         """Whether the replays stray by more than the result, and the CPU further still."""
         if not (is_inexact(self._native.dtype) and self._is_normwise):
             return False
-        strayed, sizes = self._by_element(self._most - self._least), self._by_element(self._center)
+        with np.errstate(invalid="ignore"):
+            strayed = self._by_element(self._most - self._least)
+        sizes = self._by_element(self._center)
         has_strayed = strayed.max(initial=0) > max(np.abs(sizes).max(initial=0), 1)
         return bool(has_strayed and expected.values.misses(numbers(self._native)).any())
 
-    def has_no_measure(self, expected: ExpectedTensor) -> bool:
-        """Whether the CPU misses a bound that no replay has had a part in."""
+    def unmeasured(self, expected: ExpectedTensor) -> Array:
+        """Masks the numbers at which the CPU misses a bound that no replay has had a part in."""
         if not self._is_unmeasured.any():
-            return False
-        return bool((self._is_unmeasured & expected.values.misses(numbers(self._native))).any())
+            return self._is_unmeasured
+        mask: Array = self._is_unmeasured & expected.values.misses(numbers(self._native))
+        return mask
 
     def _expected_floats(
         self, native: Array, dtype: torch.dtype, *, drifts: bool
@@ -111,7 +152,7 @@ class ReplayEnvelope:
         center, sources, stored = self._center, self._sources, format_of(dtype)
         strayed = self._by_element(np.maximum(center - self._least, self._most - center))
         if self._is_normwise:
-            strayed = np.maximum(strayed, _root_mean_square(strayed))
+            strayed = np.maximum(strayed, self._usual(strayed))
         drifted = {source: drift(source, dtype) if drifts else 0.0 for source in sources}
         factor = 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
         margin = factor * max(
@@ -125,15 +166,16 @@ class ReplayEnvelope:
             own_error += format_of(working_dtype(dtype)).smallest_normal
             own_error += stored.smallest_normal * stored.roundoff * 2
         error = own_error + SAFETY * strayed
-        bounds = self._bounds(native, error, dtype, is_widest=drifts)
-        assert bounds.or_nan is not None
+        bounds = self._around(center, error, dtype)
+        is_open = np.zeros(center.shape, bool)
+        if self._answers or self.has_non_finite or not np.isfinite(native).all():
+            bounds = self._with_other_answers(bounds, native, error, margin, dtype)
+            is_open = bounds.has_others() | bounds.nan_mask()
         typical: tuple[TypicalBounds, ...] = ()
         if self._sample:
             shared = factor * max(shared_error(each, dtype) + drifted[each] for each in sources)
             rounded = own_error + stored.roundoff * sizes
-            typical = self._sample.bounds(
-                strayed, bounds.or_nan, rounded, max(shared, stored.roundoff)
-            )
+            typical = self._sample.bounds(strayed, is_open, rounded, max(shared, stored.roundoff))
         # Before any replay, the bound is a share of each element, and seldom a large one.
         may_be_wide = self._least is not center or margin > _CONVINCING
         return ExpectedTensor(
@@ -141,37 +183,89 @@ class ReplayEnvelope:
             tuple(self._native.shape),
             bounds,
             typical=typical,
-            convincing=self._convincing(error, sizes, bounds.or_nan) if may_be_wide else None,
+            convincing=self._convincing(error, sizes, is_open) if may_be_wide else None,
         )
 
-    def _bounds(
-        self, native: Array, error: Array, dtype: torch.dtype, *, is_widest: bool
-    ) -> Bounds:
-        center = self._center
-        is_finite = np.isfinite(center)
-        is_widened = is_finite & (error > 0)
+    def _usual(self, strayed: Array) -> float:
+        """Gives how far a typical element has strayed, which any other may err by too."""
+        steps = [source.step for source in self._sources if source.step.accuracy.is_normwise]
+        if all(step.spec.cancellation in _NORMS for step in steps):
+            # A row of equal values is ill-conditioned, and has no effect on the other rows.
+            limit = self._convincing_share * _root_mean_square(self._by_element(abs(self._center)))
+            if (strayed <= limit).any():
+                strayed = strayed[strayed <= limit]
+        return _root_mean_square(strayed)
+
+    def _around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
+        is_widened = np.isfinite(center) & (error > 0)
         low = np.minimum(*roundings(np.where(is_widened, center - error, center), dtype))
         high = np.maximum(*roundings(np.where(is_widened, center + error, center), dtype))
-        low, high = _with_zeros(low, high, self._tape)
-        is_special = ~(is_finite & np.isfinite(native))
-        if self._is_normwise or self._native.is_complex():
-            is_free = self._by_element(is_special.astype(np.float64)) > 0
-        else:  # Nothing is settled where the CPU overflows on the way, or differs on NaN.
-            missed = Bounds(low, high).misses(native)
-            # The CPU often misses a tighter bound by rounding alone, which must free nothing.
-            if not (is_widest and missed.any() and self._tape.overflows_on_the_way):
-                missed &= is_special
-            is_free = self._is_unsettled | missed
-            if self._tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
-                is_free |= np.isnan(center)
-        return Bounds(np.where(is_free, -np.inf, low), np.where(is_free, np.inf, high), is_free)
+        return Bounds(*_with_zeros(low, high, self._tape))
+
+    def _with_other_answers(
+        self, bounds: Bounds, native: Array, error: Array, margin: float, dtype: torch.dtype
+    ) -> Bounds:
+        """Adds what a correct device may give instead, where an infinity or a NaN arises."""
+        center, is_complex = self._center, self._native.is_complex()
+        is_special = self._is_special(center) | self._is_special(native)
+        # There the CPU overflows on the way, or differs from float64 on NaN.
+        cpu_differs = is_special & bounds.misses(native)
+        any_non_finite = np.zeros(center.shape, bool)
+        if self._is_normwise or is_complex:
+            any_non_finite = is_special
+        elif any(source.step.accuracy.is_conditioned for source in self._sources):
+            any_non_finite = cpu_differs  # Another order or formula may overflow in another way.
+        if self._tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
+            any_non_finite = any_non_finite | np.isnan(center)
+        answers = [*self._answers, (np.flatnonzero(cpu_differs), native[cpu_differs])]
+        positions = np.flatnonzero(any_non_finite)
+        answers += [(positions, np.full(positions.size, end)) for end in (np.inf, -np.inf)]
+        others = []
+        for positions, values in answers:
+            sizes = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
+            if self._is_normwise or is_complex:
+                sizes = np.maximum(sizes, _root_mean_square(sizes))
+            own_error = SAFETY * len(self._sources) * max(margin, format_of(dtype).roundoff) * sizes
+            around = self._around(values, error[positions] + own_error, dtype)
+            others.append(Ranges(positions, around.low, around.high))
+        is_free = is_special & self._has_no_right_answer()
+        return Bounds(
+            np.where(is_free, -np.inf, bounds.low),
+            np.where(is_free, np.inf, bounds.high),
+            or_nan=any_non_finite | is_free,
+            beside_non_finite=is_special if is_complex else None,
+        ).with_others(*others)
+
+    def _has_no_right_answer(self) -> Array:
+        """Masks the numbers at which a result that is not finite shows nothing of the true one."""
+        center, steps = self._center, [source.step for source in self._sources]
+        if any(
+            step.name.startswith(_LINEAR_ALGEBRA) and step.accuracy.is_normwise for step in steps
+        ):
+            return np.ones(center.shape, bool)
+        is_unknown = np.zeros(center.shape, bool)
+        if not (self._is_normwise or self._native.is_complex()):
+            return is_unknown
+        is_lost = ~np.isfinite(center)
+        is_widest = all(step.dtype == torch.float64 for step in steps)  # No replay is any wider.
+        if not self._native.is_complex():
+            is_unknown |= is_widest and self._tape.has_a_number_beyond(_LARGEST_REAL_OPERAND)
+        elif any(step.accuracy.is_conditioned for step in steps):
+            is_undefined = is_widest | np.isnan(center).reshape(-1, 2).all(axis=1).repeat(2)
+            is_unknown |= is_undefined & self._tape.has_a_number_beyond(_LARGEST_COMPLEX_OPERAND)
+        # A rounding may decide between a pole and a number.
+        return self._by_element((is_lost & (is_unknown | self._has_been_finite)) * 1.0) > 0
+
+    @property
+    def _convincing_share(self) -> float:
+        # A wider result may come of 16-bit steps.
+        is_narrow = any(source.step.dtype.itemsize <= 2 for source in self._sources)
+        return _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
 
     def _convincing(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
         """None if no element's bound is too wide."""
         stored = format_of(self._native.dtype)
-        # A wider result may come of 16-bit steps.
-        is_narrow = any(source.step.dtype.itemsize <= 2 for source in self._sources)
-        share = _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
+        share = self._convincing_share
         limit = share * np.maximum(sizes, _root_mean_square(sizes)) + stored.smallest_normal
         is_wide = (error > limit) & (sizes > _AS_GOOD_AS_ZERO * error) & ~is_free
         is_wide &= sizes < stored.largest / 2  # Past that, infinity is a near miss.

@@ -47,7 +47,45 @@ def widened(tensor: torch.Tensor, real: torch.dtype = torch.float64) -> torch.Te
     return dense_copy(tensor, _wide(tensor.dtype, real))
 
 
-class RoundingPerturbation:
+class NoReplay(Exception):
+    """The tape does not run with these operands, or gives other shapes."""
+
+
+class Edit:
+    """A change to some steps of a replay."""
+
+    def touches(self, step: Step) -> bool:
+        raise NotImplementedError
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        """Gives what the step gets in place of this argument."""
+        return value
+
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        """Changes the step's results in place."""
+
+
+class Both(Edit):
+    """One edit, and then another if there is one."""
+
+    def __init__(self, first: Edit, second: Edit | None) -> None:
+        self._edits = [first, second] if second else [first]
+
+    def touches(self, step: Step) -> bool:
+        return any(edit.touches(step) for edit in self._edits)
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        for edit in self._edits:
+            value = edit.operand(step, name, value) if edit.touches(step) else value
+        return value
+
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        for edit in self._edits:
+            if edit.touches(step):
+                edit.results(step, results, given)
+
+
+class RoundingPerturbation(Edit):
     """One way in which the roundings of a correct device might fall."""
 
     def __init__(
@@ -62,7 +100,11 @@ class RoundingPerturbation:
         self._seed, self._operand_bits = seed, operand_bits
         self._last_steps, self._drifts = last_steps, drifts
         self._generator = torch.Generator().manual_seed(seed)
-        self.has_lost_a_divisor = False  # So its quotient can be anything, however far it strayed.
+        # The quotient of such an element can be anything, however far it has strayed.
+        self.lost_divisors: dict[Step, torch.Tensor] = {}
+
+    def touches(self, step: Step) -> bool:
+        return step.accuracy.rounds
 
     def operand(self, step: Step, name: str, value: Any) -> Any:
         if isinstance(value, list) and works_on_lists(step.op):
@@ -71,7 +113,7 @@ class RoundingPerturbation:
         if step.name == "div" and name == "other":
             self._look_at_divisor(step, value)
         if not is_written and name not in integer_names(step.op):
-            value = self._narrowed(step, value)
+            value = self._narrowed(step, name, value)
         if not (step.accuracy.is_conditioned and _is_inexact(value)) or value.numel() == 0:
             return value
         if name == step.spec.exact_operand:
@@ -122,8 +164,10 @@ class RoundingPerturbation:
     def _look_at_divisor(self, step: Step, divisor: Any) -> None:
         """Rounding may be all that a divisor is made of, as in the deviation of equal values."""
         recorded = step.call.arguments["other"]
-        if _is_inexact(divisor) and step.operands_are_intact:
-            self.has_lost_a_divisor |= bool(((divisor - recorded).abs() > recorded.abs()).any())
+        if not (_is_inexact(divisor) and step.operands_are_intact):
+            return
+        if (is_lost := (divisor - recorded).abs() > recorded.abs()).any():
+            self.lost_divisors[step] = is_lost
 
     def _error_of_result(self, step: Step, terms: int) -> float:
         accuracy = step.accuracy
@@ -134,7 +178,7 @@ class RoundingPerturbation:
                 return _size(step, 1)  # What it rounds on the way, apart from its sum.
         return _size(step, terms) + (drift(Source(step, terms), step.dtype) if self._drifts else 0)
 
-    def _narrowed(self, step: Step, value: Any) -> Any:
+    def _narrowed(self, step: Step, name: str, value: Any) -> Any:
         """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
         dtypes = step.dtype, working_dtype(step.dtype), torch.float64
         dtype = dtypes[self._seed % len(dtypes)]  # The replays take these in turn.
@@ -148,7 +192,11 @@ class RoundingPerturbation:
         if torch.is_tensor(value) and value.is_complex():
             return torch.complex(value.real.to(dtype).double(), value.imag.to(dtype).double())
         if torch.is_tensor(value) and value.dtype != torch.bool:
-            return value.to(dtype).double()
+            narrow = value.to(dtype).double()
+            if getattr(step.call.arguments[name], "dtype", None) == dtype:
+                # An earlier step's overflow is no rounding error, and has its own right answers.
+                return narrow.where(narrow.isfinite(), value.double())
+            return narrow
         return value
 
     def _noise(self, like: torch.Tensor, recorded: Any = None) -> torch.Tensor:
@@ -177,7 +225,7 @@ def _size(step: Step, terms: int) -> float:
 def replay(
     tape: Tape,
     inputs: Mapping[str, TensorSpec],
-    perturbation: RoundingPerturbation | None,
+    edit: Edit | None,
     real: torch.dtype,
 ) -> dict[int, torch.Tensor]:
     """The counterpart of each tensor of the tape, by slot, with floats of the dtype `real`."""
@@ -195,15 +243,15 @@ def replay(
         }
         if not step.accuracy.rounds:  # It compares or stores a number in its own dtype.
             given = {name: _rounded(value, step.dtype) for name, value in given.items()}
-        elif perturbation:
-            given = {name: perturbation.operand(step, name, v) for name, v in given.items()}
+        if edit and edit.touches(step):
+            given = {name: edit.operand(step, name, value) for name, value in given.items()}
         results = _as_recorded(_run(step, given, real), step, given, held)
         if len(results) != len(step.results):
             raise RuntimeError(f"{step.name} has other results in {real}")
         if step.spec.is_uninitialised:
             _fill_as_recorded(results[0], tape.tensors[step.results[0]])
-        elif perturbation and step.accuracy.rounds:
-            perturbation.results(step, results, given)
+        elif edit and edit.touches(step):
+            edit.results(step, results, given)
         held.update(zip(step.results, results, strict=True))
     return held
 

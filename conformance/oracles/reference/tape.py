@@ -12,11 +12,11 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
-from conformance.dtypes import is_inexact, part_of
+from conformance.dtypes import is_inexact, numbers, part_of
 from conformance.ops import terms
 from conformance.ops.accuracy import ATOMIC, FORMULA, SELECTS, Accuracy
-from conformance.ops.open_choices import RANDOM, TIES
-from conformance.ops.spec import AtenCall, OpSpec
+from conformance.ops.open_choices import RANDOM
+from conformance.ops.spec import AtenCall, Opening, OpSpec
 from conformance.ops.table import accuracy_of, spec_of
 from conformance.oracles.expected import Arithmetic, InvalidCall, Unjudgeable
 from conformance.oracles.reference.exact_sums import is_an_exact_sum
@@ -54,7 +54,7 @@ class Step:
     is_returned: list[bool]  # For each item of a tuple that it returns: False where that is None.
     accuracy: Accuracy
     dtype: torch.dtype  # The narrowest float among its results, or else its operands.
-    choice: str  # What PyTorch left open in it, if anything.
+    opening: Opening | None  # What PyTorch left open in it, if anything.
     call: AtenCall
     earlier_writes: int  # To its operands.
     terms_of_each: list[int]  # How many numbers go into one element, for each result.
@@ -119,17 +119,42 @@ class Tape:
     @cached_property
     def feeds_infinity_to_a_formula(self) -> bool:
         formulas = (s for s in self.steps if s.accuracy is FORMULA or s.spec.cancels_infinity)
-        return any(self.tensors[slot].isinf().any() for step in formulas for slot in step.operands)
+        return any(_holds_infinity(each) for step in formulas for each in step.call.operands)
 
     @cached_property
-    def overflows_on_the_way(self) -> bool:
-        """Whether a float16 step before the last made an infinity of finite operands."""
-        return any(
-            any(result.isinf().any() for result in step.call.results)
-            and all(operand.isfinite().all() for operand in step.call.operands)
+    def overflowing_steps(self) -> list[Step]:
+        """Those before the last that may have overflowed where float64 would not."""
+        return [
+            step
             for step in self.rounding_steps[:-1]
-            if step.dtype == torch.float16
-        )
+            if step.dtype != torch.float64 and any(map(_holds_infinity, step.call.results))
+        ]
+
+    def has_a_number_beyond(self, limit: float) -> bool:
+        """Whether an operand is that large, or is so small that its reciprocal is."""
+        for step in self.rounding_steps:
+            for operand in filter(
+                lambda each: is_inexact(each.dtype) and not each.is_meta, step.call.operands
+            ):
+                sizes = np.abs(numbers(results_in(operand)[0]))
+                if ((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit))).any():
+                    return True
+        return False
+
+    @cached_property
+    def draws(self) -> bool:
+        return any(step.opening is RANDOM for step in self.steps)
+
+    @cached_property
+    def unwritten(self) -> set[Slot]:
+        """The tensors that were allocated, and that no step was then given to write to."""
+        found: set[Slot] = set()
+        for step in self.steps:
+            is_alias = step.name == "detach" and step.operands[0] in found
+            found.difference_update(step.operands)
+            if (is_alias or step.spec.is_uninitialised) and self.tensors[step.results[0]].numel():
+                found.add(step.results[0])
+        return found
 
     @property
     def captures_tensors(self) -> bool:
@@ -192,7 +217,7 @@ class Tape:
         dtype = min(working or inexact_operands, key=_precision, default=torch.float64)
         if spec.works_in_float32 and dtype == torch.float64:
             dtype = torch.float32
-        call = AtenCall(given, operands, results, dtype)
+        call = AtenCall(op, given, operands, results, dtype)
         accuracy = accuracy_of(op, call) if floats else SELECTS
         if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
             accuracy = ATOMIC
@@ -203,7 +228,7 @@ class Tape:
         if may_be_exact and is_an_exact_sum(op, call):
             accuracy = SELECTS
         counts = (spec.terms or terms.guessed)(call) if accuracy.adds_up else 1
-        choice = RANDOM if has_drawn else spec.open_choice(call) if spec.open_choice else ""
+        opening = RANDOM if has_drawn else spec.open_choice(call) if spec.open_choice else None
         return Step(
             op=op,
             name=name,
@@ -214,31 +239,16 @@ class Tape:
             is_returned=[each is not None for each in result] if type(result) is tuple else [],
             accuracy=accuracy,
             dtype=part_of(dtype),
-            choice=choice,
+            opening=opening,
             call=call,
             earlier_writes=earlier_writes,
             terms_of_each=counts if isinstance(counts, list) else [counts] * len(results),
         )
 
-    def left_open(self, *, has_canonical: bool) -> str:
-        """Why the results are not unique, or "". A choice that they do not use is harmless."""
-        if has_canonical:
-            return RANDOM if any(step.choice == RANDOM for step in self.steps) else ""
-        reasons: dict[int, str] = {}  # By slot.
-        unwritten: set[int] = set()
-        for step in self.steps:
-            if step.choice and step.choice != TIES:
-                return step.choice
-            if inherited := next(filter(None, map(reasons.get, step.operands)), ""):
-                reasons |= dict.fromkeys(step.results, inherited)
-            elif step.choice:
-                reasons[step.results[1]] = step.choice
-            is_alias = step.name == "detach" and step.operands[0] in unwritten
-            unwritten.difference_update(step.operands)
-            if (is_alias or step.spec.is_uninitialised) and self.tensors[step.results[0]].numel():
-                unwritten.add(step.results[0])
-        reasons |= dict.fromkeys(unwritten, "the result is uninitialised")
-        return next(filter(None, map(reasons.get, self.results)), "")
+
+def _holds_infinity(tensor: torch.Tensor) -> bool:
+    has_values = not (tensor.is_meta or torch_private.is_symbolic_zero(tensor))
+    return has_values and bool(tensor.isinf().any())
 
 
 def _precision(dtype: torch.dtype) -> int:

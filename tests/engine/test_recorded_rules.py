@@ -1,0 +1,216 @@
+"""In a model's calls, no size, saved result, choice of factors or random draw goes unjudged."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conformance.devices import open_device, torch_private
+from conformance.engine.check_results import NotChecked, Passed
+from conformance.oracles.expected import Gap
+from conformance.recorded import parts
+from conformance.recorded.judging import judge_snapshot
+from conformance.recorded.snapshot import Snapshot, download, take_snapshot
+from conformance.recorded.wrong import Wrong
+
+aten = torch.ops.aten
+CPU = open_device("cpu")
+r = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def snapshot_of(op, *args, **kwargs):
+    arguments = torch_private.by_name(op, args, kwargs)
+    before = {name: download(value) for name, value in arguments.items()}
+    return take_snapshot(op, before, arguments, op(*args, **kwargs), CPU)
+
+
+def verdict(snapshot, key=None, bend=None):
+    """With `bend` applied to the output of that position or name."""
+    if isinstance(key, int):
+        results = [bend(t.clone()) if at == key else t for at, t in enumerate(snapshot.results)]
+        snapshot = replace(snapshot, results=results)
+    elif key:
+        snapshot = replace(snapshot, after={**snapshot.after, key: bend(snapshot.after[key])})
+    return type(judge_snapshot(snapshot, CPU))
+
+
+def one_nan(tensor):
+    return tensor.put(torch.tensor(tensor.numel() // 3), torch.tensor(math.nan).to(tensor.dtype))
+
+
+def test_the_gradient_of_stable_diffusions_group_norm_is_judged():
+    x, weight, sizes = r(4, 320, 64, 64), r(320), (4, 320, 64 * 64, 32)
+    _, *saved = aten.native_group_norm(x, weight, None, *sizes, 1e-5)
+    op = aten.native_group_norm_backward.default
+    snapshot = snapshot_of(op, r(x.shape), x, *saved, weight, *sizes, [True, False, False])
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 0, one_nan) is Wrong
+
+
+def test_a_large_result_that_cannot_be_cut_is_judged_by_some_elements(monkeypatch):
+    monkeypatch.setattr(parts, "_LARGEST_RESULT", 1000)
+    written = snapshot_of(aten.index_add_.default, r(300, 90), 0, torch.arange(50), r(50, 90))
+    in_complex = snapshot_of(aten._fft_c2c.default, r(300, 64, dtype=torch.cfloat), [1], 0, True)
+    for snapshot, key in (written, "self"), (in_complex, 0):
+        assert verdict(snapshot) is Passed
+        for bend in one_nan, torch.zeros_like, lambda y: y * 1.001:
+            assert verdict(snapshot, key, bend) is Wrong
+
+
+def test_a_saved_result_whose_meaning_is_fixed_is_judged():
+    loss = snapshot_of(aten.nll_loss_forward.default, r(6, 5), torch.arange(6) % 5, None, 1, -100)
+    norm = snapshot_of(aten.native_batch_norm.default, r(8, 4) + 1, *[None] * 4, True, 0.1, 1e-5)
+    assert verdict(loss) is verdict(norm) is Passed
+    assert verdict(loss, 1, lambda total_weight: total_weight * 2) is Wrong
+    assert verdict(norm, 1, torch.zeros_like) is Wrong
+    assert verdict(norm, 2, lambda inverse: inverse**-2) is Passed  # Some save the variance.
+
+
+def test_any_other_saved_result_is_judged_by_the_backward_pass():
+    x = r(8, 4)
+    _, mean, inverse = aten.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5)
+    for factor, expected in (1, Passed), (1.02, Wrong):
+        arguments = r(8, 4), x, None, None, None, mean, inverse * factor, True, 1e-5
+        op = aten.native_batch_norm_backward.default
+        assert verdict(snapshot_of(op, *arguments, [True, False, False])) is expected
+
+
+def test_the_gradients_of_a_vendors_batch_norm_are_judged():
+    x, weight, upstream = r(8, 4, 3), r(4), r(8, 4, 3)
+    _, *saved = aten.native_batch_norm(x, weight, None, None, None, True, 0.1, 1e-5)
+    right = aten.native_batch_norm_backward(
+        upstream, x, weight, None, None, *saved, True, 1e-5, [True] * 3
+    )
+    op = aten.cudnn_batch_norm_backward.default
+    given = torch_private.by_name(op, (x, upstream, weight, None, None, *saved, 1e-5, r(0)), {})
+    snapshot = Snapshot(op, given, given, list(right))
+    assert verdict(snapshot) is Passed
+    assert [verdict(snapshot, at, lambda y: y * 1.01) for at in range(3)] == [Wrong] * 3
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_fused_attention_and_its_gradients_are_judged(dropout):
+    leaves = query, key, value = [r(2, heads, 200, 16, requires_grad=True) for heads in (4, 2, 2)]
+    result = aten.scaled_dot_product_attention(*leaves, None, dropout, True, enable_gqa=True)
+    gradients = torch.autograd.grad(result, leaves, upstream := r(result.shape))
+    given = {"query": query.detach(), "key": key.detach(), "value": value.detach()}
+    given |= {"dropout_p": dropout, "is_causal": True}
+    op = aten._scaled_dot_product_flash_attention.default
+    forward = Snapshot(op, given, given, [result.detach()])
+    given = {"grad_out": upstream, "out": r(1), "logsumexp": r(1), **given}
+    op = aten._scaled_dot_product_flash_attention_backward.default
+    backward = Snapshot(op, given, given, list(gradients))
+    assert verdict(forward) is verdict(backward) is Passed
+    for snapshot, at in (forward, 0), (backward, 0), (backward, 1), (backward, 2):
+        assert verdict(snapshot, at, lambda y: y * 0.8) is Wrong
+        assert verdict(snapshot, at, one_nan) is Wrong
+
+
+def symmetric():
+    return (matrix := r(2, 6, 6)) + matrix.mT
+
+
+FACTORS = {
+    "qr": lambda: (aten.linalg_qr.default, r(2, 7, 5)),
+    "geqrf": lambda: (aten.geqrf.default, r(7, 5)),
+    "svd": lambda: (aten._linalg_svd.default, r(2, 5, 7)),
+    "eigh": lambda: (aten._linalg_eigh.default, symmetric()),
+    "eig": lambda: (aten.linalg_eig.default, r(2, 6, 6)),
+    "lu": lambda: (aten.linalg_lu.default, r(2, 6, 5)),
+    "lu_factor": lambda: (aten.linalg_lu_factor_ex.default, r(2, 6, 6)),
+    "det": lambda: (aten._linalg_det.default, r(2, 6, 6)),
+    "slogdet": lambda: (aten._linalg_slogdet.default, r(2, 6, 6)),
+    "solve": lambda: (aten._linalg_solve_ex.default, r(6, 6), r(6, 2)),
+    "ldl": lambda: (aten.linalg_ldl_factor_ex.default, symmetric()),
+    "lstsq": lambda: (aten.linalg_lstsq.default, r(7, 5), r(7, 2)),
+}
+
+
+@pytest.mark.parametrize("name", FACTORS)
+def test_a_factor_is_judged_by_its_identity(name):
+    snapshot = snapshot_of(*FACTORS[name]())
+    assert verdict(snapshot) is Passed
+    for at, result in enumerate(snapshot.results):
+        if result.numel() and (result.is_floating_point() or result.is_complex()):
+            assert verdict(snapshot, at, lambda y: y * math.nan) is Wrong, at
+            assert verdict(snapshot, at, lambda y: y * 1.01) is Wrong, at
+
+
+def test_other_signs_of_the_factors_are_as_good():
+    snapshot = snapshot_of(aten.linalg_qr.default, r(7, 5))
+    assert verdict(replace(snapshot, results=[-each for each in snapshot.results])) is Passed
+
+
+def test_an_unsorted_result_may_have_any_order_and_no_other_values():
+    snapshot = snapshot_of(aten.topk.default, r(5, 9), 3, -1, True, False)
+    assert verdict(replace(snapshot, results=[t.flip(1) for t in snapshot.results])) is Passed
+    assert verdict(snapshot, 0, lambda values: values.flip(1)) is Wrong
+    assert (
+        verdict(replace(snapshot, results=list(snapshot.before["self"].topk(3, -1, False))))
+        is Wrong
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_is_exact_given_its_mask(dtype):
+    snapshot = snapshot_of(aten.native_dropout.default, r(100, 100).to(dtype), 0.1, True)
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 0, lambda y: y * 0.9) is Wrong
+    keeps_all = [snapshot.before["input"] / 0.9, torch.ones(100, 100, dtype=torch.bool)]
+    assert verdict(replace(snapshot, results=keeps_all)) is Wrong
+
+
+N = 5000
+DRAWS = {
+    "rand": lambda dtype: (aten.rand_like.default, r(N, dtype=dtype)),
+    "uniform": lambda dtype: (aten.uniform_.default, r(N, dtype=dtype), -3, 5),
+    "normal": lambda dtype: (aten.normal_.default, r(N, dtype=dtype), 2, 3),
+    "normal of tensors": lambda dtype: (
+        aten.normal.Tensor_Tensor,
+        r(N).to(dtype),
+        r(N).abs().to(dtype),
+    ),
+    "log_normal": lambda dtype: (aten.log_normal_.default, r(N, dtype=dtype)),
+    "exponential": lambda dtype: (aten.exponential_.default, r(N, dtype=dtype), 2),
+    "cauchy": lambda dtype: (aten.cauchy_.default, r(N, dtype=dtype)),
+    "geometric": lambda dtype: (aten.geometric_.default, r(N, dtype=dtype), 0.3),
+    "bernoulli": lambda dtype: (aten.bernoulli_.float, r(N, dtype=dtype)),
+    "poisson": lambda dtype: (aten.poisson.default, torch.full((N,), 4.0, dtype=dtype)),
+    "binomial": lambda dtype: (aten.binomial.default, torch.full((N,), 9.0), torch.rand(N)),
+    "gamma": lambda dtype: (aten._standard_gamma.default, torch.rand(N) + 1),
+    "dirichlet": lambda dtype: (aten._sample_dirichlet.default, torch.rand(N, 3) + 1),
+    "randint": lambda dtype: (aten.randint.low, 3, 1000, [N]),
+    "random": lambda dtype: (aten.random_.default, r(N, dtype=dtype)),
+    "randperm": lambda dtype: (aten.randperm.default, N),
+    "multinomial": lambda dtype: (aten.multinomial.default, torch.rand(N, 9).to(dtype), 2),
+    "rrelu": lambda dtype: (aten.rrelu_with_noise.default, r(N), r(N), 0.1, 0.3, True),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_random_op_is_judged_by_its_distribution(name, dtype):
+    snapshot = snapshot_of(*DRAWS[name](dtype))
+    key = next(iter(snapshot.outputs))
+    assert verdict(snapshot) is Passed
+    for bend in torch.zeros_like, lambda y: y * 3, lambda y: y[:-1]:
+        assert verdict(snapshot, key, bend) is Wrong
+
+
+def test_an_allocation_has_only_its_shape_judged():
+    snapshot = snapshot_of(aten.empty_like.default, r(4, 4))
+    assert judge_snapshot(snapshot, CPU).gap is Gap.HARMLESS
+    assert verdict(snapshot, 0, lambda y: y[:1]) is Wrong
+
+
+def test_a_call_that_the_cpu_lacks_is_inconclusive():
+    given = {"input_gates": r(2, 12), "hidden_gates": r(2, 12), "hx": r(2, 4)}
+    snapshot = Snapshot(aten._thnn_fused_gru_cell.default, given, given, [r(2, 4), r(2, 20)])
+    result = judge_snapshot(snapshot, CPU)
+    assert (type(result), result.gap) == (NotChecked, Gap.INCONCLUSIVE)
