@@ -140,6 +140,8 @@ def audit(model: str, dtype: str, faults: list[str]) -> tuple[list[str], int]:
         results = read_results(Path(folder))
     wrong = (case for case in results.cases if case.status in (*FAILING, "error", "unsupported"))
     blamed = sorted({"_to_copy" if case.blames_a_copy else case.op for case in wrong})
+    if not blamed:  # An inconclusive audit of a correct device is a false alarm too.
+        blamed = [each.case for each in results.gate.findings if each.category == "unjudged"]
     assert blamed or not results.run.incomplete, results.run.incomplete
     return blamed, sum(case.checks for case in results.cases)
 

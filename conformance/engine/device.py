@@ -152,7 +152,9 @@ class Device:
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
         """Make each of these calls of a workload once, at its own size, and judge it."""
         __tracebackhide__ = True
-        if self._records_lack_of("graph_layouts", "graph_in_place", "graph_arguments"):
+        if self._records_lack_of(
+            "graph_layouts", "graph_in_place", "graph_arguments", gap=Gap.INCONCLUSIVE
+        ):
             return
         for call in calls:
             with checking(self._checker):
@@ -277,12 +279,12 @@ class Device:
         self.declaration = declared.name
         return declared.policy
 
-    def _records_lack_of(self, *features: Feature) -> bool:
+    def _records_lack_of(self, *features: Feature, gap: Gap = Gap.HARMLESS) -> bool:
         """For a check that a graph device can make only with these features."""
         for feature in features:
             if not self._adapter.is_eager_or_has(feature):
                 reason = f"needs the feature `eager` or `{feature}`"
-                self._checker.record(NotChecked(reason, Extent.CALL, Gap.HARMLESS))
+                self._checker.record(NotChecked(reason, Extent.CALL, gap))
                 return True
         return False
 

@@ -108,14 +108,48 @@ def qr_product(results: list[Tensor], *args: Any, **options: Any) -> list[Tensor
     return [r.mH @ r, r.tril(-1), *([q @ r, q.mH @ q] if q.ndim > 1 else [])]
 
 
+def reflected_product(results: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:
+    packed, scales = _wide(results)
+    rank = min(packed.shape[-2:])
+    q = torch.linalg.householder_product(packed[..., :rank], scales)
+    return qr_product([q, packed[..., :rank, :].triu()])
+
+
+def ldl_inverse(results: list[Tensor], *args: Any, hermitian: bool = False) -> list[Tensor]:
+    """The pivots may differ, and what the factors solve may not."""
+    packed, pivots = _wide(results[:1])[0], results[1]
+    if not ((pivots.abs() >= 1) & (pivots.abs() <= packed.shape[-1])).all():
+        raise IndexError("a pivot is out of range")  # The solver would trust it.
+    wanted = torch.eye(packed.shape[-1], dtype=packed.dtype).expand(packed.shape)
+    return [torch.linalg.ldl_solve(packed, pivots, wanted, hermitian=hermitian), *results[2:]]
+
+
 def eigh_product(results: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:
     values, vectors = _wide(results)
     return [values, vectors * values.unsqueeze(-2) @ vectors.mH, vectors.mH @ vectors]
 
 
+def distinct_in_any_order(
+    results: list[Tensor], input: Tensor, *args: Any, **options: Any
+) -> list[Tensor]:
+    """With `sorted=False`, the inverse and the counts go by the order that the device chose."""
+    if options.get("sorted", True) or options.get("dim") is not None:
+        return results
+    values, order = results[0].sort()
+    inverse = [results[0][results[1]]] if options.get("return_inverse") else []
+    return [values, *inverse, *([results[-1][order]] if options.get("return_counts") else [])]
+
+
 def eigenvalues_in_any_order(results: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:
     values = _wide(results)[0]
-    return [torch.complex(values.real.sort().values, values.imag.sort().values)]
+    in_order = torch.complex(values.real.sort().values, values.imag.sort().values)
+    if len(results) == 1:
+        return [in_order]
+    vectors = _wide(results)[1]
+    # Adding the input gives the residual a size, against which its error can be measured.
+    matrix = args[0].to(vectors.dtype)
+    residual = matrix @ vectors - vectors * values.unsqueeze(-2)
+    return [in_order, matrix + residual, torch.linalg.vector_norm(vectors, dim=-2)]
 
 
 CANONICAL: dict[str, Callable[..., list[Tensor]]] = {
@@ -131,6 +165,9 @@ CANONICAL: dict[str, Callable[..., list[Tensor]]] = {
         for dims, pooled in ((1, pooled_1d), (2, pooled_2d), (3, pooled_3d))
         for kind in ("", "adaptive_", "fractional_")
     },
+    **dict.fromkeys(("linalg.ldl_factor", "linalg.ldl_factor_ex"), ldl_inverse),
+    "geqrf": reflected_product,
+    "unique": distinct_in_any_order,
     "topk": top_with_any_ties,
     "kthvalue": kth_with_any_ties,
     "mode": any_mode,

@@ -17,4 +17,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def test_calls(
     device: Device, pytestconfig: pytest.Config, model: str, op: str, dtype: str
 ) -> None:
+    if not (
+        device.has("eager") or device.has("graph_layouts", "graph_in_place", "graph_arguments")
+    ):
+        pytest.skip("needs the feature `eager`, or graphs that take layouts, writes and arguments")
     device.check_recorded(workload_cases(pytestconfig, *FILES)[model, op, dtype])

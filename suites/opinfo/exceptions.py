@@ -11,7 +11,6 @@ _REASONS = {
         bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place
         normal.number_mean rand_like randint randint_like randn randn_like uniform""",
     "its result is a random approximation": "pca_lowrank svd_lowrank",
-    "its factors are not unique": "geqrf linalg.ldl_factor linalg.ldl_factor_ex",
     "its samples are singular, so rounding decides their rank": "linalg.pinv.singular",
     "it takes or gives sparse tensors": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
     "its samples read storage that lies outside them": "as_strided.partial_views",
@@ -30,6 +29,11 @@ NO_UNIQUE_GRADIENT |= {"qr", "svd", "resize_", "resize_as_"}
 
 def for_any_device(name: str, sample: Sample) -> Sample | None:
     args, kwargs = sample
+    if (
+        name == "nn.functional.triplet_margin_with_distance_loss"
+    ):  # Its default can be written down.
+        kwargs = {key: value for key, value in kwargs.items() if key != "distance_function"}
+        sample = Sample(args, kwargs)
     if not all(map(_can_be_written_down, (*args, *kwargs.values()))):
         return None
     if name == "linalg.lstsq" and "gels" not in (kwargs.get("driver"), *map(str, args[2:])):

@@ -191,15 +191,40 @@ def test_an_input_that_changes_only_once_is_flaky():
     )
 
 
-def test_a_bug_that_the_cpu_shares_is_the_cpus_alone():
+def test_a_bug_that_the_cpu_shares_fails_and_is_named_as_pytorchs():
     def narrows(device):  # The CPU's narrow_copy ignores the strides of `out`.
         device.check(torch.narrow_copy, X, 0, 1, 2)
 
     if run(narrows, name="cpu").case.status == "pass":
         pytest.skip("this torch has fixed the bug")
     case = run(narrows).case
-    assert case.status == "pass"
-    assert list(case.unchecked) == ["PyTorch's CPU gets this variation just as wrong"]
+    assert case.status == "fail"
+    assert "This is PyTorch's own bug" in case.failure.diagnosis
+
+
+def test_garbage_in_memory_excuses_nothing():
+    """The CPU's gradient reads a strided `running_var` as dense, and so reads what lies between."""
+
+    def normalises(device):
+        x, weight = X.clone().requires_grad_(), torch.ones(8, requires_grad=True)
+        device.check_gradients(
+            torch.nn.functional.batch_norm, x, X[0].clone(), X[1].clone(), weight
+        )
+
+    if run(normalises, name="cpu").case.status == "pass":
+        pytest.skip("this torch has fixed the bug")
+    assert {run(normalises).case.status for _ in range(3)} == {"fail"}
+
+
+def test_a_bug_above_the_kernels_blames_no_device():
+    def multiplies(device):
+        device.check(torch.matmul, X[0].clone(), X.T.clone())
+
+    if run(multiplies, name="cpu").case.status == "pass":
+        pytest.skip("this torch has fixed the bug")
+    case = run(multiplies).case
+    assert (case.status, case.unjudged) == ("pass", {})
+    assert "PyTorch's own bug, which no device can fix" in str(case.unchecked)
 
 
 def test_an_out_that_an_earlier_call_resizes_is_not_held_to_its_old_layout():

@@ -40,7 +40,7 @@ def test_a_correct_device_passes_and_the_script_gets_what_it_would_have(project,
     ran = audit("--every-call")
     assert (ran.status, blamed(ran)) == (0, {}), ran.output
     assert "No wrong op was found" in ran.output
-    assert "the result is random (native_dropout, rand)" in ran.output
+    assert "native_dropout, rand: a result that is random" in ran.output
     assert "fell back to the CPU" in ran.output
     assert {"addmm", "gelu_backward", "lerp", "_to_copy"} <= {
         case["op"] for case in ran.cases.values() if case["checks"] == case["calls"]

@@ -92,7 +92,11 @@ def hermitian_eigenvectors(results: list[Tensor], given: Given) -> None:
 
 def eigenvalues(results: list[Tensor], given: Given) -> None:
     matrix, values = given["self"], results[0].to(torch.complex128)
-    wide, size, order = matrix.to(torch.complex128).nan_to_num(0, 0, 0), _norm(matrix), matrix.shape[-1]
+    wide, size, order = (
+        matrix.to(torch.complex128).nan_to_num(0, 0, 0),
+        _norm(matrix),
+        matrix.shape[-1],
+    )
     for power in (1, 2, 3):  # These sums tell a value that is missing, or is given twice.
         trace = wide.matrix_power(power).diagonal(0, -2, -1).sum(-1)
         residual = ((values**power).sum(-1) - trace)[..., None, None]
@@ -102,7 +106,7 @@ def eigenvalues(results: list[Tensor], given: Given) -> None:
         least = torch.linalg.svdvals(shifted)[..., -1:, None]
         demand(_is_small(least, size, matrix), "a value is no eigenvalue")
     if len(results) > 1:
-        vectors = results[1].cdouble()
+        vectors = results[1].to(torch.complex128)
         residual = wide @ vectors - vectors * values.unsqueeze(-2)
         demand(_is_small(residual, size * math.sqrt(order), matrix), "A V is not V diag(L)")
         lengths = torch.linalg.vector_norm(vectors, dim=-2, keepdim=True)

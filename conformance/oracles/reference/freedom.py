@@ -205,10 +205,10 @@ class OpenElements:
         for seed in range(_MIXED_CHOICES if mixed else 0):  # Like choices may cancel out.
             yield self._replay(_OtherChoice(self._options, seed, is_uneven=True))
 
-    def _listed(self) -> list[list[tuple[Array, Array]]] | None:
+    def _listed(self) -> list[Answers] | None:
         """Gives the options as they are, if the open tensors themselves are compared."""
         by_slot = {step.results[each.result]: each for step, each in self._options.items()}
-        answers: list[list[tuple[Array, Array]]] = []
+        answers: list[Answers] = []
         for slot in self._slots:
             if options := by_slot.get(slot):
                 positions = options.positions.numpy()
@@ -236,9 +236,7 @@ class OpenElements:
             for step, open_operands in self._reach.steps.items()
         )
 
-    def _with_answers(
-        self, expected: Expected, answers: list[list[tuple[Array, Array]]]
-    ) -> Expected:
+    def _with_answers(self, expected: Expected, answers: list[Answers]) -> Expected:
         are_ends = any(options.are_ends for options in self._options.values())
         rounds = bool(self._tape.rounding_steps)
         parts = [

@@ -63,3 +63,31 @@ def _(call, *_, **__):
 def _(call, *_, **__):
     if os.environ["RANK"] == "1":
         call.run().add_(torch.tensor(0.5))
+
+
+@fault("unscaled-dropout", "native_dropout")
+def _(call, input, p, train):
+    call.run()[0].mul_(1 - p)
+
+
+@fault("total-weight", "nll_loss_forward")
+def _(call, *_, **__):
+    call.run()[1].mul_(2)
+
+
+@fault("nan-q", "linalg_qr")
+def _(call, *_, **__):
+    call.run()[0].fill_(math.nan)
+
+
+@fault("large-gradient", "native_group_norm_backward")
+def _(call, upstream, *_, **__):
+    gradient = call.run()[0]
+    if gradient.numel() > 2**22:
+        gradient.zero_()
+
+
+@fault("no-room", "mm")
+def _(call, left, right):
+    if left.shape == (8, 144):
+        raise torch.OutOfMemoryError("out of memory")
