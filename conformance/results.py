@@ -1,5 +1,6 @@
 """The model of `results.json`: all that the gate and the reports know about a run."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, get_args
 
@@ -166,6 +167,17 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     warnings: list[str] = []  # For the gate to pass on, as of a script that may not run.
     calls: int = 0  # In an audit: how many calls the script made, judged or not.
     modules: list[str] = []  # In an audit or a workload: some of the modules that call the op.
+    selected_by: list[str] = []  # The options that asked for it by name: "--op=add", "--case=ID".
+
+    @property
+    def unjudged_checks(self) -> int:
+        return sum(self.unjudged.values())
+
+    @property
+    def open_checks(self) -> int:
+        """Count the checks that PyTorch leaves open, or that were no valid call on this device."""
+        not_made = sum(count for why, count in self.unchecked.items() if why != SAMPLED_OUT)
+        return max(not_made - self.unjudged_checks, 0)
 
     @property
     def fallbacks(self) -> list[str]:
@@ -239,6 +251,12 @@ class Run(msgspec.Struct, kw_only=True):
         return self.shard is not None and self.shard[1] > 1
 
     @property
+    def counts_unjudged(self) -> bool:
+        """Tell whether its release tells unjudged checks from those that PyTorch leaves open."""
+        release = re.match(r"(\d{1,6})\.(\d{1,6})", self.harness)
+        return release is not None and (int(release[1]), int(release[2])) >= (0, 3)
+
+    @property
     def why_partial(self) -> str:
         """What narrowed the run to less than the core suites. Empty if nothing did."""
         if self.shard and self.is_shard:
@@ -259,7 +277,7 @@ class Finding(msgspec.Struct, kw_only=True):
     category: Category
     case: str = ""  # Its id. Empty for a finding about the run or the baseline.
     reason: str
-    others: list[str] = []  # Further cases with the same broken copy or missing spelling.
+    others: list[str] = []  # Further cases with the same cause, such as one broken copy.
 
     @property
     def cases(self) -> list[str]:
@@ -284,6 +302,16 @@ class Gate(msgspec.Struct, kw_only=True):
     entries_without_reason: int = 0  # In the baseline.
     score: float | None = None  # From 0 to 1. None for a partial or incomplete run.
     update: str = ""  # What `--update-baseline` did.
+
+    @property
+    def unjudged(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.category == "unjudged"]
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Tell whether the gate fails only because work went unjudged."""
+        categories = {finding.category for finding in self.findings}
+        return categories - {"nothing judged"} == {"unjudged"}
 
 
 class Culprit(msgspec.Struct, kw_only=True):

@@ -47,6 +47,9 @@ def run(options: argparse.Namespace) -> int:
     for why, group in unmapped.items():
         print(f"Not mapped, since {why}:")
         print(*(f"  {one_line(test.name)}" for test in group), sep="\n")
+    if idle := [test for skip in skips if not skip.subjects for test in skip.tests]:
+        print("These cover no failure, since they name no kind of check that the harness makes:")
+        print(*(f"  {one_line(test)}" for test in idle), sep="\n")
     if not skips:
         raise SetupError(
             f"no name in {options.file} could be mapped, so {path} is not written. "

@@ -16,18 +16,21 @@ from conformance.files import explaining
 from conformance.gate import inventory
 from conformance.gate.inventory import SuiteInventory
 from conformance.gate.patterns import matcher
+from conformance.gate.templates import Subject, subjects_of
+from conformance.gate.unchecked import Share
 from conformance.results import DeviceInfo, Kind, Level, Run, Severity
 from conformance.toml import TomlFile
 
 FORMAT = 1
 
-ListedStatus = Literal["fail", "crash", "timeout", "flaky", "unsupported"]
+ListedStatus = Literal["fail", "crash", "timeout", "flaky", "unsupported", "unjudged"]
 
 
 class CaseSeverity(Severity, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How badly one of an entry's cases went wrong when it was listed."""
 
     case: str
+    unjudged: Share = 0.0  # In an `unjudged` entry: the share of its checks that were not made.
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -73,8 +76,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
-class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """An op whose tests the vendor had switched off. Its cases run, and may fail in any way."""
+class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
+    """Lets an op fail the kinds of check that the vendor had switched off in PyTorch's tests."""
 
     op: Annotated[str, msgspec.Meta(pattern=r"\S")]
     dtype: str = ""  # Empty is every dtype.
@@ -83,6 +86,7 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     chips: tuple[str, ...] = ()  # Patterns. Empty is every chip.
     except_chips: tuple[str, ...] = ()
     tests: tuple[str, ...] = ()  # The names that it was imported from.
+    covers: tuple[Subject, ...] = ()  # Kinds of check beyond those that its tests make.
 
     def __post_init__(self) -> None:
         if self.dtype:
@@ -91,6 +95,13 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     @property
     def name(self) -> str:
         return f"{self.op} for {self.dtype or 'any dtype'}"
+
+    @cached_property
+    def subjects(self) -> set[Subject]:
+        """Return the kinds of check that it covers. If it names none, it hides no wrong result."""
+        if not (self.tests or self.covers):
+            return {"refusals"}
+        return {*self.covers, *(each for test in self.tests for each in subjects_of(test, self.op))}
 
     @property
     def scope(self) -> tuple[object, ...]:

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 from conformance.gate.evaluation import run_findings
 from conformance.gate.matching import Comparison
 from conformance.gate.rules import Verdict
+from conformance.gate.unchecked import JUDGED_LESS
+from conformance.gate.unjudged import ops_without_a_case
 from conformance.gate.update import baseline_of
 from conformance.results import Case, Results
 
@@ -20,9 +22,11 @@ class Change(NamedTuple):
 def changes(old: Results, new: Results) -> list[Change]:
     comparison = Comparison(new, baseline_of(old, for_device=new.device))
     before = {case.id: case for case in old.cases}
-    found = [Change("regression", "", f"{f.category}: {f.reason}") for f in run_findings(new)]
-    for case in new.cases:
-        verdict = comparison.classify(case, comparison.entry_for(case))
+    lacking = list(ops_without_a_case(old))
+    of_the_run = [*run_findings(new), *(f for f in ops_without_a_case(new) if f not in lacking)]
+    found = [Change("regression", "", f"{f.category}: {f.reason}") for f in of_the_run]
+    for case, gated in zip(new.cases, comparison.cases, strict=True):
+        verdict = comparison.classify(gated, comparison.entry_for(gated))
         if change := _change(before.get(case.id), case, verdict):
             found.append(change)
     for case_id in comparison.vanished:
@@ -36,10 +40,11 @@ def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
         if old is None:
             return Change("failure in a new case", new.id, step)
         is_explained = old.status == new.status or verdict.category == "changed outcome"
+        is_explained |= verdict.reason.startswith(JUDGED_LESS)
         return Change("regression", new.id, verdict.reason if is_explained else step)
     if old is None or old.status == new.status:
         return None
-    is_fixed = old.status != "skipped" and (
+    is_fixed = old.status not in ("skipped", "unjudged") and (
         new.status == "pass" or (new.status == "deviation" and old.status != "pass")
     )
     return Change("fix" if is_fixed else "other", new.id, step)

@@ -26,6 +26,7 @@ LINE_WIDTH = 100
 
 _HEADER = re.compile(r"""\s*\[\[?\s*["']?((known|skips)["']?\s*\]\]|inventory\b)""", re.IGNORECASE)
 _BLANK = msgspec.to_builtins(Entry(cases=("",)))
+_ID_KEYS = {"severity": "case", "unchecked": "cases"}  # In the lists that hold figures of cases.
 
 
 def save(path: Path, old: Baseline | None, new: Baseline, origins: list[int | None]) -> Baseline:
@@ -138,8 +139,8 @@ def _edit(text: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str
         key = spelling.get(name, name)
         if before.get(name) == value:
             continue
-        if name == "severity":
-            table[key] = _severity_item(value)
+        if name in _ID_KEYS:
+            table[key] = _figures_item(value, _ID_KEYS[name])
         elif isinstance(array := table.get(key), Array) and "#" in array.as_string():
             _edit_array(array, value)
         else:
@@ -156,12 +157,14 @@ def _edit_array(array: Array, values: Sequence[str]) -> None:
             array.insert(bisect.bisect(list(array), value), value)
 
 
-def _severity_item(severities: Sequence[Mapping[str, Any]]) -> Any:
-    """One case to a line, with its id first."""
+def _figures_item(rows: Sequence[Mapping[str, Any]], id_key: str) -> Any:
+    """Write one row to a line, with its id first."""
     lines = []
-    for severity in severities:
-        pairs = [f"case = {_string(severity['case']).as_string()}"]
-        pairs += [f"{name} = {value}" for name, value in severity.items() if name != "case"]
+    for row in rows:
+        pairs = [f"{id_key} = {_string(row[id_key]).as_string()}"]
+        # A share of zero is the default. An error of 0, which is an integer, is a power of ten.
+        texts = {key: str(value).lower() for key, value in row.items() if key != id_key}
+        pairs += [f"{key} = {text}" for key, text in texts.items() if text != "0.0"]
         lines.append(f"    {{ {', '.join(pairs)} }},\n")
     return tomlkit.value(f"[\n{''.join(lines)}]")
 

@@ -7,6 +7,8 @@ import msgspec
 
 from conformance.gate.baseline import Baseline
 from conformance.gate.matching import Comparison
+from conformance.gate.unchecked import JUDGED_LESS
+from conformance.gate.unjudged import ops_without_a_case
 from conformance.gate.warnings import warnings
 from conformance.results import (
     CATEGORIES,
@@ -36,16 +38,21 @@ def evaluate_run(
     """Decide whether a run passes. Raises a `SetupError` if the baseline is another device's."""
     comparison = Comparison(results, baseline)
     findings = [*run_findings(results), *_policy_findings(comparison, policy)]
+    findings += ops_without_a_case(results)
     known: dict[int, Known] = {}  # By the identity of an entry or a skip.
     shared: dict[tuple[Category, str], list[tuple[Case, str]]] = defaultdict(list)
     case_warnings = []
-    for case in sorted(results.cases, key=lambda case: case.id):
+    for case in sorted(comparison.cases, key=lambda case: case.id):
         entry = comparison.entry_for(case)
         category, reason = comparison.classify(case, entry)
         if category == "broken copy":
             shared[category, min(case.variations, default="")].append((case, reason))
         elif category == "undeclared unsupported" and case.message.startswith(MISSING_SPELLING):
             shared[category, case.message.partition(" (")[0]].append((case, reason))
+        elif category == "unjudged":
+            reason = f"{case.op}: {reason or 'no reason given'}"
+            cause = reason.rpartition("; ")[0] if JUDGED_LESS in reason else reason
+            shared[category, cause].append((case, reason))
         elif category != "ok" and category != "known":
             findings.append(Finding(category=category, case=case.id, reason=reason))
         elif reason:
@@ -53,7 +60,7 @@ def evaluate_run(
         if category == "known" and (listing := entry or comparison.index.skip_for(case, entry)):
             group = Known(cases=[], reason=listing.reason, link=listing.link)
             known.setdefault(id(listing), group).cases.append(case.id)
-    # One finding for each broken copy and each missing spelling, however many cases it spoils.
+    # One finding for each of these causes, however many cases it touches.
     for (category, _), ((first, reason), *others) in shared.items():
         other_ids = [case.id for case, _ in others]
         findings.append(Finding(category=category, case=first.id, reason=reason, others=other_ids))
@@ -77,7 +84,8 @@ def run_findings(results: Results) -> Iterator[Finding]:
     if reason := results.why_incomplete:
         yield Finding(category="incomplete", reason=reason)
     elif not any(case.has_verdict for case in results.cases):
-        reason = "every case was skipped or unsupported" if results.cases else "no case ran"
+        statuses = "skipped, unjudged" if results.summary["unjudged"] else "skipped"
+        reason = f"every case was {statuses} or unsupported" if results.cases else "no case ran"
         yield Finding(category="nothing judged", reason=reason)
 
 

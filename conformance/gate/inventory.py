@@ -9,8 +9,10 @@ from typing import Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import asdict, astuple
 
 from conformance.gate.patterns import split
+from conformance.gate.unchecked import Unchecked
 from conformance.results import LEVELS, Case, Level, Run
 
 # Every id is held in memory. These limits keep that to about a gigabyte.
@@ -25,6 +27,12 @@ _CHOICE = re.compile(r"\{([^{}]*)\}")
 _RESERVED = str.maketrans({char: f"%{ord(char):02X}" for char in "%{|}"})
 
 
+class UncheckedCases(Unchecked, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Says how much went unchecked in each of the cases that one line stands for."""
+
+    cases: str
+
+
 class SuiteInventory(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """One suite's cases, by the lowest level that runs them, and again by how well they worked."""
 
@@ -35,6 +43,9 @@ class SuiteInventory(msgspec.Struct, frozen=True, forbid_unknown_fields=True, om
     passed: tuple[str, ...] = ()
     deviated: tuple[str, ...] = ()
     partly_refused: tuple[str, ...] = ()
+    harness: str = ""  # The release that measured `unchecked`. Empty if none has.
+    unchecked: tuple[UncheckedCases, ...] = ()  # A case with no line had next to nothing unchecked,
+    unmeasured: tuple[str, ...] = ()  # unless it is among these, which came from an older release.
 
 
 class Section(NamedTuple):
@@ -63,6 +74,33 @@ def standings(inventory: Inventory) -> dict[str, Standing]:
     return found
 
 
+def unchecked(inventory: Inventory, sections: Mapping[str, Section]) -> dict[str, Unchecked]:
+    """Return how much went unchecked of each case for which the inventory can tell."""
+    measured = (case_id for case_id, at in sections.items() if inventory[at.suite].harness)
+    found = dict.fromkeys(measured, Unchecked())
+    for suite in inventory.values():
+        for line in suite.unchecked:
+            figures = Unchecked(**{k: v for k, v in asdict(line).items() if k != "cases"})
+            found |= {case_id: figures for case_id in unpack([line.cases]) if case_id in found}
+        for case_id in unpack(suite.unmeasured):
+            found.pop(case_id, None)
+    return found
+
+
+def pack_unchecked(figures: Mapping[str, Unchecked]) -> tuple[UncheckedCases, ...]:
+    """Return sorted lines for the cases in which anything went unchecked."""
+    alike: dict[Unchecked, list[str]] = defaultdict(list)
+    for case_id, each in figures.items():
+        if any(astuple(each)):
+            alike[each].append(case_id)
+    lines = (
+        UncheckedCases(cases=line, **asdict(each))
+        for each, ids in alike.items()
+        for line in pack(ids)
+    )
+    return tuple(sorted(lines, key=lambda line: line.cases))
+
+
 def standing_of(case: Case) -> Standing | None:
     """None for a case that failed, or did not work at all."""
     if case.status not in ("pass", "deviation"):
@@ -75,8 +113,12 @@ def standing_of(case: Case) -> Standing | None:
 
 def exceeded_limit(inventory: Inventory) -> str:
     """The limit that the ids would exceed, or "". It is worked out without making them."""
-    for keys in (LEVELS, STANDINGS):
-        lines = [line for suite in inventory.values() for k in keys for line in getattr(suite, k)]
+    suites = inventory.values()
+    for lines in (
+        [line for suite in suites for key in LEVELS for line in getattr(suite, key)],
+        [line for suite in suites for key in STANDINGS for line in getattr(suite, key)],
+        [line for s in suites for line in (*s.unmeasured, *(each.cases for each in s.unchecked))],
+    ):
         counts = list(map(_count_of_ids, lines))
         if sum(counts) > MOST_CASES:
             return f"{MOST_CASES:,} cases"

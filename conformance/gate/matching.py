@@ -4,12 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from conformance.gate import inventory
 from conformance.gate.baseline import Baseline, Entry, Skip
-from conformance.gate.inventory import Section
+from conformance.gate.inventory import Section, Standing
 from conformance.gate.patterns import matcher, matching, stem, suite_of
 from conformance.gate.rules import KNOWN, Context, Verdict, classify_case
 from conformance.gate.skips import SkipIndex
+from conformance.gate.unchecked import how_much_less
+from conformance.gate.unjudged import cases_of_unjudged_ops, lost_its_checks, why_unjudged
 from conformance.results import CORE_SUITES, Case, DeviceInfo, Results, Run
 
 _ANY_STEM = "*"
@@ -39,10 +43,13 @@ class BaselineIndex:
         return next(iter(self.candidates(case_id)), None)
 
     def skip_for(self, case: Case, entry: Entry | None) -> Skip | None:
-        """The skip that accounts for a failure. An entry says more, so it goes before any skip."""
-        return (
-            next(iter(self.skips.covering(case)), None) if case.is_failure and not entry else None
-        )
+        """Return the skip that accounts for a failure of which the baseline knows nothing else."""
+        skip = None if entry else self.skips.covering(case)
+        return skip if skip and case.id not in self.standings else None
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        return inventory.standings(self.baseline.inventory)
 
     def may_run(self, case_id: str) -> bool:
         entry = self.entry(case_id)
@@ -87,11 +94,26 @@ class Comparison:
         self.baseline = baseline or Baseline(device=device.name, emulated=device.emulated)
         self.index = BaselineIndex(self.baseline, device, results.run)
         self.sections = inventory.sections(self.baseline.inventory)
-        self.standings = inventory.standings(self.baseline.inventory)
+        self.standings = self.index.standings
+        self.unchecked = inventory.unchecked(self.baseline.inventory, self.sections)
+        answering = cases_of_unjudged_ops(results)
+        self.cases = [self._as_gated(case, case.id in answering) for case in results.cases]
         self.entries_without_reason = [
             *(entry.cases[0] for entry in self.baseline.known if not entry.reason.strip()),
             *(skip.name for skip in self.baseline.skips if not skip.reason.strip()),
         ]
+
+    def _as_gated(self, case: Case, answers_for_its_op: bool) -> Case:
+        """Give the status `unjudged` to a case that the gate treats as such.
+
+        A listed one stays so in a run that judges its op elsewhere, or does not name it.
+        """
+        if not (case.status == "skipped" or lost_its_checks(case)):
+            return case
+        is_listed = any(entry.outcome == "unjudged" for entry in self.index.candidates(case.id))
+        if (answers_for_its_op or is_listed) and self.index.may_run(case.id):
+            return replace(case, status="unjudged", message=why_unjudged(case))
+        return case
 
     def entry_for(self, case: Case) -> Entry | None:
         return self.index.choose(case, self.index.candidates(case.id))
@@ -105,12 +127,29 @@ class Comparison:
             inventoried=inventoried,
             standing=self.standings.get(case.id),
             harness=self.results.run.harness,
+            is_audit=bool(self.results.run.audit),
         )
 
     def classify(self, case: Case, entry: Entry | None) -> Verdict:
-        if self.index.skip_for(case, entry):
-            return KNOWN
-        return classify_case(case, entry, self.context(case, entry))
+        is_skipped = self.index.skip_for(case, entry)
+        verdict = KNOWN if is_skipped else classify_case(case, entry, self.context(case, entry))
+        # A listed bug is not fixed if the checks that showed it are no longer made.
+        may_hide = verdict.passes or verdict.category == "unexpected pass"
+        reason = self._how_much_less(case, entry) if may_hide else ""
+        return Verdict("unjudged", reason) if reason else verdict
+
+    def _how_much_less(self, case: Case, entry: Entry | None) -> str:
+        run, before = self.results.run, self.unchecked.get(case.id)
+        if before is None or not run.counts_unjudged or (entry and not entry.run):
+            return ""
+        if case.status == "unjudged":  # Its entry says how much may go unjudged.
+            if not (entry and case.id in entry.severity_by_case):
+                return ""
+            before = replace(before, unjudged=1)
+        measured_by = self.baseline.inventory[self.sections[case.id].suite].harness
+        is_exact = self.index.same_inputs(None) and measured_by == run.harness
+        is_exact &= not (before.other_inputs or run.audit)
+        return how_much_less(case, before, on_the_same_inputs=is_exact)
 
     def covers(self, section: Section) -> bool:
         """Whether the run is bound to hold every inventoried case of this suite and level."""

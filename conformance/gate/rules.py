@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from conformance.gate.baseline import Entry
 from conformance.gate.inventory import STANDINGS, Standing, standing_of
+from conformance.gate.unchecked import Unchecked, how_much_less
 from conformance.results import FIRST_RELEASE, Case, Category, Severity
 
 
@@ -17,6 +18,7 @@ class Context(NamedTuple):
     inventoried: bool | None = None  # The baseline saw it judged. None if there is no inventory.
     standing: Standing | None = None  # How well it worked in the baseline's run, if it did.
     harness: str = ""  # The release that made this run.
+    is_audit: bool = False  # A script's data may differ from one run to the next.
 
 
 class Verdict(NamedTuple):
@@ -59,6 +61,8 @@ def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
         return OK if standing_of(case) else KNOWN
     if case.status == "skipped":
         return Verdict("became skipped", case.message) if context.inventoried else OK
+    if case.status == "unjudged":
+        return _of_an_unjudged_case(case, entry, context)
     if standing_of(case):
         return _of_lost_ground(case, context) or _of_a_pass(entry, context)
     if case.status == "unsupported" and case.excuse:
@@ -75,6 +79,19 @@ def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
         return Verdict("broken copy", reason)
     category: Category = "failure in a new case" if context.inventoried is False else "new failure"
     return Verdict(category, f"{case.status}: {case.message}" if case.message else case.status)
+
+
+def _of_an_unjudged_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
+    """An entry for a failure does not accept it, or a bug could hide by going unjudged."""
+    if not entry or entry.outcome != "unjudged":
+        return Verdict("unjudged", case.message)
+    if listed := entry.severity_by_case.get(case.id):
+        is_exact = context.same_inputs and entry.harness == context.harness and not context.is_audit
+        # The inventory holds the other figures.
+        before = Unchecked(unjudged=listed.unjudged, open=1, free_elements=case.free_elements)
+        if reason := how_much_less(case, before, on_the_same_inputs=is_exact):
+            return Verdict("unjudged", reason)
+    return KNOWN
 
 
 def _of_lost_ground(case: Case, context: Context) -> Verdict | None:

@@ -1,11 +1,33 @@
-"""Which cases a baseline's skips cover, and which skips a run shows to be needless."""
+"""Which failures a baseline's skips cover, and which skips a run has done with."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from conformance.declarations import DTYPES, short_name
 from conformance.gate.baseline import Skip
-from conformance.results import Case, DeviceInfo, Results, Run
+from conformance.gate.patterns import stem
+from conformance.gate.templates import Subject
+from conformance.results import MISSING_SPELLING, Case, DeviceInfo, Kind, Results, Run
+
+# What a test that compares results would notice. It would miss a stray write, for example.
+_WRONG_RESULTS: set[Kind] = {
+    *("value", "dtype", "shape", "unexpected error"),
+    *("assertion", "not repeatable", "cannot compile"),
+}
+# The choices of a variation that each kind of check makes.
+_CHOICES: dict[Subject, str] = {
+    "values": r"special=\w+|read=widened",
+    "layouts": r"layout=as_given|\w+=(strided|transposed|padded|channels_last|offset|unaligned"
+    r"|expanded|(sliced|stepped|expanded|innermost)_\d)",
+    "lazy views": r"\w+=(conj|neg)",
+    "out": r"form=(empty_)?out|out(_\d+)?=\w+",
+    "forms": r"form=(method|in_place)",
+}
+_TEST_OF_GRADIENTS = re.compile("gradient|derivative|forward_mode|jacobian")
+_CALL_FOR_GRADIENTS = re.compile(r"\bgradients?\b|autograd\.grad|\.backward\(")
+_TEST_OF_ERRORS = re.compile("/(rejects_|invalid_calls|index_out_of_range|out_of_another_dtype)")
+_TEST_OF_A_BAD_OUT = re.compile("(/|/rejects_)out_(of_another|on_the)")
 
 
 class SkipIndex:
@@ -17,30 +39,100 @@ class SkipIndex:
             if skip.applies_to(device):
                 self._by_op[short_name(skip.op)].append(skip)
 
-    def covering(self, case: Case) -> list[Skip]:
-        """Those for one of its dtypes come before those for every dtype."""
+    def about(self, case: Case) -> list[Skip]:
+        """Return the skips of the case's op: those for its dtype, then those for every dtype."""
         skips = self._by_op.get(short_name(case.op), []) if self._by_op else []
         return [skip for skip in skips if not skip.dtype or skip.dtype in _dtypes_of(case)]
 
+    def covering(self, case: Case) -> Skip | None:
+        """Return a skip for a failing case, if the skips together cover each way that it fails."""
+        if not (case.is_failure and (skips := self.about(case))):
+            return None
+        covering = [
+            next((skip for skip in skips if not subjects.isdisjoint(skip.subjects)), None)
+            for subjects in _checks_that_would_fail(case)
+        ]
+        return covering[0] if all(covering) else None
+
     def needless(self, results: Results) -> dict[Skip, int]:
-        """Those whose cases all work in this run, each with the number of its cases."""
+        """Return those whose cases all work in this run, each with the number of its cases."""
+        return {
+            skip: len(cases)
+            for skip, cases in self._tried(results).items()
+            if skip.subjects and all(case.status in ("pass", "deviation") for case in cases)
+        }
+
+    def superseded(self, results: Results) -> set[Skip]:
+        """Return those whose place the entries of an update from this run can take."""
+        if not _runs_pytorchs_samples(results.run):
+            return set()
+        return {
+            skip
+            for skip, cases in self._tried(results).items()
+            if not any(case.status in ("error", "unjudged") for case in cases)
+        }
+
+    def _tried(self, results: Results) -> dict[Skip, list[Case]]:
         if results.why_incomplete or results.run.is_shard:  # The other cases may fail.
             return {}
-        working: dict[Skip, int] = defaultdict(int)
-        needed: set[Skip] = set()
+        tried: dict[Skip, list[Case]] = defaultdict(list)
         for case in results.cases:
-            for skip in self.covering(case):
-                if case.status in ("pass", "deviation"):
-                    working[skip] += 1
-                elif case.status != "skipped":
-                    needed.add(skip)
-        return {skip: count for skip, count in working.items() if skip not in needed}
+            if case.status != "skipped":
+                for skip in self.about(case):
+                    tried[skip].append(case)
+        return tried
 
 
-def can_retire_skips(run: Run) -> bool:
-    """Whether it puts each op that it runs through the samples of PyTorch's own tests."""
+def _runs_pytorchs_samples(run: Run) -> bool:
+    """Tell whether it puts each op that it runs through the samples of PyTorch's own tests."""
     is_whole = all(each.startswith("--op=") for each in run.filters)
     return is_whole and "opinfo" in run.suites and run.level != "smoke"
+
+
+def _checks_that_would_fail(case: Case) -> list[set[Subject]]:
+    """Return, for each way in which the case fails, the kinds of check that would show it."""
+    plain = _subjects_of_a_plain_call(case)
+    if case.status == "unsupported":
+        is_of_a_form = case.message.startswith(MISSING_SPELLING)
+        return [{"refusals", "forms"} if is_of_a_form else {"refusals", *plain}]
+    ways = [(each.name, kind) for each in case.failing for kind in each.kinds]
+    ways = ways or [(name, kind) for name in case.variations or ["plain"] for kind in case.kinds]
+    if not ways:  # A crash or a hang does not tell its variation.
+        return [{"errors"} if _TEST_OF_ERRORS.search(stem(case.id)) else plain]
+
+    found: list[set[Subject]] = []
+    for variation, kind in ways:
+        subjects = set() if kind == "broken copy" else _subjects_of_choices(variation)
+        # What is wrong in the plain call may show in another variation of some other call.
+        is_plain = "values" in subjects or ("plain", kind) in ways or plain == {"gradients"}
+        subjects.discard("values")
+        if kind == "missing error":
+            subjects |= {"errors", "out"} if _TEST_OF_A_BAD_OUT.search(case.id) else {"errors"}
+        elif is_plain and kind in _WRONG_RESULTS:
+            subjects |= plain
+        found.append(subjects)
+    return found
+
+
+def _subjects_of_a_plain_call(case: Case) -> set[Subject]:
+    call, kernels = (case.failure.call, case.failure.kernels) if case.failure else ("", [])
+    if not (_TEST_OF_GRADIENTS.search(stem(case.id)) or _CALL_FOR_GRADIENTS.search(call)):
+        return {"values"}
+    # A wrong forward kernel makes the gradients wrong too.
+    is_forward = list(map(short_name, kernels)) == [short_name(case.op)]
+    return {"gradients", "values"} if is_forward else {"gradients"}
+
+
+def _subjects_of_choices(variation: str) -> set[Subject]:
+    """A case lists its smallest failing variations, so the failure needs each of the choices."""
+    choices = variation.split("+")
+    found = {
+        subject
+        for subject, pattern in _CHOICES.items()
+        if any(re.fullmatch(pattern, choice) for choice in choices)
+    }
+    has_only_values = all(re.fullmatch(_CHOICES["values"], choice) for choice in choices)
+    return found if has_only_values else found - {"values"}
 
 
 def _dtypes_of(case: Case) -> set[str]:

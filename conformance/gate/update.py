@@ -8,13 +8,20 @@ from typing import NamedTuple, cast
 from msgspec.structs import asdict, replace
 
 from conformance.gate import editing, inventory
-from conformance.gate.baseline import Baseline, CaseSeverity, Entry, ListedStatus, load_baseline
+from conformance.gate.baseline import (
+    Baseline,
+    CaseSeverity,
+    Entry,
+    ListedStatus,
+    Skip,
+    load_baseline,
+)
 from conformance.gate.evaluation import LENIENT, Policy, evaluate_run, run_findings
 from conformance.gate.inventory import Section, SuiteInventory
 from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
-from conformance.gate.rules import how_worse
-from conformance.gate.skips import can_retire_skips
+from conformance.gate.rules import classify_case, how_worse
+from conformance.gate.unchecked import Unchecked, how_much_less, is_clearly_less, measure
 from conformance.results import FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
 
 
@@ -44,10 +51,16 @@ def baseline_of(results: Results, for_device: DeviceInfo) -> Baseline:
         level=run.level,
         seed=run.seed,
         known=tuple(
-            _entry([case.id], [case], run.harness) for case in results.cases if case.is_failure
+            _entry([case.id], [case], run.harness)
+            for case in comparison.cases
+            if _needs_an_entry(case)
         ),
         inventory=_inventory(comparison),
     )
+
+
+def _needs_an_entry(case: Case) -> bool:
+    return case.is_failure or case.status == "unjudged"
 
 
 def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
@@ -74,7 +87,7 @@ def revise(results: Results, old: Baseline) -> tuple[Baseline, list[int | None]]
     """The new baseline, and for each of its entries the position of the one that it came from."""
     comparison = Comparison(results, old)
     revisions = sorted(_Reviser(comparison).revisions(), key=lambda each: min(each.entry.cases))
-    retired = comparison.index.skips.needless(results) if can_retire_skips(results.run) else {}
+    retired = comparison.index.skips.superseded(results)
     new = replace(
         old,
         level=old.level or results.run.level,
@@ -97,18 +110,19 @@ class _Reviser:
         self.staying: dict[int, dict[str, Case]] = defaultdict(dict)
         self.changed: dict[int, list[Case]] = defaultdict(list)
         self.unlisted: dict[str, list[Case]] = defaultdict(list)  # By subject.
-        for case in comparison.results.cases:
+        self.skipped: dict[Skip, list[Case]] = defaultdict(list)
+        for case in comparison.cases:
             if case.status not in ("skipped", "error"):
                 self._sort_out(case)
 
     def _sort_out(self, case: Case) -> None:
         index = self.comparison.index
         candidates = index.candidates(case.id)
-        is_fine = not case.is_failure
+        is_fine = not _needs_an_entry(case)
         first = index.choose(case, candidates)
         while entry := index.choose(case, candidates):
             context = self.comparison.context(case, entry)
-            category, warning = self.comparison.classify(case, entry)
+            category, warning = classify_case(case, entry, context)
             if category == "known" and not (warning and context.same_inputs):
                 self.staying[id(entry)][case.id] = case
                 return
@@ -119,8 +133,14 @@ class _Reviser:
             elif not is_fine:
                 break
             candidates = [each for each in candidates if each is not entry]
-        if not (is_fine or index.skip_for(case, first)):
-            (self.changed[id(first)] if first else self.unlisted[_subject(case)]).append(case)
+        if is_fine:
+            return
+        if skip := index.skip_for(case, first):
+            self.skipped[skip].append(case)
+        elif first and not (first.outcome == "unjudged" and case.is_failure):
+            self.changed[id(first)].append(case)
+        else:  # The reason why a case went unjudged is no reason for its failure.
+            self.unlisted[_subject(case)].append(case)
 
     def revisions(self) -> Iterable[Revision]:
         fresh = {
@@ -148,6 +168,11 @@ class _Reviser:
             for position, entry in enumerate([kept, *heirs] if kept else heirs):
                 yield Revision(entry, None if position else origin)
         yield from (Revision(entry, None) for entry in fresh.values())
+        chip = self.comparison.results.device.chip
+        for skip, covered in self.skipped.items():
+            when = {"chip": chip} if skip.chips or skip.except_chips else {}
+            for entry in self._entries_for(covered):
+                yield Revision(replace(entry, reason=skip.reason, link=skip.link, when=when), None)
 
     @staticmethod
     def _likeness(entry: Entry) -> str:
@@ -197,9 +222,7 @@ class _Reviser:
             return _in_order(listed)
         for case_id, now in _severities(self.staying[id(old)].values()).items():
             before = listed.get(case_id)
-            if before is None or (
-                old.outcome != "flaky" and how_worse(before, now, on_the_same_inputs=True)
-            ):
+            if before is None or (old.outcome != "flaky" and _is_clearly_better(now, before)):
                 listed[case_id] = now
         return _in_order(listed)
 
@@ -231,7 +254,19 @@ def _subject(case: Case) -> str:
 
 
 def _severities(cases: Iterable[Case]) -> dict[str, CaseSeverity]:
-    return {c.id: CaseSeverity(case=c.id, **asdict(c.severity)) for c in cases if c.severity}
+    found = {}
+    for case in cases:
+        if case.severity:
+            found[case.id] = CaseSeverity(case=case.id, **asdict(case.severity))
+        elif case.status == "unjudged" and case.checks:  # With no check, it can get no worse.
+            found[case.id] = CaseSeverity(case=case.id, unjudged=measure(case).unjudged)
+    return found
+
+
+def _is_clearly_better(now: CaseSeverity, before: CaseSeverity) -> bool:
+    return bool(how_worse(before, now, on_the_same_inputs=True)) or is_clearly_less(
+        Unchecked(unjudged=now.unjudged), Unchecked(unjudged=before.unjudged)
+    )
 
 
 def _in_order(severities: dict[str, CaseSeverity]) -> tuple[CaseSeverity, ...]:
@@ -260,7 +295,7 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
     }
     standings = dict(comparison.standings)
     same_inputs = comparison.index.same_inputs(None)
-    for case in comparison.results.cases:
+    for case in comparison.cases:
         if case.status == "skipped":
             if comparison.index.may_run(case.id):
                 sections.pop(case.id, None)
@@ -279,10 +314,49 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
             ids[section.suite, standings[case_id]].append(case_id)
     filters = tuple(comparison.results.run.filters)
     ran = {case.suite for case in comparison.results.cases}
-    revised = {}
+    unchecked, revised = _unchecked(comparison), {}
     for suite in sorted({suite for suite, _ in ids}):
         before = comparison.baseline.inventory.get(suite, SuiteInventory(filters)).filters
         lines = {key: inventory.pack(ids[suite, key]) for key in (*LEVELS, *inventory.STANDINGS)}
         is_mixed = suite in ran and before != filters
-        revised[suite] = SuiteInventory(filters=() if is_mixed else before, **lines)
+        members = {case_id for level in LEVELS for case_id in ids[suite, level]}
+        figures = {case_id: unchecked[case_id] for case_id in members & unchecked.keys()}
+        revised[suite] = SuiteInventory(
+            filters=() if is_mixed else before,
+            harness=_measured_by(comparison, suite, figures.keys()) if figures else "",
+            unchecked=inventory.pack_unchecked(figures),
+            unmeasured=inventory.pack(members - figures.keys()) if figures else (),
+            **lines,
+        )
     return revised
+
+
+def _unchecked(comparison: Comparison) -> dict[str, Unchecked]:
+    """Return the old figures, but for those that the run shows to be clearly wrong."""
+    run, figures = comparison.results.run, dict(comparison.unchecked)
+    if not run.counts_unjudged:
+        return figures
+    same_inputs = comparison.index.same_inputs(None)
+    for case in comparison.cases:
+        if case.status in ("skipped", "error"):
+            continue
+        now, before = replace(measure(case), other_inputs=not same_inputs), figures.get(case.id)
+        if run.audit:  # They follow the script's data, so the gate never compares them.
+            now = replace(now, free_elements=0)
+        if (
+            before is None
+            or how_much_less(case, before, on_the_same_inputs=same_inputs and not run.audit)
+            or (same_inputs and (before.other_inputs or is_clearly_less(now, before)))
+        ):
+            figures[case.id] = now
+    return figures
+
+
+def _measured_by(comparison: Comparison, suite: str, measured: Set[str]) -> str:
+    """Return the old release until this one has seen every case, so that margins stay wide."""
+    run, old = comparison.results.run, comparison.baseline.inventory.get(suite, SuiteInventory())
+    unseen = measured - {case.id for case in comparison.cases}
+    sections = comparison.sections
+    has_seen_all = all(LEVELS.index(sections[c].level) > LEVELS.index(run.level) for c in unseen)
+    is_renewed = run.counts_unjudged and has_seen_all and comparison.index.same_inputs(None)
+    return run.harness if is_renewed or not old.harness else old.harness

@@ -18,6 +18,7 @@ def warnings(comparison: Comparison) -> list[str]:
     cases = comparison.results.cases
     return [
         *_needless_skips(comparison),
+        *_vague_skips(comparison),
         *_untrue_declarations(cases),
         *_misspelt_ops(comparison.results),
         *_idle_entries(comparison),
@@ -31,6 +32,15 @@ def _needless_skips(comparison: Comparison) -> Iterator[str]:
         cases = "its case passes" if count == 1 else f"its {count:,} cases pass"
         tests = f". It came from {', '.join(skip.tests)}" if skip.tests else ""
         yield f"the skip of {skip.name} is no longer needed: {cases} in this run{tests}"
+
+
+def _vague_skips(comparison: Comparison) -> Iterator[str]:
+    for skip in comparison.baseline.skips:
+        if not (skip.tests or skip.covers):
+            yield (
+                f"the skip of {skip.name} names no test, so it covers only refusals. "
+                'Say what it is for, as in covers = ["values"]'
+            )
 
 
 def _untrue_declarations(cases: Iterable[Case]) -> Iterator[str]:

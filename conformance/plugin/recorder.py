@@ -105,6 +105,8 @@ class Recorder:
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         status = getattr(report, "conformance_status", "")
+        if status == "unjudged":  # It counts for `-x` and `--lf`, but is shown as no failure.
+            return status, "?", status.upper()
         if status in _LETTERS and not report.failed:
             return status, _LETTERS[status], status.upper()
         return None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Set
+from collections.abc import Callable, Generator, Iterator, Set
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
+from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.gate import BaselineIndex, Entry
@@ -119,8 +120,29 @@ class Runner:
 
         with usage_errors():
             selection.identify(items)
-            items[:] = selection.choose(items, self.assignment, self._float8)
+            chosen = selection.choose(items, self.assignment, self._float8)
+            for option, selected in self._named(items, chosen):
+                for item in selected:
+                    case = item.stash[selection.CASE]
+                    case.selected_by = [*case.selected_by, option]
+            items[:] = chosen
         self._has_chosen = True
+
+    def _named(
+        self, items: list[pytest.Item], chosen: list[pytest.Item]
+    ) -> Iterator[tuple[str, list[pytest.Item]]]:
+        """Yield each case or op that the user named, with the items that it selects.
+
+        An op has many names, so the selection itself is asked about each.
+        """
+        from conformance.plugin import selection
+
+        if self._settings.case:
+            yield from ((f"--case={item.stash[selection.CASE].id}", [item]) for item in chosen)
+            return
+        for op in dict.fromkeys(self._settings.op):
+            alone = replace(self.assignment, settings=replace(self._settings, op=(op,)))
+            yield f"--op={op}", selection.choose(items, alone, self._float8)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -236,6 +258,8 @@ class Runner:
         if listing := (self._entry if is_listed else skip):
             report.outcome, report.wasxfail = "skipped", listing.reason
             del vars(report)["conformance_status"]
+        elif case.status == "unjudged":
+            report.outcome, report.longrepr = "failed", f"{case.id}\nunjudged: {case.message}"
         elif case.status not in (*FAILING, "error"):  # The gate lists what is undeclared.
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
         elif not report.failed:

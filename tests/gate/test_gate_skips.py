@@ -7,7 +7,7 @@ import tomli
 from conformance.cli import import_skips, main
 from conformance.gate import Policy, finalize, load_baseline
 from conformance.gate.skip_lists import ListedTest, NameMapper, Unmapped, read_skip_list
-from conformance.results import Failure
+from conformance.results import MISSING_SPELLING, FailingVariation, Failure, Severity
 
 OPS = ["add", "index_add", "empty", "log", "t", "T", "nn.functional.gelu", "_foreach_add", "histc"]
 OPS = {name: name for name in OPS} | {"div.floor_rounding": "div"}
@@ -112,6 +112,7 @@ def test_a_skip_covers_its_op_and_dtype_in_every_suite(imported, results_of):
 def test_a_needless_skip_is_a_warning_until_a_whole_run_retires_it(imported, results_of):
     imported(ADD)
     passing = {"opinfo/a": add("pass"), "opinfo/b": add("skipped")}
+    assert not finalize(results_of(passing | {"elementwise/c": add("fail")}), BASELINE).warnings
     gate = finalize(results_of(passing), BASELINE)
     assert gate.passed
     assert gate.warnings == [
@@ -119,7 +120,6 @@ def test_a_needless_skip_is_a_warning_until_a_whole_run_retires_it(imported, res
         f"It came from {ADD}"
     ]
     for cases, run in [
-        (passing | {"elementwise/c": add("fail")}, EVERY_SUITE),
         (passing, {**EVERY_SUITE, "shard": (1, 2)}),
         ({"opinfo/a": add("pass", "float32")}, EVERY_SUITE),
     ]:
@@ -130,6 +130,100 @@ def test_a_needless_skip_is_a_warning_until_a_whole_run_retires_it(imported, res
     assert load_baseline(BASELINE).skips
     finalize(results_of(passing, **EVERY_SUITE), BASELINE, update=True)
     assert not load_baseline(BASELINE).skips
+
+
+def fails(*ways, **fields):
+    failing = [FailingVariation(name=name, kinds=[kind]) for name, kind in ways]
+    kinds, variations = sorted({kind for _, kind in ways}), [name for name, _ in ways]
+    return add("fail", failing=failing, kinds=kinds, variations=variations, **fields)
+
+
+PLAIN = ("plain", "value")
+FAILURES = {
+    "opinfo/wrong": fails(PLAIN),
+    "opinfo/wrong_for_nan": fails(("special=nan", "value")),
+    "opinfo/crash": add("crash"),
+    "opinfo/refused": add("unsupported"),
+    "opinfo/no_method": add("unsupported", message=f"{MISSING_SPELLING}Tensor.add (no)"),
+    "opinfo/out": fails(("form=empty_out", "shape"), ("out=strided", "write out of bounds")),
+    "opinfo/in_place": fails(("form=in_place", "value")),
+    "opinfo/strided": fails(("input=strided", "value")),
+    "opinfo/negated": fails(("input=neg", "value")),
+    "opinfo/invalid_calls": fails(("plain", "missing error")),
+    "opinfo/gradients": fails(PLAIN, failure=Failure(kernels=["add_backward"])),
+    "pairwise/gradients": fails(PLAIN, failure=Failure(kernels=["add"])),
+    "opinfo/out_and_strided": fails(("form=out", "value"), ("input=strided", "value")),
+    "opinfo/wrong_and_writes": fails(PLAIN, ("plain", "input changed")),
+    "opinfo/second_card": fails(("state=other_card", "value")),
+    "opinfo/copy": fails(("copy=transfer", "broken copy")),
+    "opinfo/unjudged": add("unjudged"),
+}
+VALUES = "wrong wrong_for_nan crash refused pairwise/gradients"
+
+
+@pytest.mark.parametrize(
+    ("templates", "covered"),
+    [
+        ("variant_consistency_jit", ""),
+        ("fake_autocast dispatch_meta_outplace vmap_exhaustive forward_ad frobnicate", ""),
+        ("compare_cpu", VALUES),
+        ("reference_numerics_extremal", VALUES),
+        ("out", "out"),
+        ("noncontiguous_samples", "strided"),
+        ("out_warning contig_vs_transposed", "out strided out_and_strided"),
+        ("variant_consistency_eager", "in_place no_method"),
+        ("neg_view", "negated"),
+        ("errors", "invalid_calls"),
+        ("dtypes", "refused no_method"),
+        ("fn_fwgrad_bwgrad", "gradients pairwise/gradients"),
+        ("forward_mode_AD", "gradients pairwise/gradients"),
+    ],
+)
+def test_a_skip_covers_only_the_kind_of_check_that_it_named(
+    imported, results_of, capsys, templates, covered
+):
+    assert imported("\n".join(f"test_{each}_add_npu_float16" for each in templates.split())) == 0
+    assert ("These cover no failure" in capsys.readouterr().out) == (not covered)
+    gate = finalize(results_of(FAILURES), BASELINE)
+    known = {case.removeprefix("opinfo/") for group in gate.known for case in group.cases}
+    assert known == set(covered.split())
+
+
+@pytest.mark.parametrize(
+    ("keys", "covered"),
+    [
+        ("", "refused no_method"),
+        ('covers = "Layouts"', "strided"),
+        ('tests = ["test_add_npu"]', VALUES),
+        ('tests = ["test_errors_add_npu"]\ncovers = ["forms"]', "invalid_calls in_place no_method"),
+    ],
+)
+def test_a_stored_skip_covers_what_its_keys_say(write_baseline, results_of, keys, covered):
+    gate = finalize(results_of(FAILURES), write_baseline(f'[[skips]]\nop = "add"\n{keys}'))
+    known = {case.removeprefix("opinfo/") for group in gate.known for case in group.cases}
+    assert known == set(covered.split())
+    assert any("covers only refusals" in each for each in gate.warnings) == (not keys)
+
+
+@pytest.mark.parametrize(("run", "skips_left"), [(EVERY_SUITE, 0), ({"filters": ["-k a"]}, 1)])
+def test_an_update_turns_a_skip_into_entries(write_baseline, results_of, run, skips_left):
+    path = write_baseline(
+        f'[[skips]]\nop = "add"\ntests = ["{ADD}"]\nreason = "Rounds"\nlink = "https://t.example"\n'
+        'chips = ["M*"]'
+    )
+
+    def gate(a, b="pass", **how):
+        cases = {"opinfo/a": fails(PLAIN, severity=Severity(checks=a)), "opinfo/b": add(b)}
+        return finalize(results_of(cases, {"chip": "M1"}, **run), path, **how)
+
+    assert gate(0.1, update=True).passed
+    (entry,) = load_baseline(path).known
+    assert (entry.reason, entry.link, entry.when) == ("Rounds", "https://t.example", {"chip": "M1"})
+    assert len(load_baseline(path).skips) == skips_left
+    assert [each.category for each in gate(1.0, "fail").findings] == [
+        "new failure",
+        "worse failure",
+    ]
 
 
 @pytest.mark.parametrize(("tag", "chips"), [("", "AB"), ("Dev", "AB"), ("910A", "A"), ("A2", "B")])
