@@ -36,7 +36,10 @@ def _segments(column: Column) -> Iterator[Segment]:
     yield Segment(f"{one_line(column.label, 40)} conformance", _GREY)
     if results.device.emulated:
         yield Segment("EMULATED", _AMBER)
-    yield Segment("gate passed", _GREEN) if gate.passed else Segment("gate failed", _RED)
+    if not gate.is_inconclusive:
+        yield Segment("gate passed", _GREEN) if gate.passed else Segment("gate failed", _RED)
+    if gate.unjudged:
+        yield Segment("INCONCLUSIVE" if gate.is_inconclusive else "partly INCONCLUSIVE", _AMBER)
     if gate.score is not None:
         yield Segment(f"{facts.percent(gate.score)} at {results.run.level}", _GREY)
     else:

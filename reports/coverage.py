@@ -97,7 +97,7 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
                     ran[name] = least_native([execution, ran.get(name, execution)])
         if _fails_for_its_op(case):
             failed.update(kernels | {own} if kernels or own else case.aten_ops)
-        elif case.status in ("unsupported", "crash", "timeout"):
+        elif case.status in ("unsupported", "crash", "timeout", "unjudged"):
             unjudged[own] = _why_unjudged(case)
     ran = {**dict.fromkeys(failed, "unknown"), **ran}
 
@@ -152,8 +152,8 @@ def _fails_for_its_op(case: Case) -> bool:
 def _why_unjudged(case: Case) -> str:
     if case.status == "unsupported":  # The message is the device's own, and differs by dtype.
         return f"unsupported: {case.excuse or 'not declared'}"
-    if case.status == "skipped":
-        return f"skipped: {case.message or 'no reason given'}"
+    if case.status in ("skipped", "unjudged"):
+        return f"{case.status}: {case.message or 'no reason given'}"
     return "no check was made" if case.status in ("pass", "deviation") else case.status
 
 

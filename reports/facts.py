@@ -111,12 +111,19 @@ def verdict(results: Results, gate: Gate) -> str:
         parts.append(f"known to the baseline: {known:,}")
     emulated = " on an EMULATED device" if results.device.emulated else ""
     why = f" ({', '.join(parts)})" if parts else ""
-    return f"Gate {'passed' if gate.passed else 'FAILED'}{emulated}{why}"
+    headline = f"Gate {'passed' if gate.passed else 'FAILED'}{emulated}"
+    if gate.is_inconclusive:
+        return f"{headline}: the run is INCONCLUSIVE{why}"
+    return f"{headline}{why}{'. Part of the run is INCONCLUSIVE' if gate.unjudged else ''}"
 
 
 def describe(finding: Finding) -> str:
     if finding.category == "broken copy":  # The copy is what to name, and no one case.
         return f"{finding.reason}. This copy spoilt {counted(len(finding.cases), 'case')}"
+    if finding.category == "unjudged" and finding.others:  # The reason names the op.
+        return f"{finding.reason} ({counted(len(finding.cases), 'case')})"
+    if finding.category == "unjudged" and finding.case:
+        return finding.reason + ("" if finding.case in finding.reason else f" ({finding.case})")
     return ": ".join(filter(None, (finding.case, finding.reason)))
 
 
@@ -183,7 +190,9 @@ def first_to_rerun(results: Results, gate: Gate) -> Case | None:
     passing_alone = "unexpected pass", "vanished", "fallback"
     cases = {case.id: case for case in results.cases}
     ids = (each.case for each in gate.findings if each.category not in passing_alone)
-    return min(filter(None, map(cases.get, ids)), key=order_of_failure, default=None)
+    found = list(filter(None, map(cases.get, ids)))
+    failures = [case for case in found if case.is_failure]  # Only these have a script.
+    return min(failures or found, key=order_of_failure, default=None)
 
 
 def order_of_failure(case: Case) -> int:

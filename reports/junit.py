@@ -3,9 +3,9 @@
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from conformance.reports import facts
+from conformance.reports import facts, unjudged
 from conformance.reports.text import one_line, visible
-from conformance.results import Case, Finding, Known, Results
+from conformance.results import Case, Finding, Gate, Known, Results
 from conformance.wording import location
 
 GATE_SUITE = "gate"  # Holds the findings that are about no case of this run.
@@ -25,23 +25,24 @@ def render(results: Results) -> str:
     for case in results.cases:
         test = _test(prefix, case.suite, case.id, case.seconds)
         if against := findings.pop(case.id, None):
-            _fail(test, against, _details(case, results))
+            _fail(test, against, _details(case, results), gate)
         elif group := known.get(case.id):
             SubElement(test, "skipped", message=_excuse(case, group))
-        elif case.status in ("skipped", "unsupported"):
+        elif case.status in ("skipped", "unsupported", "unjudged"):
             SubElement(test, "skipped", message=one_line(f"{case.status}: {case.message}"))
         suites[case.suite].append(test)
     for finding in (finding for group in findings.values() for finding in group):
         test = _test(prefix, GATE_SUITE, f"{finding.category}: {finding.case or finding.reason}", 0)
-        _fail(test, [finding], "")
+        _fail(test, [finding], "", gate)
         suites[GATE_SUITE].append(test)
 
+    verdict = {"verdict": facts.verdict(results, gate), "unjudged": unjudged.share(results)}
     everything = [test for tests in suites.values() for test in tests]
     root = Element("testsuites", _totals(prefix, everything))
     for name, tests in suites.items():
         skipped = str(_count("skipped", tests))
         suite = SubElement(root, "testsuite", _totals(f"{prefix}.{name}", tests), skipped=skipped)
-        suite.extend([_properties(results), *tests])
+        suite.extend([_properties(results, verdict), *tests])
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
@@ -52,8 +53,11 @@ def _test(prefix: str, suite: str, name: str, seconds: float) -> Element:
     return test
 
 
-def _fail(test: Element, findings: list[Finding], details: str) -> None:
+def _fail(test: Element, findings: list[Finding], details: str, gate: Gate) -> None:
     message = "; ".join(one_line(f"{each.category}: {each.reason}", 500) for each in findings)
+    if findings[0].category == "unjudged":
+        message = f"INCONCLUSIVE, {message}"
+        details = "\n".join(filter(None, [details, *unjudged.remedies(findings[:1], gate)]))
     SubElement(test, "failure", type=findings[0].category, message=message).text = visible(details)
 
 
@@ -74,10 +78,10 @@ def _details(case: Case, results: Results) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _properties(results: Results) -> Element:
+def _properties(results: Results, verdict: dict[str, str]) -> Element:
     properties = Element("properties")
     warning = {"warning": facts.EMULATED} if results.device.emulated else {}
-    for name, value in (facts.identity(results.device, results.run) | warning).items():
+    for name, value in (facts.identity(results.device, results.run) | warning | verdict).items():
         SubElement(properties, "property", name=name, value=visible(value))
     return properties
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from conformance.reports import causes, coverage, culprits, facts, model_summary
+from conformance.reports import causes, coverage, culprits, facts, model_summary, unjudged
 from conformance.reports.text import counted, first, one_line
 from conformance.results import Culprit, Known, Results
 
@@ -26,6 +26,8 @@ def _lines(results: Results, ranked: list[Culprit], limit: int) -> Iterator[str]
     yield f"## {facts.verdict(results, gate)}\n"
     if results.device.emulated:
         yield f"> **{facts.EMULATED}**\n"
+    for title, items in unjudged.advice(gate):  # It holds no text of a user or a device.
+        yield from [*_section(title, items, len(items)), ""]
     for title, items in model_summary.sections(results):
         yield from [*_section(title, [_code(item, 400) for item in items], limit), ""]
     if ranked and not facts.is_of_a_model(results):  # Its own summary has named the wrong ops.
@@ -33,6 +35,7 @@ def _lines(results: Results, ranked: list[Culprit], limit: int) -> Iterator[str]
     for name, text in facts.identity(results.device, results.run).items():
         yield f"- {name.capitalize()}: {_code(text)}"
     yield f"\n{facts.totals(results, gate)}\n"
+    yield f"{unjudged.share(results)}\n"
     if covered := coverage.lines(results):
         yield "\n".join([*covered, ""])
     titles, *rows = facts.table(results)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from conformance.reports.facts import Section, is_of_a_model, order_of_failure
+from conformance.reports.facts import Section, gate_of, is_of_a_model, order_of_failure
 from conformance.reports.features import fallback_target
 from conformance.reports.text import counted, first
 from conformance.results import FAILING, PARTLY_JUDGED, SAMPLED_OUT, Case, Results
@@ -50,11 +50,10 @@ def _opening(results: Results, wrong: list[Case]) -> Section:
     if results.run.audit and not (results.cases or results.run.incomplete):
         advice = f"Does it move its tensors to the {results.device.name}?"
         return Section("Nothing to audit", [f"The script made no call on the device. {advice}"])
-    extent, judged = _extent(results), any(case.checks for case in results.cases)
+    extent = _extent(results)
     if not wrong:
-        title = "No wrong op was found" if judged else "No call was judged"
         early = [f"It ended early: {results.run.incomplete}"] if results.run.incomplete else []
-        return Section(title, [extent, *early])
+        return Section(_title_with_no_wrong_op(results), [extent, *early])
     case, failure = wrong[0], wrong[0].failure
     lines = [case.message]
     if failure:
@@ -67,6 +66,15 @@ def _opening(results: Results, wrong: list[Case]) -> Section:
         ]
     rank = f", on rank {case.params['rank']}" if "rank" in case.params else ""
     return Section("First wrong op", [_wrong_op(case) + rank, *filter(None, lines), extent])
+
+
+def _title_with_no_wrong_op(results: Results) -> str:
+    if not any(case.checks for case in results.cases):
+        return "No call was judged"
+    if gate_of(results).unjudged:
+        return "INCONCLUSIVE, since a wrong op could hide in the calls that went unjudged"
+    has_gaps = any(case.unjudged for case in results.cases)
+    return f"No wrong op was found{' in the calls that were judged' if has_gaps else ''}"
 
 
 def _wrong_op(case: Case) -> str:

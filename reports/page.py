@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.errors import abridged
-from conformance.reports import facts, features, model_summary, portability
+from conformance.reports import facts, features, model_summary, portability, unjudged
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
 from conformance.reports.text import counted, first_lines, one_line, visible
@@ -24,7 +24,10 @@ SCRIPTS = (  # Joined into one module, in this order.
     *("coverage.js", "trend.js", "portability.js", "controls.js", "main.js"),
 )
 # From left to right, in a bar.
-STATUS_ORDER = ("pass", "deviation", "unsupported", "skipped", "error", *reversed(FAILING))
+STATUS_ORDER = (
+    *("pass", "deviation", "unsupported", "skipped", "unjudged", "error"),
+    *reversed(FAILING),
+)
 
 # What to call one finding of each category, what to call several, and what they mean.
 WORDING: dict[Category, tuple[str, str, str]] = {
@@ -39,6 +42,7 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "worse failure": ("worse failure", "", "known, but now clearly more wrong"),
     "failure in a new case": ("failing new case", "", "never seen by the baseline"),
     "undeclared unsupported": ("undeclared refusal", "", "unsupported, and nothing declares it"),
+    "unjudged": ("unjudged finding", "", "a wrong device could hide there"),
     "stopped working": ("case that stopped working", "cases that stopped working", "it did before"),
     "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),
     "vanished": ("vanished case", "", "in the baseline, but not in this run"),
@@ -90,6 +94,7 @@ def _environment() -> jinja2.Environment:
         "facts": facts,
         "features": features,
         "model_summary": model_summary,
+        "unjudged": unjudged,
         "STATUS_ORDER": STATUS_ORDER,
         "WORDING": WORDING,
     }

@@ -16,7 +16,7 @@ from conformance.wording import location
 
 _SHOWN = (  # The fields of a case that go to the page as they are.
     *("status", "checks", "message", "repro", "failure", "variations"),
-    *("excuse", "refused", "observed", "modules"),
+    *("excuse", "refused", "observed", "modules", "free_elements"),
 )
 _DTYPE_NAME = re.compile(rf"\b(?:{'|'.join(DTYPES)})\b")
 
@@ -109,7 +109,9 @@ def _outcome(case: Case) -> Fields:
         fields["aten"], fields["fallbacks"] = list(case.aten_ops), case.fallbacks
     if case.unchecked:
         fields["unchecked"] = {explained(why): count for why, count in case.unchecked.items()}
-    if case.status == "skipped":
+    if case.unjudged:
+        fields["unjudged"] = case.unjudged_checks
+    if case.status in ("skipped", "unjudged"):
         fields["message"] = explained(case.message)
     if case.failure and case.failure.where:
         fields["where"] = location(case.failure.where)

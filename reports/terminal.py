@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.reports import causes, coverage, culprits, facts, model_summary
+from conformance.reports import causes, coverage, culprits, facts, model_summary, unjudged
 from conformance.reports.folder import PAGE
 from conformance.reports.text import counted, first, one_line, visible
 from conformance.results import Culprit, DeviceInfo, Results, Run
@@ -31,11 +31,14 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
         lines += _culprits([each for each in ranked if each.new], results)
     lines += [""] if lines else []
     lines += [*_table(facts.table(results)), "", facts.totals(results, gate)]
+    lines.append(unjudged.share(results))
     lines += coverage.lines(results)
     leads = causes.leads(results.cases, gate, ranked, MOST_ITEMS)
     sections = [*facts.notes(results, gate), *facts.findings(gate), *leads]
     for section in sections:
         lines += section_lines(section, min(MOST_ITEMS, MOST_ITEMS_IN_ALL // len(sections)))
+    for section in unjudged.advice(gate):
+        lines += section_lines(section, len(section.items))
     lines.append("")
     if case := facts.first_to_rerun(results, gate):
         if not results.run.audit:

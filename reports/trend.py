@@ -16,6 +16,7 @@ class Point(msgspec.Struct, kw_only=True, rename="camel"):
     started: str
     build: str
     passed: bool
+    is_inconclusive: bool
     score: float | None
     score_text: str  # The percentage, or why there is none.
     is_whole: bool  # If not, its counts cannot be compared with those of other runs.
@@ -43,7 +44,7 @@ class Episode(NamedTuple):
 
 
 class Trend:
-    """A run that skips a case, or does not have it, neither begins nor ends its failure."""
+    """A run that does not have a case, or does not judge it, neither begins nor ends a failure."""
 
     def __init__(self, runs: Sequence[Results]) -> None:
         self._runs = runs
@@ -69,6 +70,7 @@ class Trend:
             started=facts.start_time(results.run),
             build=results.run.build_id,
             passed=gate.passed,
+            is_inconclusive=gate.is_inconclusive,
             score=gate.score,
             score_text=no_score if gate.score is None else facts.percent(gate.score),
             is_whole=not (results.why_incomplete or results.run.why_partial),
@@ -112,7 +114,7 @@ def _episodes(runs: Sequence[Results]) -> list[Episode]:
         for case in results.cases:
             if case.is_failure:
                 failing.setdefault(case.id, Onset(at, last_good.get(case.id)))
-            elif case.status not in ("skipped", "error"):
+            elif case.status not in ("skipped", "error", "unjudged"):
                 last_good[case.id] = at
                 if case.id in failing:
                     ended.append(Episode(case.id, failing.pop(case.id), at))

@@ -65,6 +65,8 @@ function facts(row, run) {
     Observed: pairs(outcome.observed).join("\n"),
     Refused: tally(outcome.refused, "call"),
     "Not checked": tally(outcome.unchecked, "check"),
+    Unjudged: outcome.unjudged && `${number(outcome.unjudged)} of those had a right answer`,
+    "Free elements": outcome.free_elements && number(outcome.free_elements),
     "ATen ops": outcome.aten?.join(", "),
     "Fell back": fallbacks && `${fallbacks.join(", ")}, to ${runs[run].fallbackTarget}`,
     Modules: outcome.modules?.join("\n"),

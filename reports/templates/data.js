@@ -23,13 +23,13 @@ const { runs } = data;
 // A mark is how an outcome is drawn. It is the status, but for two sorts that a status would hide.
 // The worst come first.
 const MARKS = [
-  ...["crash", "timeout", "error", "fail", "flaky", "refused"],
+  ...["crash", "timeout", "error", "fail", "flaky", "refused", "unjudged"],
   ...["deviation", "fallback", "pass", "unsupported", "skipped"],
 ];
 const RANKS = Object.fromEntries(MARKS.map((mark, rank) => [mark, rank]));
 const MARKS_IN_A_BAR = [
   ...["pass", "fallback", "deviation", "unsupported", "skipped"],
-  ...["error", "refused", "flaky", "fail", "timeout", "crash"],
+  ...["unjudged", "error", "refused", "flaky", "fail", "timeout", "crash"],
 ];
 const MARK_NAMES = { fallback: "pass by fallback", refused: "undeclared refusal" };
 const markName = (mark) => MARK_NAMES[mark] ?? mark;

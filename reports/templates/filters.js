@@ -40,9 +40,9 @@ const FILTERS = Object.keys(TESTS);
 // Each run numbers its own causes and notes.
 const NUMBERED_FILTERS = { cause: "", note: "" };
 
-/** A run that skipped a case, or did not have it, says nothing that could differ. */
+/** A run that did not judge a case, or did not have it, says nothing that could differ. */
 function differs({ change, outcomes }) {
-  const judged = outcomes.filter((outcome) => outcome && outcome.status !== "skipped");
+  const judged = outcomes.filter((each) => each && !["skipped", "unjudged"].includes(each.status));
   return Boolean(change) || judged.some((outcome) => outcome.mark !== judged[0].mark);
 }
 

@@ -142,7 +142,7 @@ function runTable(trend) {
   const line = (at) => {
     const point = trend.points[at];
     const cells = [
-      point.passed ? statusLabel("pass", "passed") : statusLabel("fail", "failed"),
+      gateLabel(point),
       point.scoreText,
       number(point.failures),
       at > 0 && number(point.began),
@@ -190,4 +190,9 @@ function earlierFailures(trend, selected, failing, isFiltered) {
   const more = pager("earlier", body, episodes, line, 15);
   const note = "Failures that the latest run does not have.";
   return card("Earlier failures", note, html("table.runs", heads(titles), body), more);
+}
+
+function gateLabel({ passed, isInconclusive }) {
+  if (isInconclusive) return statusLabel("unjudged", "inconclusive");
+  return passed ? statusLabel("pass", "passed") : statusLabel("fail", "failed");
 }

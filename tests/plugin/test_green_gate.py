@@ -257,3 +257,61 @@ def test_an_unwritable_baseline_is_found_before_the_run(run, project):
 def test_an_error_in_a_replayed_counterexample_is_the_devices(after):
     ran = after("fill raises", "fill raises", "--suite=device", "-k", "any_sequence")
     assert (ran.status, ran.statuses) == (0, {"device/any_sequence": "fail"})
+
+
+FURTHER_BENDS = """
+    import torch
+    from bent import bends, bends_op, changed, histc
+
+    @bends("histc has no memory", histc, "kernel")
+    def _(clean, *args, **kwargs):
+        raise torch.OutOfMemoryError("out of memory")
+
+    @bends_op("tanh is NaN", "tanh")
+    def _(clean, *args):
+        return changed(clean(), lambda host: host * torch.nan)
+"""
+
+
+@pytest.fixture
+def further(project):
+    return f"--device-import={project.write('further.py', FURTHER_BENDS).removesuffix('.py')}"
+
+
+def test_an_op_that_always_runs_out_of_memory_is_inconclusive(run, further):
+    options = further, "--suite=histc,bincount", "--level=smoke", "-k", "given_range or minlength"
+    ran = run("histc has no memory", *options)
+    assert (ran.status, categories(ran), ran.results["culprits"]) == (1, {"unjudged"}, [])
+    assert "the run is INCONCLUSIVE (unjudged: 1)" in ran.output
+    assert "Free the device's memory" in ran.output and " failed" not in ran.output
+    accepted = run("histc has no memory", *options, BASELINE, "--update-baseline")
+    assert accepted.status == 0
+    known = run("histc has no memory", *options, BASELINE)
+    assert known.status == 0 and "xfailed" in known.output
+    assert categories(run("", *options, BASELINE)) == {"unexpected pass"}
+
+
+def test_a_named_op_of_which_nothing_is_judged_is_inconclusive(run):
+    ran = run("", "--suite=opinfo", "--level=smoke", "--op=aten::absolute,to_sparse", workers=1)
+    (finding,) = ran.results["gate"]["findings"]
+    assert (ran.status, finding["category"]) == (1, "unjudged")
+    assert finding["case"] == "opinfo/left_out[op=to_sparse]"
+
+
+@pytest.mark.parametrize(
+    ("template", "status"), [("variant_consistency_jit", 1), ("compare_cpu", 0)]
+)
+def test_a_skip_swallows_only_what_its_test_would_see(run, project, further, template, status):
+    project.write(
+        "known.toml",
+        f"""
+        device = "npu"
+        emulated = true
+        [[skips]]
+        op = "tanh"
+        tests = ["test_{template}_tanh_npu_float32"]
+        """,
+    )
+    ran = run("tanh is NaN", further, "--suite=opinfo", "--level=smoke", "--op=tanh", BASELINE)
+    assert set(ran.statuses.values()) == {"fail"}
+    assert ran.status == status
