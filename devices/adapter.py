@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from conformance.declarations import Declarations
+from conformance.devices import precision
 from conformance.results import DeviceInfo, Execution
 
 Feature = Literal[
@@ -74,6 +75,10 @@ class Adapter:
     # "cuda", "rocm", "xpu" or "mps", if PyTorch lists each op's dtypes for this device.
     pytorch_backend: str = ""
     other_card_problem: str = ""  # Why the second card cannot be used just now, if it cannot.
+    # The switches such as TF32, by the ops that they speak of: "matmul" or "convolution".
+    precision_switches: dict[str, precision.PrecisionSwitch] = field(
+        default_factory=lambda: {"matmul": precision.MATMUL}
+    )
 
     @property
     def module(self) -> Any:
@@ -87,8 +92,20 @@ class Adapter:
 
     def operand_bits(self) -> dict[str, int]:
         """The precision that a switch such as TF32 lets a float32 "matmul" or "convolution" use."""
-        bits = {"high": 11, "medium": 8}.get(torch.get_float32_matmul_precision())
-        return {"matmul": bits} if bits else {}
+        bits = {kind: switch.operand_bits() for kind, switch in self.precision_switches.items()}
+        return {kind: count for kind, count in bits.items() if count}
+
+    def use_full_precision(self) -> None:
+        """Turn each precision switch off, since the room that it needs would hide small faults."""
+        precision.clear_inherited_precision()
+        # The first also rules the CPU, which gives the expected results.
+        for switch in (precision.MATMUL, *self.precision_switches.values()):
+            precision.set_switch(switch.path, switch.off)
+
+    def script_setup(self) -> str:
+        """Return the Python that readies the device, with its switches as they are now."""
+        switches = dict.fromkeys(each.source() for each in self.precision_switches.values())
+        return "\n".join([self.setup_source, *switches]).strip()
 
     def is_eager_or_has(self, *features: Feature) -> bool:
         """An eager device can do all that the graph features promise."""

@@ -144,6 +144,7 @@ def through_compiler(device: Adapter, backend: str) -> Adapter:
         faults=device.faults,
         setup_source="\n".join([*setup, _RUN_SOURCE.format(backend=backend)]).strip(),
         pytorch_backend=device.pytorch_backend,
+        precision_switches=device.precision_switches,
         device=device,
         backend=dynamo_private.backend_named(backend),
         _caches=caches,

@@ -6,6 +6,7 @@ from conformance.declarations import Declarations, Unsupported
 from conformance.devices import probe
 from conformance.devices.adapter import Adapter
 from conformance.devices.eager import EagerAdapter, open_backend
+from conformance.devices.precision import PrecisionSwitch
 
 NO_FLOAT64 = Declarations(
     unsupported=(
@@ -23,6 +24,7 @@ def find_stack() -> tuple[bool, str]:
 def open_real(index: int) -> Adapter:
     adapter = open_backend(EagerAdapter, "xpu", index, "Check the driver with xpu-smi discovery.")
     adapter.pytorch_backend = "xpu"
+    adapter.precision_switches["convolution"] = PrecisionSwitch("backends.mkldnn.allow_tf32")
     properties = probe.attempt(lambda: adapter.module.get_device_properties(index))
     if getattr(properties, "has_fp64", True) is False:
         adapter.declarations = NO_FLOAT64

@@ -92,6 +92,7 @@ class Runner:
             adapter = open_card(f"{settings.device}:{index}")
         if adapter.cards > 1 and may_probe("second card"):
             adapter.other_card_problem = probe.why_busy(adapter.card(adapter.other_index))
+        adapter.use_full_precision()
         adapter.declarations += self.assignment.declarations
         self._float8 = {*adapter.declarations.float8, *probe.undeclared_float8(adapter)}
         self._send(Probing(""))

@@ -93,5 +93,5 @@ class Frame:
         in_order = sorted(imports, key=lambda line: (line.startswith("from"), line))
         top = f"{heading}\nfrom __future__ import annotations\n\nimport torch"
         rest = "\n".join(filter(None, [_REST, *in_order, isolation]))
-        setup = f"{_BEFORE_THE_SETUP}\n{adapter.setup_source}".strip()
+        setup = f"{_BEFORE_THE_SETUP}\n{adapter.script_setup()}".strip()
         return "\n\n\n".join([top, *first, rest, setup, *extract.definitions, ending]) + "\n"

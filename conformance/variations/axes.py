@@ -10,10 +10,22 @@ import torch
 
 from conformance.call import Call
 from conformance.devices import Adapter, Feature
+from conformance.devices.precision import switched
 from conformance.ops.forms import OUT
+from conformance.ops.table import spec_of
 from conformance.oracles.expected import Gap, Unjudgeable
+from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
-from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref
+from conformance.program.data import (
+    RESULT,
+    InTorch,
+    Method,
+    Node,
+    Place,
+    Program,
+    Ref,
+    arguments_in,
+)
 from conformance.program.graphs import GraphLimits
 from conformance.program.transforms import substituted
 from conformance.results import FIRST_RELEASE
@@ -57,10 +69,10 @@ class Axis:
         return ()
 
     def changes_values(self, choice: Choice) -> bool:
-        """Whether the choice changes what the inputs hold, and so the expected result."""
+        """Whether the choice changes the expected result, as other values in the inputs do."""
         return False
 
-    def change_values(self, call: Call, choice: Choice) -> Call:
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         return call
 
     def apply(self, program: Program, choice: Choice, context: Context) -> Program:
@@ -180,7 +192,7 @@ class SpecialValuesAxis(Axis):
     def changes_values(self, choice: Choice) -> bool:
         return True
 
-    def change_values(self, call: Call, choice: Choice) -> Call:
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         floats = {n: t for n, t in call.program.values.items() if t.is_floating_point()}
         changed = {}
         for position, (name, tensor) in enumerate(floats.items()):
@@ -243,7 +255,7 @@ class LayoutAxis(Axis):
     def changes_values(self, choice: Choice) -> bool:
         return TRAITS[choice.value].kind == "expanded"
 
-    def change_values(self, call: Call, choice: Choice) -> Call:
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         values = broadcastable(call.program.inputs[choice.subject].values, TRAITS[choice.value].dim)
         return call.with_program(call.program.with_values({choice.subject: values}))
 
@@ -286,7 +298,7 @@ class GivenLayoutAxis(Axis):
     def changes_values(self, choice: Choice) -> bool:
         return True
 
-    def change_values(self, call: Call, choice: Choice) -> Call:
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         """A write to one tensor shows in its aliases. Otherwise the result is the plain one."""
         storages = {id(spec.storage) for spec in call.given_layouts.values()}
         if call.expected.written and len(storages) < len(call.given_layouts):
@@ -503,6 +515,53 @@ class ReuseAxis(Axis):
         return varied
 
 
+class PrecisionAxis(Axis):
+    """A switch such as TF32 is on, so the device may cut float32 operands short."""
+
+    subject = "precision"
+    phrases: ClassVar = {
+        "matmul": "reduced precision, such as TF32, is allowed for matrix products",
+        "convolution": "reduced precision, such as TF32, is allowed for convolutions",
+    }
+    since = "0.3.0"
+    is_sampled = False
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        # The bounds allow for the switches in float32 alone, and cuBLAS applies them to complex64.
+        if call.is_core or "float32" not in call.dtypes or "complex64" in call.dtypes:
+            return []
+        kind_of = {name: spec_of(name).precision_switch for name in call.expected.aten}
+        if any("linalg" in name and not kind for name, kind in kind_of.items()):
+            return []  # A factorization may use products inside, at a loss that nothing bounds.
+        kinds = set(kind_of.values())
+        if "matmul" in kinds and _has_a_recurrent_layer(call.program):
+            kinds.add("convolution")  # The library that has the convolutions runs such a layer.
+        return [Choice(self.subject, kind) for kind in adapter.precision_switches if kind in kinds]
+
+    def changes_values(self, choice: Choice) -> bool:
+        return True
+
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
+        assert isinstance(call.oracle, ReferenceOracle)
+        with switched(*self._setting(choice, adapter)):
+            bits = adapter.operand_bits()
+        return replace(call, oracle=replace(call.oracle, operand_bits=bits))
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        mode = Node(switched, self._setting(choice, context.adapter))
+        return program._replace(modes=(*program.modes, mode))
+
+    @staticmethod
+    def _setting(choice: Choice, adapter: Adapter) -> tuple[str, bool | str, bool | str]:
+        switch = adapter.precision_switches[choice.value]
+        return switch.path, switch.on, switch.read()
+
+
+def _has_a_recurrent_layer(program: Program) -> bool:
+    classes = (each for each in arguments_in(program.nodes) if isinstance(each, type))
+    return any(issubclass(each, torch.nn.RNNBase) for each in classes)
+
+
 def graph_limits(adapter: Adapter) -> GraphLimits:
     return GraphLimits(
         writes_inputs=adapter.is_eager_or_has("graph_in_place"),
@@ -520,6 +579,7 @@ AXES: tuple[Axis, ...] = (
     StateAxis(),
     ReadAxis(),
     ReuseAxis(),
+    PrecisionAxis(),
 )
 _BY_SUBJECT = {axis.subject: axis for axis in AXES}
 
@@ -573,7 +633,7 @@ def vary(call: Call, variation: Variation, adapter: Adapter) -> tuple[Call, Prog
     """The call whose result a variation must give, and the program that makes it on the device."""
     steps = _in_order(variation)
     if changing := tuple([choice for axis, choice in steps if axis.changes_values(choice)]):
-        call = _with_other_values(call, changing)
+        call = _with_other_values(call, changing, adapter)
     program = call.program
     if call.is_valid and (written := call.expected.written):
         program = program._replace(written=written, outputs=(*program.outputs, *map(Ref, written)))
@@ -589,14 +649,14 @@ def _in_order(variation: Variation) -> tuple[tuple[Axis, Choice], ...]:
     return tuple(sorted(steps, key=lambda step: AXES.index(step[0])))
 
 
-def _with_other_values(call: Call, choices: tuple[Choice, ...]) -> Call:
+def _with_other_values(call: Call, choices: tuple[Choice, ...], adapter: Adapter) -> Call:
     kept: dict[tuple[Choice, ...], Call] = call.memo.setdefault(_with_other_values, {})
     if choices not in kept:
         if len(kept) == _MOST_CALLS_KEPT:
             del kept[next(iter(kept))]
         changed = call
         for choice in choices:
-            changed = axis_of(choice).change_values(changed, choice)
+            changed = axis_of(choice).change_values(changed, choice, adapter)
         if changed is call:
             return call
         kept[choices] = changed

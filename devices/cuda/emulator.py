@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 
+from conformance.devices import precision
+from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.emulation import adapter, runtime
 from conformance.devices.emulation.chips import Chip
@@ -38,7 +40,12 @@ CHIP = Chip(
 )
 
 check_available = partial(runtime.check_installable, CHIP)
-open_emulated = partial(adapter.open_emulated, CHIP)
+
+
+def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
+    opened = adapter.open_emulated(CHIP, index, faults)
+    opened.precision_switches = dict(precision.CUDA_SWITCHES)
+    return opened
 
 
 def install(faults: Sequence[str] = ()) -> None:

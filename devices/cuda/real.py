@@ -3,27 +3,13 @@
 import ctypes
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from conformance.devices import probe
+from conformance.devices import precision, probe
 from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.eager import EagerAdapter, open_backend
-
-_TF32 = 11  # Significant bits.
-
-
-class CudaAdapter(EagerAdapter):
-    def operand_bits(self) -> dict[str, int]:
-        """TF32 is on by default for convolutions, and off for matrix products."""
-        backends: Any = torch.backends
-        if hasattr(backends.cudnn, "conv"):
-            switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn.conv}
-            return {kind: _TF32 for kind, each in switches.items() if each.fp32_precision == "tf32"}
-        switches = {"matmul": backends.cuda.matmul, "convolution": backends.cudnn}  # Before 2.9.
-        return {kind: _TF32 for kind, each in switches.items() if each.allow_tf32}
 
 
 def find_stack() -> tuple[bool, str]:
@@ -40,8 +26,9 @@ def find_stack() -> tuple[bool, str]:
 
 def open_real(index: int) -> Adapter:
     remedy = "Check that the driver is new enough for this torch, and that the card is free."
-    adapter = open_backend(CudaAdapter, "cuda", index, remedy)
+    adapter = open_backend(EagerAdapter, "cuda", index, remedy)
     adapter.declarations = DECLARATIONS
+    adapter.precision_switches = dict(precision.CUDA_SWITCHES)
     adapter.pytorch_backend = "rocm" if torch.version.hip else "cuda"
     module = Path("/sys/module", "amdgpu" if torch.version.hip else "nvidia")
     driver = probe.attempt(lambda: (module / "version").read_text().strip())

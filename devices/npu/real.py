@@ -12,6 +12,7 @@ from conformance.devices import execution, probe
 from conformance.devices.adapter import Adapter, Watch
 from conformance.devices.eager import EagerAdapter, open_backend
 from conformance.devices.npu.declarations import DECLARATIONS, NO_BFLOAT16, SATURATION_MODE
+from conformance.devices.precision import PrecisionSwitch
 from conformance.errors import SetupError, in_brief
 
 _FALLBACK_NOTICE = re.compile(
@@ -23,12 +24,6 @@ _FALLBACK_NOTICE = re.compile(
 class NpuAdapter(EagerAdapter):
     # The notice comes once per op and process, so an op is overheard only until it first succeeds.
     fell_back: dict[str, bool] = field(default_factory=dict)
-
-    def operand_bits(self) -> dict[str, int]:
-        """HF32 is Ascend's TF32. It is on by default for convolutions."""
-        switches = {"matmul": "matmul", "convolution": "conv"}
-        allowed = {k: getattr(self.module, name, None) for k, name in switches.items()}
-        return {k: 11 for k, switch in allowed.items() if getattr(switch, "allow_hf32", False)}
 
     @contextmanager
     def watch(self, aten_op: str) -> Iterator[Watch]:
@@ -63,6 +58,12 @@ def open_real(index: int) -> Adapter:
     adapter = open_backend(NpuAdapter, "npu", index, "Check the driver with npu-smi info.")
     adapter.setup_source = f"import torch_npu\n{adapter.setup_source}".strip()
     adapter.declarations = DECLARATIONS
+    # HF32 is Ascend's TF32. It is on by default for convolutions.
+    adapter.precision_switches = {
+        kind: PrecisionSwitch(f"npu.{name}.allow_hf32")
+        for kind, name in (("matmul", "matmul"), ("convolution", "conv"))
+        if hasattr(getattr(adapter.module, name, None), "allow_hf32")
+    }
     if probe.attempt(lambda: adapter.module.is_support_inf_nan()) is False:
         adapter.declarations += SATURATION_MODE
     if probe.attempt(lambda: adapter.module.is_bf16_supported()) is False:

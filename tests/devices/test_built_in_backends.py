@@ -9,7 +9,7 @@ import torch
 from packaging.requirements import Requirement
 
 from conformance.call import call_of
-from conformance.devices import Adapter, mps, open_device, xpu
+from conformance.devices import Adapter, mps, open_device, precision, xpu
 from conformance.devices.cuda import real
 from conformance.errors import SetupError
 from conformance.oracles.reference import ReferenceOracle
@@ -81,7 +81,8 @@ def test_tf32_is_read_from_a_torch_before_2_9(monkeypatch):
     monkeypatch.setattr(
         torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=matmul), cudnn=cudnn)
     )
-    assert real.CudaAdapter(name="cuda", type="cuda").operand_bits() == {"convolution": 11}
+    adapter = Adapter(name="cuda", type="cuda", precision_switches=precision.CUDA_SWITCHES)
+    assert adapter.operand_bits() == {"convolution": 11}
 
 
 @pytest.mark.parametrize(

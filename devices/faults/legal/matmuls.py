@@ -1,10 +1,12 @@
-"""Correct devices that add up the products of matmuls and convolutions in other orders."""
+"""Correct devices that add up the products of matmuls and convolutions in other ways."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from conformance.devices import precision
+from conformance.devices.emulation import chips
 from conformance.devices.emulation.dtypes import FLOATS
 from conformance.devices.faults.fault import Fault
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel
@@ -68,6 +70,34 @@ def _splits_k_in_16_bits(call: Call, *operands: Any, beta: complex = 1, alpha: c
     parts = zip(left.chunk(splits, -1), right.chunk(splits, -2), strict=True)
     total: Any = sum((first @ second * alpha).to(result.dtype) for first, second in parts)
     result.copy_(total + added[0] * beta if added and beta != 0 else total)
+
+
+_TF32 = Fault(
+    "legal-tf32",
+    "all",
+    "While TF32 is allowed, matmuls and cuda's convolutions cut float32 operands to 11 bits",
+    legal=True,
+    ops=("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.conv2d"),
+)
+
+
+def _in_tf32(operand: Any) -> Any:
+    if not isinstance(operand, Tensor) or operand.dtype != torch.float32:
+        return operand
+    bits = operand.resolve_neg().contiguous().view(torch.int32)
+    return (bits & -(2**13)).view(torch.float32)
+
+
+@overrides_kernel(_TF32, "mm", "bmm", "addmm", "baddbmm")
+def _multiplies_in_tf32(call: Call, *operands: Any, **_: Any) -> None:
+    if precision.MATMUL.operand_bits():
+        call.run(*operands[:-2], *map(_in_tf32, operands[-2:]))
+
+
+@overrides_kernel(_TF32, "convolution")
+def _convolves_in_tf32(call: Call, input: Tensor, weight: Tensor, *_: Any) -> None:
+    if chips.installed.name == "cuda" and precision.CUDA_SWITCHES["convolution"].read():
+        call.run(_in_tf32(input), _in_tf32(weight))
 
 
 def _flip_groups(tensor: Tensor, dim: int, groups: int) -> Tensor:

@@ -20,7 +20,16 @@ def differs_from_cpu(function, *shapes):
     return not function(*(t(x.tolist()) for x in inputs)).cpu().equal(function(*inputs))
 
 
+def product_under(precision):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        return t([[1 + 2.0**-12]]).mm(t([[2.0**12]])).item()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 TRIGGERS = {
+    "legal-tf32": (lambda: [*map(product_under, ("highest", "high"))], [4097, 4097], [4097, 4096]),
     "legal-transcendentals-ulp-off": (
         lambda: [ulps_from_cpu(function) for function in (torch.exp, torch.asin)],
         [[0, 0, 0], [0, 0, 0]],
