@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -9,6 +11,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from conformance.declarations import short_name
 from conformance.errors import SetupError, unknown
 from conformance.gate import Policy
 from conformance.project import project_settings
@@ -67,7 +70,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     def op_names(self) -> set[str]:
         """What `--case`, or else `--op`, may mean."""
         in_cases = [name for case in self.case for name in re.findall(r"\bop=([^],]+)", case)]
-        return {each for name in (in_cases if self.case else self.op) for each in meanings_of(name)}
+        names = {each for op in (in_cases if self.case else self.op) for each in meanings_of(op)}
+        return names if self.case else names.union(*map(ops_with_main_kernel, names))
 
     @property
     def rerun(self) -> Iterator[str]:
@@ -101,6 +105,19 @@ def meanings_of(op: str) -> list[str]:
     name = op.removeprefix("aten::").removeprefix("aten.")
     bare = name.partition(".")[0]
     return [name, bare, bare if bare.endswith("__") else bare.removesuffix("_")]
+
+
+def ops_with_main_kernel(kernel: str) -> set[str]:
+    """Returns the names of the ops whose work this ATen kernel does, forwards or backwards."""
+    ops = _main_kernels().get(kernel, [])
+    return {*ops, *map(short_name, ops)}
+
+
+@cache
+def _main_kernels() -> dict[str, list[str]]:
+    """Deriving the table takes a minute, so `tests/plugin/derive_main_kernels.py` has done it."""
+    data = resources.files("conformance").joinpath("plugin/main_kernels.json").read_bytes()
+    return msgspec.json.decode(data, type=dict[str, list[str]])
 
 
 def is_asked_for(config: pytest.Config, *op_names: str, level: Level = "smoke") -> bool:

@@ -14,7 +14,7 @@ from conformance.dtypes import FLOAT8_DTYPES, name_of
 from conformance.errors import SetupError, unknown
 from conformance.plugin.assignment import Assignment, suite_of
 from conformance.results import LEVELS, Case, Level
-from conformance.settings import meanings_of
+from conformance.settings import meanings_of, ops_with_main_kernel
 
 CASE = pytest.StashKey[Case]()
 
@@ -55,7 +55,8 @@ def choose(items: list[pytest.Item], assignment: Assignment, float8: Set[str]) -
     if missing := sorted(set(settings.case) - ids):
         raise unknown("case", missing[0], ids)
     # `--case` overrides `--op`, and only the suites that it names have been collected.
-    ops = {_known_op(name, known_ops, assignment) for name in settings.op if not settings.case}
+    asked = () if settings.case else settings.op
+    ops = {op for spelling in asked for op in _ops_meant(spelling, known_ops, assignment)}
     lacking = {name_of(dtype) for dtype in FLOAT8_DTYPES}.difference(float8)
 
     def is_chosen(item: pytest.Item) -> bool:
@@ -73,10 +74,14 @@ def choose(items: list[pytest.Item], assignment: Assignment, float8: Set[str]) -
     return sorted(filter(is_chosen, items), key=lambda item: LEVELS.index(item.stash[CASE].level))
 
 
-def _known_op(spelling: str, known: Set[str], assignment: Assignment) -> str:
-    """The name that cases have for it. It may be spelled as an overload, or as done in place."""
-    if name := next((name for name in meanings_of(spelling) if name in known), None):
-        return name
+def _ops_meant(spelling: str, known: Set[str], assignment: Assignment) -> set[str]:
+    """Returns the names that cases have for an op, or for the ops whose main kernel it is.
+
+    It may be spelled as an overload, or as done in place.
+    """
+    for name in meanings_of(spelling):
+        if ops := {name, *ops_with_main_kernel(name)}.intersection(known):
+            return ops
     is_narrow = assignment.run.suites and "all" not in assignment.settings.suite
     advice = " Other ops need --suite=all." if is_narrow else ""
     aten_names = set(map(torch_private.name_of, torch_private.aten_overloads()))
