@@ -180,6 +180,12 @@ def integer_names(op: Op) -> frozenset[str]:
     )
 
 
+@cache
+def integer_list_names(op: Op) -> frozenset[str]:
+    """The parameters that take a list of integers, such as a shape."""
+    return frozenset(a.name for a in op._schema.arguments if "List[int]" in str(a.type))
+
+
 def results_of(op: Op, arguments: Mapping[str, Any], returned: Any) -> list[torch.Tensor]:
     """An op that writes to a list, as `_foreach_add_` does, returns nothing. The list stands in."""
     if returned is not None:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.audit.interception import intercepting
 from conformance.audit.location import Locator
+from conformance.audit.scalars import ScalarFilter
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, python_overrides, tensors_in
 from conformance.ops.table import spec_of
@@ -40,7 +41,7 @@ class _Distinct:
 
 class Recorder:
     def __init__(self) -> None:
-        self._locator = Locator()
+        self._locator, self._scalars = Locator(), ScalarFilter()
         self._calls: dict[Hashable, dict[str, _Distinct]] = {}  # By signature, and by floats.
         self._lock = threading.RLock()
         self.left_out = Counter[str]()  # How many calls a workload cannot hold, by op and reason.
@@ -52,6 +53,7 @@ class Recorder:
             sdpa_kernel(SDPBackend.MATH),
             self._locator.following_modules(),
             _FusedOps(self._note),
+            self._scalars.watching_reads(),
             intercepting(self._on_call, {"cpu", "meta", *_accelerators()}),
         ):
             yield
@@ -68,11 +70,13 @@ class Recorder:
     def _on_call(self, op: Op, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         distinct = self._note(op, arguments)  # Before the call, which may write to its arguments.
         try:
-            return run()
+            result = run()
         except Exception:  # The script may catch it, as when it tries what a device can do.
             if distinct:
                 distinct.count -= 1
             raise
+        self._scalars.note_read(result)
+        return result
 
     def _note(self, op: Op, arguments: dict[str, Any]) -> _Distinct | None:
         with self._lock, torch_private.usual_dispatch(), python_overrides(enabled=False):
@@ -80,7 +84,7 @@ class Recorder:
             if _is_initialising() or op.namespace == "profiler" or acts_on_memory(op):
                 return None
             try:
-                distinct = self._distinct(op, arguments)
+                distinct = self._distinct(op, self._scalars.without_data(op, arguments))
             except Unjudgeable as reason:
                 self.left_out[f"{op}: {reason}"] += 1
                 return None
