@@ -1,11 +1,12 @@
 """Reading and writing whole files, with errors that a user can act on."""
 
+import errno
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from conformance.errors import SetupError
@@ -15,12 +16,14 @@ TOML_SIZE_LIMIT = 16 * MEBIBYTE  # Many times the baseline of a run of 200,000 c
 
 
 @contextmanager
-def explaining(action: str, path: Path) -> Iterator[None]:
+def explaining(action: str, path: Path | str) -> Iterator[None]:
     """Turn an error of the file system into a `SetupError`."""
     try:
         yield
     except OSError as error:
-        raise SetupError(f"cannot {action} {path}: {error.strerror or error}") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = ". Free some space there, or choose another disk." if is_full else ""
+        raise SetupError(f"cannot {action} {path}: {error.strerror or error}{remedy}") from None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -46,19 +49,39 @@ def check_writable(path: Path) -> None:
     """Raise now what `write_atomically` would raise later, and leave nothing behind."""
     with explaining("write", path):
         folder = next(parent for parent in path.resolve().parents if parent.exists())
-        tempfile.TemporaryFile(dir=folder).close()
+        try_writing_in(folder)
+
+
+def try_writing_in(folder: Path) -> None:
+    """Raise `OSError` if no byte can be written there. A full disk still takes an empty file."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"?")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace a file so that a reader sees all of the old one, or all of the new."""
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    with explaining("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            scratch.write_bytes(data)
-            if path.exists():
-                shutil.copymode(path, scratch)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+    write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, str | bytes]) -> None:
+    """Replace several files. If the disk has no room for all of them, each stays as it was."""
+    scratches = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
+    with ExitStack() as cleanup:
+        for path, content in contents.items():
+            data = (
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )
+            cleanup.callback(_remove, scratches[path])
+            with explaining("write", path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                scratches[path].write_bytes(data)
+                if path.exists():
+                    shutil.copymode(path, scratches[path])
+        for path, scratch in scratches.items():
+            with explaining("write", path):
+                scratch.replace(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # It has been renamed, or could never be made.
+        path.unlink()

@@ -1,6 +1,5 @@
 """One run's hold on a report folder, so that the report there is always the latest run's."""
 
-import tempfile
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
@@ -9,7 +8,7 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.files import explaining
+from conformance.files import explaining, try_writing_in
 from conformance.gate.evaluation import run_findings
 from conformance.reports.facts import gate_of
 from conformance.reports.folder import LINEUP_REPORTS, REPORTS, write_reports
@@ -27,7 +26,7 @@ class FolderClaim:
         self._lock = FileLock(folder / LOCK, blocking=False)
         with explaining("write to the report folder", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            try_writing_in(folder)
             try:
                 self._lock.acquire()
             except Timeout:

@@ -17,7 +17,8 @@ class Audit:
     """Audits the code in a `with` block, as `conformance audit` does a script.
 
     The arguments are that command's options. At the end of the block it writes the report and
-    prints the summary. A wrong op raises nothing: look at `passed`.
+    prints the summary. A wrong op raises nothing: look at `passed`. If the report cannot be
+    written, it prints the summary and raises `SetupError`.
     """
 
     results: Results
@@ -53,7 +54,7 @@ class Audit:
 
         self._claim = FolderClaim(Path(self._job.folder))
         try:
-            self._session = Session(self._job, BlackBox())
+            self._session = Session(self._job, BlackBox(), is_a_block=True)
         except BaseException:
             self._claim.release()
             raise
@@ -64,4 +65,5 @@ class Audit:
     ) -> None:
         with self._claim:
             self.results = self._session.finish(error)
+            self.passed = False  # It stays so if the report cannot be written.
             self.passed = conclude(self._job, self.results)

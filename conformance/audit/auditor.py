@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from conformance.engine.check_results import (
     NotChecked,
 )
 from conformance.engine.executors import Executor
-from conformance.errors import SetupError, in_brief
+from conformance.errors import in_brief
 from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.checker import RecordedChecker
@@ -142,10 +141,7 @@ class Auditor:
             tally.unexplained = self._being_judged = None
             tally.add(result)
             self._note(call, "script")
-            with suppress(
-                SetupError
-            ):  # A full disk is reported at the end, when it is saved again.
-                self._progress.note(tally, result, call.where)
+            self._progress.note(tally, result, call.where)
 
     def _judged(self, call: _Current, snapshot: Snapshot) -> CheckResult:
         self._being_judged = call

@@ -11,6 +11,7 @@ from conformance.results import Case, Failure, Where
 
 _SIZE = 2**16
 _LENGTH = 4  # Bytes, at the start.
+_PROBLEM_SIZE = 2**13  # Bytes, after all the rest.
 
 Stage = Literal[
     "device",  # The call is running, or its tensors are being read.
@@ -44,11 +45,21 @@ class BlackBox:
 
     def __init__(self, path: Path | None = None) -> None:
         if path is None:
-            self._memory = mmap.mmap(-1, _SIZE)
+            self._memory = mmap.mmap(-1, _SIZE + _PROBLEM_SIZE)
             return
         with path.open("a+b") as file:
-            file.truncate(_SIZE)
-            self._memory = mmap.mmap(file.fileno(), _SIZE)
+            # On a full disk, the first write to a hole in a mapped file would kill the process.
+            file.write(bytes(_SIZE + _PROBLEM_SIZE - file.tell()))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), _SIZE + _PROBLEM_SIZE)
+
+    def write_problem(self, text: str) -> None:
+        """Says why the audit cannot start or cannot save, which needs no room on any disk."""
+        data = text.encode(errors="backslashreplace")[:_PROBLEM_SIZE]
+        self._memory[_SIZE:] = data.ljust(_PROBLEM_SIZE, b"\0")
+
+    def read_problem(self) -> str:
+        return self._memory[_SIZE:].rstrip(b"\0").decode(errors="replace")
 
     def write(self, stage: Stage, described: Described, where: Where) -> None:
         data = msgspec.json.encode((stage, *described, where, time.monotonic()))[: _SIZE - _LENGTH]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -79,14 +80,31 @@ def _rank_and_size() -> tuple[int, int] | None:
 
 
 def conclude(job: Job, results: Results) -> bool:
-    """Gates the results, writes the reports and prints the summary. True if the gate passes."""
+    """Gates the results, writes the reports and prints the summary. True if the gate passes.
+
+    If a file cannot be written, it prints what was found, and raises `SetupError`.
+    """
     settings = job.settings
     try:
-        baseline = Path(job.baseline) if job.baseline else None
-        results.gate = finalize(results, baseline, settings.policy, update=settings.update_baseline)
-    finally:
-        write_reports(results, Path(job.folder))
-    header = terminal.header(results.device, results.run)
-    footer = terminal.footer(results, Path(settings.report_dir))
-    print("", *header, "", *footer, sep="\n", flush=True)
+        try:
+            baseline = Path(job.baseline) if job.baseline else None
+            results.gate = finalize(
+                results, baseline, settings.policy, update=settings.update_baseline
+            )
+        finally:
+            write_reports(results, Path(job.folder))
+    except SetupError:
+        show_unsaved(results)
+        raise
+    _show(results, terminal.footer(results, Path(settings.report_dir)))
     return results.gate.passed
+
+
+def show_unsaved(results: Results) -> None:
+    """Prints the summary with no verdict, since an error is to follow."""
+    with suppress(OSError):  # The output may go to a file on the disk that is full.
+        _show(results, terminal.footer(results)[:-1])
+
+
+def _show(results: Results, footer: list[str]) -> None:
+    print("", *terminal.header(results.device, results.run), "", *footer, sep="\n", flush=True)

@@ -2,13 +2,15 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from conformance.audit.black_box import BlackBox
 from conformance.audit.tally import Tally
 from conformance.engine.check_results import CheckResult, Failed, NotChecked, Refused
-from conformance.errors import abridged
+from conformance.errors import SetupError, abridged
 from conformance.files import write_atomically
 from conformance.reports import Journal
 from conformance.reports.scripts import save_script, script_name
@@ -22,8 +24,11 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, folder: Path, device: DeviceInfo, run: Run, *, saves_inputs: bool) -> None:
-        self._folder, self._device, self._run = folder, device, run
+    def __init__(
+        self, folder: Path, device: DeviceInfo, run: Run, box: BlackBox, *, saves_inputs: bool
+    ) -> None:
+        self._folder, self._device, self._run, self._box = folder, device, run, box
+        self._unsaved_scripts: dict[Tally, str] = {}
         self._saves_inputs = saves_inputs
         self._tallies: list[Tally] = []
         self._judged: set[str] = set()  # The ids of the cases that have a check.
@@ -46,7 +51,7 @@ class Progress:
         if isinstance(result, Failed | Refused) and result.explanation:
             is_news, failure = True, result.explanation.failure
             if tally.case.failure is failure:
-                tally.repro = save_script(tally.id, result.explanation.script, self._folder)
+                self._unsaved_scripts[tally] = result.explanation.script
             if isinstance(result, Failed):
                 name = failure.call.partition("(")[0]
                 self._say(f"WRONG: {name} {location(where)}: {abridged(failure.detail)}")
@@ -66,9 +71,20 @@ class Progress:
         return Results(device=self._device, run=run, cases=cases)
 
     def save(self, incomplete: str = STILL_GOING) -> None:
-        write_atomically(self._folder / RESULTS, encode(self.results(incomplete)))
+        """A full disk stops neither the script nor the audit. The black box tells of it."""
+        try:
+            for tally, script in list(self._unsaved_scripts.items()):
+                tally.repro = save_script(tally.id, script, self._folder)
+                del self._unsaved_scripts[tally]
+            write_atomically(self._folder / RESULTS, encode(self.results(incomplete)))
+            self._box.write_problem("")
+        except SetupError as error:
+            if not self._box.read_problem():
+                self._say(f"the results are kept in memory for now: {error}")
+            self._box.write_problem(str(error))
         self._saved = time.monotonic()
 
     def _say(self, text: str) -> None:
         rank = f" of rank {self._run.shard[0] - 1}" if self._run.shard else ""
-        print(f"audit{rank}: {one_line(text, 400)}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # The output may go to a file on the disk that is full.
+            print(f"audit{rank}: {one_line(text, 400)}", file=sys.stderr, flush=True)

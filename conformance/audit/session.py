@@ -12,9 +12,10 @@ from conformance.audit.black_box import BlackBox
 from conformance.audit.interception import intercepting
 from conformance.audit.job import Job
 from conformance.audit.progress import Progress
+from conformance.audit.unseen import Unseen
 from conformance.devices import Adapter, open_device, torch_private
 from conformance.devices.adapter import describe
-from conformance.errors import SetupError, in_brief
+from conformance.errors import SetupError
 from conformance.gate import load_baseline
 from conformance.results import Results
 from conformance.versions import check_versions
@@ -24,14 +25,15 @@ from conformance.wording import of_the_latest_call
 class Session:
     """It audits from when it is made until `finish`. Raises `SetupError` if it cannot start."""
 
-    def __init__(self, job: Job, box: BlackBox) -> None:
+    def __init__(self, job: Job, box: BlackBox, *, is_a_block: bool = False) -> None:
         check_versions()
         adapter = _open(job)
         device = describe(adapter)
         if job.baseline and (baseline := load_baseline(Path(job.baseline), missing_ok=True)):
             baseline.check_device(device)
         self._box = box
-        self._progress = Progress(Path(job.folder), device, job.run, saves_inputs=job.save_inputs)
+        folder = Path(job.folder)
+        self._progress = Progress(folder, device, job.run, box, saves_inputs=job.save_inputs)
         auditor = Auditor(
             adapter,
             self._progress,
@@ -41,7 +43,10 @@ class Session:
             rank=job.rank,
         )
         wraps_tensors = getattr(adapter, "wraps_tensors", False)
-        self._stack = ExitStack()
+        self._stack, unseen = ExitStack(), Unseen(self._progress, job.rank)
+        self._stack.enter_context(unseen.child_processes())
+        if is_a_block:  # Before a script starts, the only threads are the backend's own.
+            self._stack.enter_context(unseen.earlier_threads())
         self._stack.enter_context(mock.patch("torch.compile", auditor.noting(torch.compile)))
         self._stack.enter_context(
             torch_private.wrapping_own_composites(adapter.type, auditor.on_call)
@@ -82,8 +87,11 @@ def _open(job: Job) -> Adapter:
 
 
 def _why_incomplete(ending: BaseException | None) -> str:
+    """The text of an exception may quote the script's data, so only the terminal shows it."""
     if isinstance(ending, SystemExit):
-        return f"the script exited with {ending.code!r}" if ending.code else ""
+        if isinstance(ending.code, int | None):
+            return f"the script exited with {ending.code}" if ending.code else ""
+        return "the script exited with a message"
     if isinstance(ending, KeyboardInterrupt):
         return "interrupted"
-    return f"the script raised {in_brief(ending)}" if ending else ""
+    return "" if ending is None else f"the script raised {type(ending).__name__}"

@@ -17,17 +17,24 @@ from msgspec.structs import replace
 from conformance.audit.black_box import BlackBox, Latest, Stage
 from conformance.audit.job import Job
 from conformance.errors import SetupError
+from conformance.files import explaining
 from conformance.plugin.postmortem import SENT_FROM_OUTSIDE, cause_of_death, short_stack
 from conformance.reports import read_results
 from conformance.results import STILL_GOING, Failure, Results, Status
 from conformance.wording import of_the_latest_call
 
 # The files that the two processes share.
-JOB, BLACK_BOX, STACK, STARTED, SETUP_ERROR = "job", "black-box", "stack", "started", "setup-error"
+JOB, BLACK_BOX, STACK, STAGE = "job", "black-box", "stack", "stage"
+# The worker renames the last as it goes, since a full disk may have no room for a new file.
+STARTED, FINISHED = "started", "finished"
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_TO_NOTICE = 3  # A call that goes on for this long after Ctrl-C is not going to hear it.
 _SECONDS_TO_DIE = 5
+
+
+class Unsaved(SetupError):
+    """The script has ended and its summary is printed, but the results could not be written."""
 
 
 class Supervisor:
@@ -38,23 +45,32 @@ class Supervisor:
 
     def run(self, script: str, args: Sequence[str]) -> Results:
         """Raises `SetupError` if the script was never started."""
-        with tempfile.TemporaryDirectory(prefix="conformance-") as name:
-            folder = Path(name)
-            (folder / JOB).write_bytes(msgspec.json.encode(self._job))
-            (folder / STACK).touch()
-            box = BlackBox(folder / BLACK_BOX)
+        with ExitStack() as stack:
+            with explaining("write to", "the temporary folder, which TMPDIR names"):
+                name = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
+                folder = Path(name)
+                (folder / JOB).write_bytes(msgspec.json.encode(self._job))
+                (folder / STACK).touch()
+                (folder / STAGE).touch()
+                box = BlackBox(folder / BLACK_BOX)
             command = [sys.executable, "-m", f"{__package__}.worker", name, script, *args]
             with subprocess.Popen(command) as process:
                 self._wait(process, box)
-            if (folder / SETUP_ERROR).exists():
-                raise SetupError((folder / SETUP_ERROR).read_text("utf-8"))
             death = self._death(process.returncode, (folder / STACK).read_text(errors="replace"))
-            if not (folder / STARTED).exists():
-                raise SetupError(f"while it opened the device, {death.detail}")
+            problem = box.read_problem()
+            if (folder / STAGE).exists():
+                raise SetupError(problem or f"while it opened the device, {death.detail}")
+            if problem and (folder / FINISHED).exists():
+                raise Unsaved(problem)
             results = read_results(Path(self._job.folder))
             if results.run.incomplete != STILL_GOING:
                 return results
-            return self._after_a_death(results, box.read(), death)
+            results = self._after_a_death(results, box.read(), death)
+            if problem:
+                results.run.incomplete += (
+                    ". Its latest results are lost, as they could not be saved"
+                )
+            return results
 
     def _wait(self, process: "subprocess.Popen[bytes]", box: BlackBox) -> None:
         def pass_on(number: int, _: object) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from conformance.audit import supervision
 from conformance.audit.black_box import BlackBox
-from conformance.audit.job import Job
+from conformance.audit.job import Job, show_unsaved
 from conformance.audit.script import run_script
 from conformance.audit.session import Session
 from conformance.errors import SetupError
@@ -26,17 +26,25 @@ def main(folder: Path, script: str, args: list[str]) -> None:
     if sys.platform == "linux":  # It must not outlive the process that watches it.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     job = msgspec.json.decode((folder / supervision.JOB).read_bytes(), type=Job)
+    box = BlackBox(folder / supervision.BLACK_BOX)
     try:
-        session = Session(job, BlackBox(folder / supervision.BLACK_BOX))
+        session = Session(job, box)
     except SetupError as error:
-        (folder / supervision.SETUP_ERROR).write_text(str(error), "utf-8", "backslashreplace")
+        box.write_problem(str(error))
         return
-    (folder / supervision.STARTED).touch()
+    started = (folder / supervision.STAGE).rename(folder / supervision.STARTED)
+
+    def finish(ending: BaseException | None) -> None:
+        results = session.finish(ending)
+        if box.read_problem():  # The results cannot reach the process that would print them.
+            show_unsaved(results)
+        started.rename(folder / supervision.FINISHED)
+
     del sys.path[0]  # The current folder, which `python -m` has put there.
     process = os.getpid()
     ending = run_script(script, args)
     if os.getpid() == process:
-        atexit.register(session.finish, ending)  # By then, the script's threads have ended too.
+        atexit.register(finish, ending)  # By then, the script's threads have ended too.
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from conformance.audit.job import conclude, plan
 from conformance.audit.script import check_script
-from conformance.audit.supervision import Supervisor
+from conformance.audit.supervision import Supervisor, Unsaved
 from conformance.cli import INTERRUPTED
 from conformance.errors import SetupError
 from conformance.plugin import options as run_options
@@ -47,6 +47,8 @@ def run(options: argparse.Namespace) -> int:
             folder = Path(job.folder)
             stack.enter_context(FolderClaim(folder))
             results = Supervisor(job).run(options.script, options.args)
+        except Unsaved:  # It did start, and the folder holds its last whole results.
+            raise
         except SetupError:
             stack.close()
             note_failed_start(folder)

@@ -130,7 +130,9 @@ class Recorder:
                 if self._journal:
                     self._journal.finish(results)
         except SetupError as error:
-            self._footer, session.exitstatus = [f"ERROR: {error}"], pytest.ExitCode.USAGE_ERROR
+            # All but the verdict, which the error takes the place of.
+            self._footer = [*terminal.footer(results)[:-1], f"ERROR: {error}"]
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
             return
         folder = Path(settings.report_dir) if self._journal else None
         self._footer, self._passed = terminal.footer(results, folder), results.gate.passed

@@ -1,5 +1,6 @@
 """Explains a wrong call, with no data but what it has made up, unless the user asks otherwise."""
 
+import io
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from msgspec.structs import replace
 
 from conformance.engine.check_results import Deviated, Explanation, Passed
-from conformance.errors import in_full
+from conformance.errors import SetupError, in_full
+from conformance.files import write_atomically
 from conformance.ops.table import works_on_lists
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
@@ -117,9 +119,13 @@ class Explainer:
             failure.diagnosis = f"{_OWN_VALUES}. To save them with a script, give --save-inputs"
         else:
             failure.diagnosis = f"{_OWN_VALUES}. They are saved in {path.parent.name}/{path.name}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save({name: spec.storage for name, spec in made.program.inputs.items()}, path)
-            return self._with_script(failure, again, repeats=False)
+            data = io.BytesIO()
+            torch.save({name: spec.storage for name, spec in made.program.inputs.items()}, data)
+            try:
+                write_atomically(path, data.getvalue())
+                return self._with_script(failure, again, repeats=False)
+            except SetupError as error:  # A full disk must not cost the failure too.
+                failure.diagnosis = f"{_OWN_VALUES}. They are not saved: {error}"
         return Explanation(failure=failure, script="")
 
     def _with_script(self, failure: Failure, attempt: Attempt, *, repeats: bool) -> Explanation:
