@@ -58,16 +58,19 @@ def acts_on_memory(op: Op) -> bool:
     return spec_of(name).reads_storage or name in _SET_BY_MEMORY or name in _QUESTIONS
 
 
-def has_only_a_rule(op: Op, arguments: Mapping[str, Any]) -> bool:
-    """Whether the call draws random numbers, or may give its results in any order."""
+def is_random(op: Op, arguments: Mapping[str, Any]) -> bool:
     name = torch_private.name_of(op)
     if "attention" in name:
         return bool(arguments.get("dropout_p"))
     if name == "rrelu_with_noise":
         return bool(arguments.get("training"))
-    if name in ("topk", "_unique", "_unique2"):
-        return not arguments.get("sorted", True)
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout") != 0
+
+
+def has_only_a_rule(op: Op, arguments: Mapping[str, Any]) -> bool:
+    """Whether the call draws random numbers, or may give its results in any order."""
+    takes_any_order = torch_private.name_of(op) in ("topk", "_unique", "_unique2")
+    return is_random(op, arguments) or (takes_any_order and not arguments.get("sorted", True))
 
 
 def as_on_the_cpu(snapshot: Snapshot) -> Iterator[Snapshot]:

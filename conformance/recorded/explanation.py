@@ -17,6 +17,7 @@ from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.data import RESULT, Node, Ref, arguments_in, map_arguments
 from conformance.recorded.attempts import Attempt, AttemptRunner
+from conformance.recorded.conventions import is_random
 from conformance.recorded.description import op_of
 from conformance.recorded.making import MadeCall, made_up, with_own_values
 from conformance.recorded.pattern import pattern_of
@@ -86,7 +87,9 @@ class Explainer:
         self, failure: Failure, call: RecordedCall, attempt: Attempt, seed: int
     ) -> Explanation:
         shrinker = Shrinker(call, partial(self._outcome, like=attempt, seed=seed))
-        if self._shrinks:
+        # A smaller call of a random op would pass or fail by chance.
+        draws = is_random(op_of(call), call.arguments)
+        if self._shrinks and not draws:
             shrinker.shrink()
         smallest = self._runner.try_to_run(shrinker.smallest, seed)
         if smallest and smallest.fails_like(attempt):
@@ -96,7 +99,7 @@ class Explainer:
             failure.diagnosis = (
                 f"only when {' and '.join(shrinker.conditions)}; {failure.diagnosis}"
             )
-        return self._with_script(failure, attempt, repeats=self.has_seen_a_pass)
+        return self._with_script(failure, attempt, repeats=self.has_seen_a_pass or draws)
 
     def _outcome(self, call: RecordedCall, like: Attempt, seed: int) -> Outcome:
         attempt = self._runner.try_to_run(call, seed)

@@ -213,7 +213,9 @@ def test_garbage_in_memory_excuses_nothing():
 
     if run(normalises, name="cpu").case.status == "pass":
         pytest.skip("this torch has fixed the bug")
-    assert {run(normalises).case.status for _ in range(3)} == {"fail"}
+    case = run(normalises).case
+    assert case.status == "fail"
+    assert any(name.startswith("arg2=") for name in case.variations), case.variations
 
 
 def test_a_bug_above_the_kernels_blames_no_device():

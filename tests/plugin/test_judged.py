@@ -8,8 +8,11 @@ MODEL = """
     import torch
     from torch import nn
 
-    x = torch.randn(4, 320, 64, 64).to("npu").requires_grad_()
-    nn.GroupNorm(32, 320).to("npu")(x).backward(torch.randn(x.shape).to("npu"))
+    from conformance.recorded import parts
+
+    parts._LARGEST_RESULT = 1000  # A result that is really too large to bound takes minutes.
+    x = torch.randn(4, 8, 16, 16).to("npu").requires_grad_()
+    nn.GroupNorm(2, 8).to("npu")(x).backward(torch.randn(x.shape).to("npu"))
     scores = nn.functional.dropout(torch.randn(60, 50, device="npu").requires_grad_(), 0.2)
     nn.functional.cross_entropy(scores, torch.randint(50, (60,), device="npu")).backward()
     torch.linalg.qr(torch.rand(9, 7, device="npu"))

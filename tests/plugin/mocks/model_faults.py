@@ -83,7 +83,7 @@ def _(call, *_, **__):
 @fault("large-gradient", "native_group_norm_backward")
 def _(call, upstream, *_, **__):
     gradient = call.run()[0]
-    if gradient.numel() > 2**22:
+    if gradient.numel() > 1000:
         gradient.zero_()
 
 
