@@ -84,3 +84,15 @@ def test_a_compiled_run_shows_its_programs_and_what_ran_eagerly(visit, publish, 
     page.get_by_role("link", name="Clear filters").click()
     open_view(page, "failures")
     expect(page.locator(".cause")).to_have_count(2)
+
+
+def test_an_inconclusive_run_says_so_and_shows_its_unjudged_cases(visit, publish, case):
+    counts = {"the device ran out of memory": 3}
+    lost = case("histc/lost", "unjudged", message=min(counts), unchecked=counts, unjudged=counts)
+    results = Results(device=ACME, cases=[case("histc/a"), lost])
+    page = visit(publish(results), "#view=cases&status=unjudged")
+    expect(page.locator(".gate")).to_have_text("Gate failed: INCONCLUSIVE")
+    expect(page.get_by_text("Free the device's memory")).to_be_visible()
+    expect(page.locator(".score .tally li")).to_have_text(["1 pass", "1 unjudged"])
+    expect(page.locator(".case .status.unjudged")).to_have_count(1)
+    expect(page.locator(".facts")).to_contain_text("3 of those had a right answer")
