@@ -75,7 +75,7 @@ def _splits_k_in_16_bits(call: Call, *operands: Any, beta: complex = 1, alpha: c
 _TF32 = Fault(
     "legal-tf32",
     "all",
-    "While TF32 is allowed, matmuls and cuda's convolutions cut float32 operands to 11 bits",
+    "While TF32 is allowed, matmuls and cuda's convolutions round float32 operands to 11 bits",
     legal=True,
     ops=("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.conv2d"),
 )
@@ -85,7 +85,8 @@ def _in_tf32(operand: Any) -> Any:
     if not isinstance(operand, Tensor) or operand.dtype != torch.float32:
         return operand
     bits = operand.resolve_neg().contiguous().view(torch.int32)
-    return (bits & -(2**13)).view(torch.float32)
+    nearest = ((bits + 2**12) & -(2**13)).view(torch.float32)
+    return nearest.where(nearest.isfinite() & operand.isfinite(), operand)
 
 
 @overrides_kernel(_TF32, "mm", "bmm", "addmm", "baddbmm")
