@@ -48,3 +48,8 @@ def abridged(error: str) -> str:
         ending = "" if inner == others[-1] and len(inner) <= _LONGEST_LINE else f" {CUT}"
         return f"{line[:_LONGEST_LINE]} {CUT} {inner[:_LONGEST_LINE]}{ending}"
     return f"{line[:_LONGEST_LINE]} {CUT}" if others or len(line) > _LONGEST_LINE else line
+
+
+def without_numbers(text: str) -> str:
+    """Puts `#` for each number, since it may be a tensor's element. Names keep their digits."""
+    return re.sub(r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?", "#", text)

@@ -11,11 +11,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._functorch import vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree, backend_registration
+from torch.utils.data._utils import worker as loaders_worker
 
 Op = Any  # An overload, such as `torch.ops.aten.histc.default`.
 
@@ -442,6 +444,14 @@ def run_pending_graph(device_type: str) -> None:
         importlib.import_module("torch._lazy").mark_step()
     elif device_type == "xla":
         importlib.import_module("torch_xla").sync()
+
+
+LOADERS_LOOP = loaders_worker._worker_loop
+
+
+def replacing_the_loaders_loop(loop: Callable[..., None]) -> AbstractContextManager[object]:
+    """Has each worker of a `DataLoader` run this function."""
+    return mock.patch.object(loaders_worker, "_worker_loop", loop)
 
 
 def default_device() -> torch.device | None:

@@ -24,7 +24,7 @@ from conformance.engine.check_results import (
     NotChecked,
 )
 from conformance.engine.executors import Executor
-from conformance.errors import in_brief
+from conformance.errors import in_brief, without_numbers
 from conformance.oracles.expected import Gap, Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.checker import RecordedChecker
@@ -136,7 +136,9 @@ class Auditor:
             except Unjudgeable as reason:
                 result = unchecked(reason)
             except Exception as error:
-                result = Errored(f"in the audit of {call.live.op}: {in_brief(error)}")
+                result = Errored(
+                    f"in the audit of {call.live.op}: {without_numbers(in_brief(error))}"
+                )
             tally = call.signature.tally
             tally.unexplained = self._being_judged = None
             tally.add(result)

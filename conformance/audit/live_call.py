@@ -87,7 +87,7 @@ class LiveCall:
                 return replace(snapshot, follows_its_forward=is_in_autograd)
             except RuntimeError as error:  # An asynchronous device raises only now.
                 if self.is_due:
-                    return Snapshot(op, before, before, [], error=error)
+                    return Snapshot(op, before, before, [], error=error, is_private=True)
                 # Any call may be the cause.
                 return unchecked(Unjudgeable("its results could not be read"))
 
@@ -103,7 +103,7 @@ class LiveCall:
                 before = _downloaded(self.before or self.arguments)
         except RuntimeError:
             return unchecked(Unjudgeable("the call raised, and its inputs could not be read"))
-        return Snapshot(self.op, before, before, [], error=error)
+        return Snapshot(self.op, before, before, [], error=error, is_private=True)
 
     def _by_its_sizes(self, result: torch.Tensor) -> Snapshot | Passed | NotChecked:
         blank = self.blank

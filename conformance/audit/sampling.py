@@ -80,7 +80,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
         total = tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
         if total.cpu().isfinite():
             return True
-    except RuntimeError:  # The device cannot add this dtype.
+    except Exception:  # The device cannot add this tensor, which is no fault of the script's call.
         pass
     on_host = tensor.cpu()
     return bool((on_host.float() if tensor.itemsize == 1 else on_host).isfinite().all())

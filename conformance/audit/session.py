@@ -45,6 +45,8 @@ class Session:
         wraps_tensors = getattr(adapter, "wraps_tensors", False)
         self._stack, unseen = ExitStack(), Unseen(self._progress, job.rank)
         self._stack.enter_context(unseen.child_processes())
+        if adapter.type != "cpu":  # There, a loader's work is no part of the model.
+            self._stack.enter_context(unseen.data_loaders(adapter.type))
         if is_a_block:  # Before a script starts, the only threads are the backend's own.
             self._stack.enter_context(unseen.earlier_threads())
         self._stack.enter_context(mock.patch("torch.compile", auditor.noting(torch.compile)))

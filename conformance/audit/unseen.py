@@ -9,13 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from conformance.audit.progress import Progress
 from conformance.audit.tally import Tally
+from conformance.devices import torch_private
 from conformance.engine.check_results import NotChecked
 from conformance.oracles.expected import Gap
 from conformance.results import Case
@@ -23,6 +24,8 @@ from conformance.results import Case
 _REASONS = {
     "child_process": "the script started a Python process, whose calls the audit cannot see. "
     "Audit that program itself",
+    "data_loader": "a data loader's worker used the device, and the audit cannot see its calls. "
+    "Give the loader num_workers=0",
     "earlier_thread": "a thread that began before the block ran during it, and the audit cannot "
     "see its calls. Start that thread inside the block",
 }
@@ -70,6 +73,16 @@ class Unseen:
             yield
 
     @contextmanager
+    def data_loaders(self, device_type: str) -> Iterator[None]:
+        """A loader's workers usually stay on the CPU, so each only tells if it has not."""
+        has_called = multiprocessing.RawValue("b")
+        loop = partial(_watched_loop, has_called, device_type)
+        with torch_private.replacing_the_loaders_loop(loop):
+            yield
+        if has_called.value:
+            self._note("data_loader")
+
+    @contextmanager
     def earlier_threads(self) -> Iterator[None]:
         """A dispatch mode cannot be put into a running thread, so this sees if any has run."""
         others = [each for each in threading.enumerate() if each is not threading.current_thread()]
@@ -112,11 +125,25 @@ class Unseen:
         self._tallies[name].add(NotChecked(_REASONS[name], gap=Gap.INCONCLUSIVE))
 
 
+def _watched_loop(has_called: Any, device_type: str, *args: Any) -> None:
+    def note(op: torch_private.Op, /, *args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if any(each.device.type == device_type for each in torch_private.tensors_in(result)):
+            has_called.value = True
+        return result
+
+    with torch_private.Intercept(note):
+        torch_private.LOADERS_LOOP(*args)
+
+
 def _is_a_helper(worker: object) -> bool:
     """Tells it by the class of a process or a thread, and by the function that it runs."""
     if type(worker).__name__ == "_DummyThread":  # Native code began it, as autograd does.
         return True
-    modules = type(worker).__module__, getattr(getattr(worker, "_target", None), "__module__", "")
+    target = getattr(worker, "_target", None)
+    if getattr(target, "func", None) is _watched_loop:
+        return True
+    modules = type(worker).__module__, getattr(target, "__module__", "")
     return any(f"{module}.".startswith(f"{name}.") for module in modules for name in _HELPERS)
 
 

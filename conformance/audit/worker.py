@@ -34,17 +34,20 @@ def main(folder: Path, script: str, args: list[str]) -> None:
         return
     started = (folder / supervision.STAGE).rename(folder / supervision.STARTED)
 
-    def finish(ending: BaseException | None) -> None:
+    process, ending = os.getpid(), None
+
+    # This runs after the script's own exit handlers, and after its threads have ended.
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() != process:
+            return
         results = session.finish(ending)
         if box.read_problem():  # The results cannot reach the process that would print them.
             show_unsaved(results)
         started.rename(folder / supervision.FINISHED)
 
     del sys.path[0]  # The current folder, which `python -m` has put there.
-    process = os.getpid()
     ending = run_script(script, args)
-    if os.getpid() == process:
-        atexit.register(finish, ending)  # By then, the script's threads have ended too.
 
 
 if __name__ == "__main__":

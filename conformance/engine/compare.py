@@ -99,6 +99,11 @@ def compare(actual: Actual, expected: ExpectedTensor) -> Difference | None:
     for typical in expected.typical:
         if (outside := typical.outside(actual.values)).sum() > typical.most_outside:
             return _untypical(actual.values, outside, typical, expected)
+    if (dim := expected.distinct_along) is not None:
+        is_repeated = np.diff(np.sort(actual.values.reshape(actual.shape), dim), axis=dim) == 0
+        if is_repeated.any():
+            share = float(is_repeated.mean())
+            return Difference("value", "an index is returned twice", share_wrong=share)
     if (totals := expected.running_totals) is not None:
         running = actual.values.astype(np.int64).cumsum()
         if (missed_totals := np.flatnonzero(totals.misses(running))).size:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from conformance.results import Case, Finding, Results
+from conformance.gate.patterns import stem
+from conformance.results import CORE_SUITES, Case, Finding, Results
 
 
 def cases_of_unjudged_ops(results: Results) -> set[str]:
@@ -13,7 +14,9 @@ def cases_of_unjudged_ops(results: Results) -> set[str]:
     by_op: dict[str, list[Case]] = defaultdict(list)
     by_option: dict[str, list[Case]] = defaultdict(list)
     for case in results.cases:
-        by_op[case.op].append(case)
+        # A test that names no op has the name of its suite, whose other tests are about other ops.
+        is_unnamed = case.op == case.suite and case.suite not in CORE_SUITES
+        by_op[stem(case.id) if is_unnamed else case.op].append(case)
         for option in case.selected_by:
             by_option[option].append(case)
 

@@ -46,4 +46,5 @@ class Cancellation(Enum):
     MEAN = auto()  # It takes the mean off, and returns its result, the mean and 1 / deviation.
     MEAN_GRADIENT = auto()  # The gradient of such an op, which takes a mean off too.
     PRODUCTS = auto()  # It takes differences of products of its first two operands.
+    SQUARES = auto()  # It finds a squared distance as |x|² + |y|² - 2 x·y, and takes the root.
     COORDINATES = auto()  # It takes the whole part off a pixel's coordinate, to leave a weight.

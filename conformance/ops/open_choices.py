@@ -53,7 +53,10 @@ def ties(call: AtenCall) -> Opening | None:
     if name_of(call.op) in ("cummax", "cummin"):  # A scan sees nothing that comes later.
         is_seen = tied <= owner % indices.shape[1]
         owner, tied = owner[is_seen], tied[is_seen]
-    return _options(_TIES, 1, places.flatten()[owner], tied)
+    options = _options(_TIES, 1, places.flatten()[owner], tied)
+    if options and name_of(call.op) in ("sort", "topk"):
+        return options._replace(distinct_along=dim)
+    return options
 
 
 def ties_in_windows(call: AtenCall) -> Opening | None:
@@ -151,6 +154,16 @@ def repeated_values(call: AtenCall) -> Opening | None:
     is_repeated = (values.diff().abs() <= rounding).any(-1)
     reason = "the vectors of a repeated eigenvalue or singular value are not unique"
     return _unsettled(reason, "A", [is_repeated[..., None, None]])
+
+
+def rows_of_no_group(call: AtenCall) -> Opening | None:
+    """A grouped product does not write the part of its result that lies past the last group."""
+    left, right, ends = (call.arguments.get(name) for name in ("self", "mat2", "offs"))
+    if left is None or right is None or ends is None or left.ndim == right.ndim:
+        return None
+    if ends.numel() and ends[-1] == (left.shape[0] if left.ndim == 2 else right.shape[1]):
+        return None
+    return OpenResults("a part of the result is in no group, and so is uninitialised", Gap.COUNTED)
 
 
 def rounding_to_integers(call: AtenCall) -> Opening | None:

@@ -36,6 +36,7 @@ class Options(NamedTuple):
     positions: torch.Tensor  # Flat. A position is listed once for each of its values.
     values: torch.Tensor
     are_ends: bool = False  # Whatever lies between an element's values is right too.
+    distinct_along: int | None = None  # They are indices, and none may recur along this dimension.
     are_apart: bool = False  # They are indices, and no two elements may point to one place.
 
 

@@ -135,7 +135,7 @@ _ROWS = {
     """_prelu_kernel _prelu_kernel_backward elu_backward floor_divide
     hardsigmoid_backward hardswish hardswish_backward leaky_relu_backward polar
     softplus_backward""": OpSpec(FORMULA, splits=independence.elementwise),
-    "glu": OpSpec(FORMULA),
+    "_amp_foreach_non_finite_check_and_unscale _amp_update_scale glu": OpSpec(FORMULA),
     "log_sigmoid_backward mish_backward": OpSpec(
         FORMULA, cancellation=Cancellation.GRADIENT, splits=independence.elementwise
     ),
@@ -221,6 +221,13 @@ _ROWS = {
         only_adds=True,
         precision_switch="matmul",
         splits=independence.rows_and_columns,
+    ),
+    "_euclidean_dist": OpSpec(
+        SUM,
+        terms=terms.last_size,
+        cancellation=Cancellation.SQUARES,
+        cancels_infinity=True,
+        precision_switch="matmul",
     ),
     "vdot": OpSpec(SUM, terms=terms.inner_size, summands=terms.products, only_adds=True),
     "cumsum": OpSpec(
@@ -310,9 +317,7 @@ _ROWS = {
     _scaled_dot_product_fused_attention_overrideable_backward""": OpSpec(rule=draws.attention),
     "cudnn_batch_norm miopen_batch_norm": OpSpec(also_writes=_STATISTICS),
     # Ops with the default accuracy.
-    "_cdist_forward _euclidean_dist _trilinear linalg_matrix_exp": OpSpec(
-        precision_switch="matmul"
-    ),
+    "_cdist_forward _trilinear linalg_matrix_exp": OpSpec(precision_switch="matmul"),
     "_scaled_dot_product_flash_attention_for_cpu": OpSpec(
         terms=terms.attention, precision_switch="matmul", splits=independence.attention
     ),
@@ -366,6 +371,7 @@ _ROWS = {
     "_log_softmax_backward_data _softmax_backward_data": OpSpec(
         terms=terms.along_dim, splits=independence.beside_dim
     ),
+    "_grouped_mm": OpSpec(precision_switch="matmul", open_choice=open_choices.rows_of_no_group),
     "renorm": OpSpec(terms=terms.across_dim),
     "avg_pool2d_backward": OpSpec(terms=terms.window, splits=independence.planes),
     """binary_cross_entropy_backward huber_loss huber_loss_backward mse_loss mse_loss_backward

@@ -38,6 +38,10 @@ def along_dim(call: AtenCall) -> int:
     return int(first.shape[call.arguments["dim"]]) if first.ndim else 1
 
 
+def last_size(call: AtenCall) -> int:
+    return call.operands[0].shape[-1]
+
+
 def across_dim(call: AtenCall) -> int:
     return call.operands[0].numel() // max(along_dim(call), 1)
 

@@ -142,6 +142,8 @@ class ExpectedTensor:
     # Where `values` are too wide to mean anything, these narrower ones would. A result that lies
     # between the two may be right, and may not.
     convincing: Bounds | None = None
+    # A sort's indices may be those of any tie, but none may recur along this dimension.
+    distinct_along: int | None = None
 
     def with_values(self, values: Bounds) -> "ExpectedTensor":
         """Other bounds. What was typical still is, unless they differ where it is counted."""

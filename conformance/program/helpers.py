@@ -359,8 +359,26 @@ def assert_points_to(
     found = source.gather(dim, indices)
     if not ((found == values) | (found.isnan() & values.isnan())).all():
         raise Mismatch("value", "an index does not lead to the value that it was returned with")
-    if are_distinct and (indices.sort(dim).values.diff(dim=dim) == 0).any():
-        raise Mismatch("value", "an index is returned twice")
+    if are_distinct:
+        assert_distinct(indices, dim)
+
+
+def assert_distinct(indices: torch.Tensor, dim: int) -> None:
+    demand(indices.cpu().sort(dim).values.diff(dim=dim) != 0, "an index is returned twice")
+
+
+def assert_in_windows(indices: torch.Tensor, name: str, arguments: dict[str, Any]) -> None:
+    """Each index of a pooling op lies in its own window, whose ends the CPU finds on a ramp."""
+    pool, dims = getattr(torch.ops.aten, name), 3 if "3d" in name else 2
+    options = {n: v.cpu().float() if torch.is_tensor(v) else v for n, v in arguments.items()}
+    shape = options.pop("self").shape
+    sizes, steps = shape[-dims:], torch.tensor(options.get("dilation", 1)).expand(dims)
+    for axis, places in enumerate(torch.unravel_index(indices.cpu(), sizes)):
+        ramp = torch.arange(float(sizes[axis])).view(-1, *[1] * (dims - 1 - axis))
+        ramp = ramp.expand(shape if "random_samples" in options else (1, *sizes)).contiguous()
+        first, last = -pool(-ramp, **options)[0], pool(ramp, **options)[0]
+        is_inside = (first <= places) & (places <= last) & ((places - first) % steps[axis] == 0)
+        demand(is_inside, "an index lies outside its window")
 
 
 def demand(holds: Any, complaint: str) -> None:

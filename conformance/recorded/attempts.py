@@ -117,10 +117,10 @@ class AttemptRunner:
                 return NotChecked(reason, Extent.CALL, Gap.HARMLESS)
             return unchecked(Unjudgeable("the call raised, and PyTorch's CPU has no such kernel"))
         dtypes = {tensor.dtype for tensor in call.tensors} or {call.dtype}
-        reason = f"{call.name} is refused for {call.dtype} ({in_brief(error)})"
+        reason = f"{call.name} is refused for {call.dtype} ({snapshot.error_text(in_brief)})"
         refused = refusal(self._adapter, call.name, dtypes, reason)
         if refused.excuse or says_an_op_is_missing(error) or "not implemented for" in str(error):
             return refused
         if isinstance(error, CannotCompile):
             return Wrong("cannot compile", str(error))
-        return Wrong("unexpected error", in_full(error))
+        return Wrong("unexpected error", snapshot.error_text(in_full))

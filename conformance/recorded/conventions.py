@@ -75,7 +75,11 @@ def has_only_a_rule(op: Op, arguments: Mapping[str, Any]) -> bool:
 
 def as_on_the_cpu(snapshot: Snapshot) -> Iterator[Snapshot]:
     """One call, or for an op on lists, one for each position in them."""
-    restate = _RESTATED.get(torch_private.name_of(snapshot.op))
+    name = torch_private.name_of(snapshot.op)
+    if name == "_amp_foreach_non_finite_check_and_unscale" and snapshot.written:
+        yield from _unscaling(snapshot)
+        return
+    restate = _RESTATED.get(name)
     try:
         snapshot = restate(snapshot) if restate else snapshot
     except RuntimeError as error:
@@ -102,6 +106,17 @@ def _at_one_position(snapshot: Snapshot, at: int) -> Snapshot:
         return value[at : at + 1] if isinstance(value, list) or name == "scalars" else value
 
     return replace(with_arguments(snapshot, item), results=snapshot.results[at : at + 1])
+
+
+def _unscaling(snapshot: Snapshot) -> Iterator[Snapshot]:
+    """It has all of a model's gradients, so each product is judged alone, and then the flag."""
+    given = snapshot.before
+    factor = {"scalar": given["inv_scale"].item()}
+    before, after = ({"self": each["self"]} | factor for each in (given, snapshot.after))
+    for at in range(len(given["self"])):
+        yield _at_one_position(Snapshot(aten._foreach_mul_.Scalar, before, after, []), at)
+    is_finite = all(gradient.isfinite().all() for gradient in given["self"])
+    yield _with(snapshot, self=[torch.tensor([0.0 if is_finite else torch.inf])])
 
 
 def _only(snapshot: Snapshot, *wanted: object) -> Snapshot:

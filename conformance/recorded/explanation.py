@@ -67,6 +67,8 @@ class Explainer:
         for seed, candidate in product(range(self.seed, self.seed + _SEEDS), candidates):
             again = self._runner.try_to_run(candidate, seed)
             if again and again.fails_like(attempt):
+                if kind == "unexpected error":  # This one quotes no data, so it keeps its numbers.
+                    failure.detail = again.snapshot.error_text(in_full)
                 return self._shrunk(failure, candidate, again, seed)
         if attempt.made is None:
             return self._with_own_values(failure, call, attempt)
@@ -74,9 +76,8 @@ class Explainer:
         return self._with_script(failure, attempt, repeats=True)
 
     def of_refusal(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> Explanation:
-        assert attempt.snapshot.error
         failure = failure_of(call, where)
-        failure.kind, failure.detail = "unexpected error", in_full(attempt.snapshot.error)
+        failure.kind, failure.detail = "unexpected error", attempt.snapshot.error_text(in_full)
         try:
             made = attempt.made or made_up(call, self.seed)
         except Unjudgeable:

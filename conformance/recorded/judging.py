@@ -147,12 +147,19 @@ def _of_values_and_indices(call: Snapshot, adapter: Adapter) -> Verdict:
         return _of_a_part(call, Part(call), 0, adapter)
     alone = replace(call, results=[values, None])
     verdict = _of_a_part(alone, Part(alone), 0, adapter)
-    if isinstance(verdict, Passed):
-        try:
-            helpers.assert_points_to(values, indices, call.before["self"], *options)
-        except helpers.Mismatch as mismatch:
-            arguments = Located(first), Located(second), Located("self"), *options
-            return Wrong("value", str(mismatch), Node(helpers.assert_points_to, arguments))
+    if not isinstance(verdict, Passed):
+        return verdict
+    located = {n: Located(n) if torch.is_tensor(v) else v for n, v in call.before.items()}
+    assertion = Node(
+        helpers.assert_points_to, (Located(first), Located(second), Located("self"), *options)
+    )
+    try:
+        helpers.assert_points_to(values, indices, call.before["self"], *options)
+        if merged > 1 and indices.numel():
+            assertion = Node(helpers.assert_in_windows, (Located(second), name, located))
+            helpers.assert_in_windows(indices, name, dict(call.before))
+    except helpers.Mismatch as mismatch:
+        return Wrong("value", str(mismatch), assertion)
     return verdict
 
 

@@ -8,6 +8,7 @@ import torch
 
 from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
+from conformance.errors import without_numbers
 from conformance.ops.spec import OpSpec
 from conformance.ops.table import spec_of
 from conformance.program.helpers import leaves_of, results_in
@@ -26,6 +27,11 @@ class Snapshot:
     result_layouts: list[Tensor] = field(default_factory=list)  # As they were on the device.
     error: Exception | None = None
     follows_its_forward: bool = True  # False if a script has called a backward op itself.
+    is_private: bool = False  # It holds a script's own data, which its error may quote.
+
+    def error_text(self, wording: Callable[[BaseException], str]) -> str:
+        assert self.error
+        return without_numbers(wording(self.error)) if self.is_private else wording(self.error)
 
     @property
     def spec(self) -> OpSpec:
@@ -67,6 +73,7 @@ def take_snapshot(
     op: Op, before: Mapping[str, Any], arguments: Mapping[str, Any], result: Any, adapter: Adapter
 ) -> Snapshot:
     """After the call. `before` holds what its `arguments` held before it, on the CPU."""
+    torch_private.run_pending_graph(adapter.type)  # Or each result would get its own draw.
     adapter.synchronize()  # A non-blocking copy may still be on its way.
     may_change = written_names(op)
     written = tensors_in([value for name, value in arguments.items() if name in may_change])

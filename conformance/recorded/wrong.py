@@ -76,6 +76,9 @@ def wrong_of(
             others["others"] = tuple(_at(kept, *among))
         assertion = Node(helpers.assert_within, (what, elements(missed), *ends), others)
         return Wrong("value", assertion=assertion)
+    if expected.distinct_along is not None:
+        assertion = Node(helpers.assert_distinct, (output, expected.distinct_along))
+        return Wrong("value", difference.detail, assertion)
     assert expected.running_totals  # Each bin of a histogram may be right, and their sums wrong.
     bounds = expected.running_totals
     missed = np.flatnonzero(bounds.misses(values.astype(np.int64).cumsum()))[:_WRONG_ASSERTED]

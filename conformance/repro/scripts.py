@@ -241,6 +241,9 @@ def _expectations(
         lines.append(_within(names[at], actual, part.values, renderer))
         if counts_errors:
             lines += (_mostly_within(actual, typical, renderer) for typical in part.typical)
+        if part.distinct_along is not None:
+            function = renderer.expression(helpers.assert_distinct)
+            lines.append(f"{function}({actual}, {part.distinct_along})")
         if part.running_totals:
             totals = f"{actual}.long().cumsum(0)"
             lines.append(_within("running total", totals, part.running_totals, renderer))

@@ -215,7 +215,7 @@ def test_garbage_in_memory_excuses_nothing():
         pytest.skip("this torch has fixed the bug")
     case = run(normalises).case
     assert case.status == "fail"
-    assert any(name.startswith("arg2=") for name in case.variations), case.variations
+    assert "running_var=strided" in case.variations
 
 
 def test_a_bug_above_the_kernels_blames_no_device():

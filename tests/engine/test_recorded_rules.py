@@ -214,3 +214,86 @@ def test_a_call_that_the_cpu_lacks_is_inconclusive():
     snapshot = Snapshot(aten._thnn_fused_gru_cell.default, given, given, [r(2, 4), r(2, 20)])
     result = judge_snapshot(snapshot, CPU)
     assert (type(result), result.gap) == (NotChecked, Gap.INCONCLUSIVE)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (aten.max_pool2d_with_indices.default, ([2], [1], [1], [2])),
+        (aten.adaptive_max_pool2d.default, ([4, 3],)),
+        (aten.fractional_max_pool2d.default, ([2, 2], [4, 4], torch.full((1, 2, 2), 0.3))),
+    ],
+)
+def test_a_tied_index_must_lie_in_its_own_window(op, options):
+    snapshot = snapshot_of(op, torch.zeros(1, 2, 9, 9), *options)
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 1, torch.zeros_like) is Wrong
+
+
+def test_any_tied_index_of_a_window_will_do():
+    snapshot = snapshot_of(aten.max_pool2d_with_indices.default, torch.zeros(1, 8, 8), [2, 2])
+    assert verdict(snapshot, 1, lambda indices: indices + 9) is Passed
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "bend"),
+    [
+        (aten.randn.default, lambda: [[50_000]], lambda t: t.sort().values),
+        (aten.bernoulli.default, lambda: [torch.rand(50_000)], lambda t: t.flip(0)),
+        (aten.randint.low, lambda: [0, 50_000, [50_000]], lambda t: t // 2 * 2),
+        (aten.rand.default, lambda: [[50_000]], lambda t: t.view(-1, 8).sort().values.flatten()),
+        (aten._sample_dirichlet.default, lambda: [torch.ones(9000, 4)], lambda t: t * 0 + 0.25),
+    ],
+)
+def test_draws_that_are_right_only_on_the_whole_fail(op, arguments, bend):
+    snapshot = snapshot_of(op, *arguments())
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 0, bend) is Wrong
+
+
+def test_a_gradient_whose_terms_cancel_is_judged():
+    """Before a batch norm, the true gradient of a convolution's bias is 0."""
+    upstream = r(4, 8, 14, 14)
+    upstream -= upstream.mean((0, 2, 3), keepdim=True)
+    options = [8], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, True]
+    op = aten.convolution_backward.default
+    snapshot = snapshot_of(op, upstream, r(4, 3, 16, 16), r(8, 3, 3, 3), *options)
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 2, lambda gradient: gradient + 1e-5) is Passed
+    assert verdict(snapshot, 2, lambda gradient: gradient + upstream[0, :, 0, 0]) is Wrong
+
+
+def test_the_distance_of_a_point_from_itself_may_be_the_root_of_a_rounding():
+    points = r(40, 5)
+    snapshot = snapshot_of(aten._euclidean_dist.default, points, points)
+    assert snapshot.results[0].diagonal().max() > 1e-4
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, 0, lambda distances: distances * 1.001) is Wrong
+
+
+@pytest.mark.parametrize("last", [1.0, math.inf])
+def test_the_kernels_of_gradient_scaling_are_judged_though_they_lack_float64(last):
+    gradients, flag = [r(5), torch.tensor([3.0, last])], torch.zeros(1)
+    op = aten._amp_foreach_non_finite_check_and_unscale_.default
+    snapshot = snapshot_of(op, gradients, flag, torch.tensor([0.125]))
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, "found_inf", lambda found: 1 - found) is Wrong
+    assert verdict(snapshot, "self", lambda each: [each[0], each[1] * 8]) is Wrong
+
+    scale, steps = torch.tensor([1024.0]), torch.tensor([2], dtype=torch.int32)
+    snapshot = snapshot_of(aten._amp_update_scale_.default, scale, steps, flag, 2.0, 0.5, 3)
+    assert verdict(snapshot) is Passed
+    assert verdict(snapshot, "self", lambda _: torch.tensor([1024.0])) is Wrong
+
+
+def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
+    def product(*ends):
+        offsets = torch.tensor(ends, dtype=torch.int32)
+        return snapshot_of(aten._grouped_mm.default, r(16, 16), r(2, 16, 16), offsets)
+
+    assert verdict(product(8, 16)) is Passed
+    assert verdict(product(8, 16), 0, lambda result: result * 1.01) is Wrong
+    assert (
+        verdict(product(4, 8), 0, lambda result: result.index_fill(0, torch.tensor(9), 5))
+        is NotChecked
+    )

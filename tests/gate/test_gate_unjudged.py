@@ -74,6 +74,11 @@ def test_an_op_that_lost_checks_needs_a_verdict_in_some_case(results_of, other, 
     assert found(evaluate_run(results_of(cases))) == expected
 
 
+def test_a_test_that_names_no_op_cannot_hide_behind_its_neighbour(results_of):
+    cases = {"mine/a": case("skipped", 0, unjudged=3), "mine/b": "pass"}
+    assert found(evaluate_run(results_of(cases))) == [("unjudged", "mine/a")]
+
+
 def test_what_pytorch_leaves_open_fails_nothing(results_of):
     assert evaluate_run(results_of(GOOD | {"empty/a": case("skipped", 0, left_open=3)})).passed
 

@@ -195,3 +195,10 @@ def test_a_script_accepts_what_the_judge_does():
     helpers.assert_within("result", T([7.0, 1.0]), low, others=others)
     with pytest.raises(helpers.Mismatch, match=r"is 7\.5, expected 8\.0 or 7\.0"):
         helpers.assert_within("result", T([7.5, 1.0]), low, others=others)
+
+
+def test_a_sort_may_not_return_one_tied_index_twice():
+    values = T([1.0, 1.0, 2.0])
+    assert verdict((values, T([1, 0, 2])), torch.sort, values) == "right"
+    assert verdict((values, T([1, 1, 2])), torch.sort, values) == "wrong"
+    assert verdict((T([2.0, 1.0, 1.0]), T([2, 0, 0])), torch.topk, values, 3) == "wrong"

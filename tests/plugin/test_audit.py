@@ -210,7 +210,7 @@ def test_the_context_manager_follows_threads_and_counts_collectives(project):
             thread.join()
             dist.all_reduce(torch.ones(2))
         torch.ones(2).exp()
-        assert audit.passed and audit.results.cases
+        assert not audit.passed and audit.results.summary["unjudged"] == 1
         """,
     )
     ran = project.run(sys.executable, "server.py")
@@ -230,7 +230,8 @@ def test_compiled_code_runs_eagerly_and_the_report_says_so(project):
         """,
     )
     ran = project.run(*AUDIT, "compiled.py")
-    assert (ran.status, ran.statuses["audit/sin[dtype=float32]"]) == (0, "pass"), ran.output
+    assert (ran.status, ran.statuses["audit/sin[dtype=float32]"]) == (1, "pass"), ran.output
+    assert "INCONCLUSIVE" in ran.output
     assert "so no compiler is judged (torch.compile)" in ran.output
 
 

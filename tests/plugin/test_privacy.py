@@ -57,3 +57,16 @@ def test_a_workload_holds_one_digit_of_a_number_from_the_data(project):
     assert (of["masked_fill"]["value"], of["ones"]["size"]) == (-3.4028234663852886e38, [123])
     replay = project.pytest(*NPU, "-q", "-n0", "--workload=net.json")
     assert set(replay.statuses.values()) <= {"pass", "skipped", "unjudged"}, replay.output
+
+
+def test_a_kernels_error_quotes_no_element_in_the_report(project):
+    script = """
+        import contextlib, torch
+        with contextlib.suppress(RuntimeError):
+            torch.tensor([86753]).to("npu").abs()
+    """
+    faults = "--device-import=model_faults", "--fault=quotes-its-input"
+    ran = project.conformance("audit", *NPU, *faults, project.write("net.py", script))
+    assert (ran.status, "int64 value # is too odd" in ran.output) == (1, True), ran.output
+    written = b"".join(path.read_bytes() for path in ran.folder.rglob("*") if path.is_file())
+    assert b"86753" not in written

@@ -54,3 +54,15 @@ with Audit("npu", emulate="always"):
 """
     ran = project.run(sys.executable, "-c", code)
     assert ran.statuses.get("audit/earlier_thread") == status, ran.output
+
+
+def test_a_loader_that_uses_the_device_is_noticed_and_an_exit_handler_is_judged(project):
+    work = """
+import atexit
+atexit.register(lambda: torch.ones(2).to("npu").sigmoid())
+collate = lambda batch: torch.tensor(batch).to("npu").cpu()
+list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=collate))
+"""
+    ran = project.conformance("audit", *NPU, project.write("net.py", START + work))
+    assert (ran.status, ran.statuses["audit/data_loader"]) == (1, "unjudged"), ran.output
+    assert ran.statuses["audit/sigmoid[dtype=float32]"] == "pass"

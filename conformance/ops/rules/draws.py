@@ -17,19 +17,25 @@ _HOEFFDING = math.sqrt(math.log(2e12) / 2)
 _QUANTILES = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)
 _COARSE = 0.01  # A device may draw in 16 bits, which moves a probability by less than this.
 _MOST_DRAWS = 2**20  # That are counted. More would show nothing that `_COARSE` does not hide.
+_GROUPS = 8  # A kernel may get one block wrong, or one lane of each vector.
+_MOST_WITH_EACH_BIT = 2**16  # Values. In a wider range, a device may scale a float that it drew.
 _MOST_HEADS, _MOST_SCORES = 8, 2**22  # A head with more scores is the only one that is tried.
+
+
+def _groups(draws: Tensor) -> list[Tensor]:
+    """Gives all of the draws, each stretch of them, and each lane."""
+    draws = draws.flatten()[:: max(1, draws.numel() // _MOST_DRAWS) | 1]
+    lanes = (draws[at::_GROUPS] for at in range(_GROUPS))
+    return [each for each in (draws, *draws.tensor_split(_GROUPS), *lanes) if each.numel()]
 
 
 def _demand_distribution(below: Tensor, up_to: Tensor) -> None:
     """Takes for each draw the probability of a smaller value, and of one that is no larger."""
-    step = max(1, below.numel() // _MOST_DRAWS) | 1
-    below, up_to = below.flatten()[::step], up_to.flatten()[::step]
-    if not below.numel():
-        return
-    room = _HOEFFDING / math.sqrt(below.numel()) + _COARSE
-    for share in _QUANTILES:
-        demand((up_to < share).double().mean() <= share + room, "too many draws are small")
-        demand((below > share).double().mean() <= 1 - share + room, "too many draws are large")
+    for lows, highs in zip(_groups(below), _groups(up_to), strict=True):
+        room = _HOEFFDING / math.sqrt(lows.numel()) + _COARSE
+        for share in _QUANTILES if room < 1 else ():
+            demand((highs < share).double().mean() <= share + room, "too many draws are small")
+            demand((lows > share).double().mean() <= 1 - share + room, "too many draws are large")
 
 
 def _demand_continuous(
@@ -117,13 +123,22 @@ def dirichlet(results: list[Tensor], given: Given) -> None:
     demand((drawn.double().sum(-1) - 1).abs() <= room, "the draws of a row do not add up to 1")
     shapes = given["self"].double()
     _demand_mean(drawn[..., 0], shapes[..., 0] / shapes.sum(-1))
+    # A share of a gamma total is itself gamma. Beyond these shapes, rounding hides that.
+    is_usual = ((shapes >= 0.5) & (shapes <= 100)).all(-1) & (drawn.itemsize >= 4)
+    drawn, shapes = drawn[is_usual], shapes[is_usual]
+    totals = torch.ops.aten._standard_gamma(shapes.sum(-1), torch.Generator().manual_seed(2**40))
+    gamma([drawn[:, 0] * totals], {"self": shapes[:, 0]})
 
 
 def _demand_mean(shares: Tensor, means: Tensor) -> None:
     """Takes independent draws between 0 and 1."""
-    room = _HOEFFDING * math.sqrt(shares.numel()) + _COARSE * shares.numel()
-    strayed = float((shares.double() - means).sum())
-    demand(abs(strayed) <= room, f"too many draws are {'large' if strayed > 0 else 'small'}")
+    errors, means = torch.broadcast_tensors(shares.double() - means, means)
+    # Draws that got each other's probabilities are right on the whole.
+    is_likelier = means > means.mean()
+    for group in (*_groups(errors), errors[is_likelier], errors[~is_likelier]):
+        room = _HOEFFDING * math.sqrt(group.numel()) + _COARSE * group.numel()
+        strayed = float(group.sum())
+        demand(abs(strayed) <= room, f"too many draws are {'large' if strayed > 0 else 'small'}")
 
 
 def bernoulli(results: list[Tensor], given: Given) -> None:
@@ -164,6 +179,9 @@ def integers(results: list[Tensor], given: Given) -> None:
         end = 2 if drawn.dtype == torch.bool else torch.iinfo(drawn.dtype).max + 1
     count = float(end) - low
     _demand_whole(drawn, lambda k: ((k + 1 - low) / count).clamp(0, 1), low, float(end - 1))
+    if count <= _MOST_WITH_EACH_BIT and (drawn.itemsize >= 4 and max(-low, end) <= 2**24):
+        odd = (drawn.double() - low) % 2
+        _demand_mean(odd, _wide(count // 2 / count))
 
 
 def permutation(results: list[Tensor], given: Given) -> None:

@@ -25,6 +25,7 @@ from conformance.oracles.reference.replay import (
     Both,
     Edit,
     NoReplay,
+    OtherTerms,
     RoundingPerturbation,
     replay,
     widened,
@@ -237,7 +238,7 @@ class _Stages:
             )
         ]
         self._later_stages: dict[int, Expected] = {}
-        self._has_been_perturbed = False
+        self._has_been_perturbed = self._has_tried_other_terms = False
         # Each after the seed of the replay that lost them, and whether that one drifted.
         self._lost_divisors: list[tuple[int, bool, dict[Step, torch.Tensor]]] = []
 
@@ -256,6 +257,8 @@ class _Stages:
     def stage(self, index: int) -> Expected:
         envelopes = self._envelopes
         judged = [envelope.expected(drifts=index == _LAST_STAGE) for envelope in envelopes]
+        if any(part.convincing for part in judged) and self._add_uncancelled():
+            judged = [envelope.expected(drifts=index == _LAST_STAGE) for envelope in envelopes]
         expected = replace(self._outline, parts=(*self._outline.parts, *judged))
         if index < _LAST_STAGE:
             return replace(expected, looser=partial(self._advance, index + 1))
@@ -272,6 +275,16 @@ class _Stages:
         unmeasured = list(map(bounds.ReplayEnvelope.unmeasured, envelopes, judged))
         reason = "any rounding turns the result to NaN, so its error is unknown"
         return self._freed(expected, unmeasured, reason)
+
+    def _add_uncancelled(self) -> bool:
+        """Measures how large each result would be if no terms cancelled. Says if that is news."""
+        if self._has_tried_other_terms or not any(s.accuracy.adds_up for s in self._tape.steps):
+            return False
+        self._has_tried_other_terms = True
+        with suppress(NoReplay):
+            for envelope, values in zip(self._envelopes, self._replay(OtherTerms()), strict=True):
+                envelope.add_uncancelled(values)
+        return True
 
     def _freed(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
         unchanged = [np.zeros(part.free.shape, bool) for part in self._outline.parts]

@@ -69,6 +69,7 @@ class ReplayEnvelope:
         self._has_been_finite = np.zeros(center.shape, bool)  # In a perturbed replay.
         self._is_unmeasured = np.isfinite(center)  # No replay has given a number there.
         self._sample: ErrorSample | None = None
+        self._uncancelled = 0.0  # The size of a typical element, if no terms were to cancel.
 
     @property
     def has_non_finite(self) -> bool:
@@ -90,6 +91,10 @@ class ReplayEnvelope:
     def add_float32_kernel(self, values: Array) -> None:
         """A device may work out a 16-bit op with PyTorch's float32 kernel, NaNs and all."""
         self._add_answers(values, ~np.isfinite(self._center))
+
+    def add_uncancelled(self, values: Array) -> None:
+        """A sum that cancels is shown to be right by an error that is small beside its terms."""
+        self._uncancelled = _root_mean_square(self._by_element(np.abs(values)))
 
     def add_answer(self, values: Array) -> None:
         self._add_answers(values, values != self._center)
@@ -263,16 +268,17 @@ class ReplayEnvelope:
         return _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
 
     def _convincing(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
-        """None if no element's bound is too wide."""
-        stored = format_of(self._native.dtype)
-        share = self._convincing_share
-        limit = share * np.maximum(sizes, _root_mean_square(sizes)) + stored.smallest_normal
+        """Gives narrower bounds for the elements whose own are too wide, if there are any."""
+        stored, native = format_of(self._native.dtype), numbers(self._native)
+        typical = max(_root_mean_square(sizes), self._uncancelled)
+        limit = self._convincing_share * np.maximum(sizes, typical) + stored.smallest_normal
         is_wide = (error > limit) & (sizes > _AS_GOOD_AS_ZERO * error) & ~is_free
         is_wide &= sizes < stored.largest / 2  # Past that, infinity is a near miss.
         if not is_wide.any():
             return None
         limit = np.where(is_wide, limit, np.inf)
-        return Bounds(self._center - limit, self._center + limit)
+        # A result that is as near to the truth as PyTorch's own is no less convincing.
+        return Bounds(np.fmin(self._center, native) - limit, np.fmax(self._center, native) + limit)
 
     def _by_element(self, sizes: Array) -> Array:
         """Both parts of a complex number may err by as much as the larger."""

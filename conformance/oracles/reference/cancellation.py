@@ -16,8 +16,13 @@ from conformance.oracles.rounding import format_of
 _FEW_TO_NORMALISE = 4  # Elements to a mean, up to which its rounding outweighs their conditioning.
 
 
-def cancelled(step: Step, given: dict[str, Any], results: list[Tensor], result: Tensor) -> Any:
-    """The size of that error in one of the step's results, or None if it has none."""
+def cancelled(
+    step: Step, given: dict[str, Any], results: list[Tensor], result: Tensor, shortened: float
+) -> Any:
+    """Gives the size of that error in one of the step's results, or None if it has none.
+
+    `shortened` is the share of an operand that a switch such as TF32 may cut off.
+    """
     cancellation = step.spec.cancellation
     if cancellation is Cancellation.NONE:
         return None
@@ -40,6 +45,9 @@ def cancelled(step: Step, given: dict[str, Any], results: list[Tensor], result: 
             if step.terms_of_each[0] > _FEW_TO_NORMALISE:
                 return None
             return stored * _largest(first) * _largest(given["rstd"]) * _largest(given["weight"])
+        case Cancellation.SQUARES:
+            squares = first.square().sum(-1, True) + others[0].square().sum(-1).unsqueeze(-2)
+            return (result.square() + (stored + shortened) * squares).sqrt() - result.abs()
         case Cancellation.COORDINATES:
             # A coordinate is off by an ulp, and so is each weight that is made of it.
             ulp = (

@@ -184,7 +184,7 @@ class OpenElements:
 
     def _with_options(self, expected: Expected, reason: str) -> Expected:
         if not self._reach.steps and (direct := self._listed()) is not None:
-            return self._with_answers(expected, direct)
+            return self._with_distinct_indices(self._with_answers(expected, direct))
         count = max(int(each.positions.bincount().max()) for each in self._options.values())
         if self._reach.is_everywhere or count > _MOST_REPLAYS:
             raise NoReplay
@@ -198,6 +198,12 @@ class OpenElements:
                 positions = np.flatnonzero(_differ(ours, theirs))
                 found.append((positions, theirs[positions]))
         return self._with_answers(expected, answers)
+
+    def _with_distinct_indices(self, expected: Expected) -> Expected:
+        dims = {step.results[o.result]: o.distinct_along for step, o in self._options.items()}
+        pairs = zip(expected.parts, self._slots, strict=True)
+        parts = tuple(replace(part, distinct_along=dims.get(slot)) for part, slot in pairs)
+        return replace(expected, parts=parts)
 
     def _other_choices(self, count: int, *, mixed: bool) -> Iterator[list[Array]]:
         for turns in range(count):

@@ -1,7 +1,9 @@
 """Replays a tape in float64, as it is or with each op's rounding errors imitated."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from conformance.devices.torch_private import (
     is_symbolic_zero,
     map_leaves,
     results_of,
+    tensors_in,
     written_names,
 )
 from conformance.dtypes import is_inexact
@@ -33,9 +36,10 @@ from conformance.program.data import TensorSpec, make_inputs
 # The replays in which errors do not fall at random. Both are among the first three.
 _ROUNDS_UPWARDS, _CUTS_OPERANDS = 1, 2
 _FIRST_BY_VALUE = 3  # Hashing takes time, and most results are accepted before this replay.
-_GOLDEN_RATIO = (
-    0x9E3779B97F4A7C15 - 2**64
-)  # Its fraction in 64 bits, the usual multiplier of a hash.
+# Its fraction in 64 bits is the usual multiplier of a hash.
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+# Some kernels refuse float64 with these words, such as those of gradient scaling and quantization.
+_WANTS_FLOAT32 = re.compile(r"\b(float|double)", re.IGNORECASE)
 
 
 def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
@@ -122,12 +126,11 @@ class RoundingPerturbation(Edit):
         if self._drifts and not (step.spec.only_adds or step.accuracy.is_atomic):
             # It may take its sum off an operand, as a norm does, and leave only that sum's drift.
             size += drift(Source(step, step.terms), step.dtype)
-        bits = self._operand_bits.get(step.spec.precision_switch)
-        if bits and step.dtype == torch.float32:
+        if shortened := self._shortened(step):
             if self._seed == _CUTS_OPERANDS and not is_written:
                 # Tensor cores drop the other bits, which takes half an ulp off a typical operand.
-                return value * (1 - 2.0**-bits)
-            size += 2.0 ** (1 - bits)
+                return value * (1 - shortened / 2)
+            size += shortened
         if name == "grid":  # It is shifted by 1 on its way to pixels.
             return value + 2 * size * (1 + value.abs()) * self._noise(value)
         if step.accuracy.mixes_operand and value.ndim > 1 and not is_written:
@@ -152,7 +155,7 @@ class RoundingPerturbation(Edit):
             results, step.call.results, step.terms_of_each, strict=True
         ):
             if _is_inexact(result) and result.numel() and not is_symbolic_zero(result):
-                size = cancelled(step, given, results, result)
+                size = cancelled(step, given, results, result, self._shortened(step))
                 if relative := self._error_of_result(step, terms):
                     rounding = relative * result.abs() + underflow * (result != 0)
                     size = rounding if size is None else size + rounding
@@ -160,6 +163,11 @@ class RoundingPerturbation(Edit):
                     result += torch.where(
                         result.isfinite(), size * self._noise(result, recorded), -0.0
                     )
+
+    def _shortened(self, step: Step) -> float:
+        """Gives the share of an operand that a switch such as TF32 may cut off."""
+        bits = self._operand_bits.get(step.spec.precision_switch)
+        return 2.0 ** (1 - bits) if bits and step.dtype == torch.float32 else 0.0
 
     def _look_at_divisor(self, step: Step, divisor: Any) -> None:
         """Rounding may be all that a divisor is made of, as in the deviation of equal values."""
@@ -214,6 +222,21 @@ class RoundingPerturbation(Edit):
             bits = (bits ^ (bits >> 32)) * _GOLDEN_RATIO
         hashed: torch.Tensor = (bits / 2.0**63).to(like.dtype)
         return hashed * torch.ones_like(like).copysign(like)
+
+
+class OtherTerms(Edit):
+    """Changes each term of each sum by up to a half, so that terms which cancelled no longer do."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def touches(self, step: Step) -> bool:
+        return step.accuracy.adds_up
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        if not _is_inexact(value) or name in written_names(step.op):
+            return value
+        return value * torch.empty(value.shape).uniform_(0.5, 1.5, generator=self._generator)
 
 
 def _size(step: Step, terms: int) -> float:
@@ -281,10 +304,30 @@ def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
             values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
         return torch.as_tensor(values, dtype=real)
     if any(map(_is_inexact, step.call.operands)):
-        return call_by_name(step.op, given)
+        try:
+            return call_by_name(step.op, given)
+        except RuntimeError as error:
+            if step.dtype == torch.float64 or not _WANTS_FLOAT32.search(str(error)):
+                raise
+        return _run_in_float32(step, given, real)
     # Only then does the default dtype matter. It is global, and an audit has other threads.
     with _by_default(real):
         return call_by_name(step.op, given)
+
+
+def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    """The reference then has the CPU's own error, which is far less than a device may make."""
+    narrow = {n: map_leaves(partial(widened, real=torch.float32), v) for n, v in given.items()}
+    returned = call_by_name(step.op, narrow)
+    originals = {}
+    for name in written_names(step.op).intersection(given):
+        for wide, written in zip(tensors_in(given[name]), tensors_in(narrow[name]), strict=True):
+            originals[id(written)] = wide.resize_(written.shape).copy_(written)
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        return originals[id(tensor)] if id(tensor) in originals else widened(tensor, real)
+
+    return tuple(map(widen, returned)) if type(returned) is tuple else map_leaves(widen, returned)
 
 
 class _Counterparts(dict[int, torch.Tensor]):

@@ -91,3 +91,9 @@ def _(call, upstream, *_, **__):
 def _(call, left, right):
     if left.shape == (8, 144):
         raise torch.OutOfMemoryError("out of memory")
+
+
+@fault("quotes-its-input", "abs")
+def _(call, input):
+    if input.item() == 86753:
+        raise RuntimeError(f"int64 value {input.item()} is too odd")
