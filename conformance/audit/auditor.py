@@ -160,6 +160,8 @@ class Auditor:
                 if not tally.has_failed:
                     tally.unexplained = _unexplained(recorded, attempt.verdict, call.where)
                     self._progress.save()
+            elif not snapshot.error and (failed := checker.stray_write(recorded, call.where)):
+                return failed
             return checker.result_of(recorded, attempt, call.where)
 
     def _signature(self, op: Op, arguments: dict[str, Any], source: str) -> _Signature:

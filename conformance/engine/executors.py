@@ -225,6 +225,11 @@ class Executor:
                 guards += _guards(program, name)
         return [*guards, *self._placement(program), *program.assertions]
 
+    def stray_writes(self, program: Program, scope: Scope) -> list[Violation]:
+        """Looks at the memory around the inputs that a program was meant to write to."""
+        guards = [guard for name in program.written for guard in _guards(program, name)]
+        return _violations(guards, scope)
+
     def _placement(self, program: Program) -> tuple[Node, ...]:
         """The result is on the right card, and the current card is still current."""
         key = program.result_place, self.cards(program)[program.current_card]

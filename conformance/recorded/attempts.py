@@ -77,6 +77,7 @@ class AttemptRunner:
                 with self.executor.watch(call.op) or nullcontext(Watch()) as watch:
                     result = self.executor.call(op, *torch_private.by_position(op, arguments))
                 snapshot = take_snapshot(op, before, arguments, result, adapter)
+                stray = self.executor.stray_writes(program, on_device)
             except Unjudgeable:
                 raise
             except Exception as error:
@@ -91,6 +92,9 @@ class AttemptRunner:
             raise reason
         if watch.is_idle:
             raise Unjudgeable(NOTHING_COMPILED, Gap.HARMLESS)
+        if stray:
+            wrong = Wrong("write out of bounds", stray[0].detail, stray[0].assertion)
+            return Attempt(snapshot, wrong, watch.execution, made)
         return Attempt(snapshot, self.judge(call, snapshot), watch.execution, made)
 
     def judge(self, call: RecordedCall, snapshot: Snapshot) -> Verdict | Refused:

@@ -1,5 +1,7 @@
 """Turns the recorded calls of one case into results, and decides who is to blame."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -16,9 +18,11 @@ from conformance.engine.check_results import (
 )
 from conformance.oracles.expected import Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
-from conformance.recorded.conventions import unchecked
+from conformance.recorded.conventions import is_random, unchecked
+from conformance.recorded.description import op_of, span_of
 from conformance.recorded.explanation import Explainer
 from conformance.recorded.making import made_up
+from conformance.recorded.snapshot import written_names
 from conformance.recorded.validation import why_invalid
 from conformance.recorded.wording import brief
 from conformance.recorded.wrong import Wrong
@@ -26,6 +30,7 @@ from conformance.results import Kind, Where
 from conformance.workload import HOST, RecordedCall, Tensor
 
 _MOST_COPIES_TRIED = 8  # An op on lists has hundreds of tensors.
+_MOST_LAYOUTS_GUARDED = 8  # For each op and dtype. A cache that grows has new strides at each step.
 
 
 class RecordedChecker:
@@ -33,6 +38,7 @@ class RecordedChecker:
         self._runner, self._explainer = runner, explainer
         self._explained: set[Kind] = set()
         self._has_explained_a_refusal = False
+        self._guarded: set[Hashable] = set()
 
     def check(self, call: RecordedCall, where: Where | None = None) -> CheckResult:
         """Makes the call on the device, with made-up values."""
@@ -45,6 +51,22 @@ class RecordedChecker:
         except Unjudgeable as error:
             return unchecked(error)
         return self.result_of(call, attempt, where)
+
+    def stray_write(self, call: RecordedCall, where: Where | None) -> CheckResult | None:
+        """Makes a call that writes to a view again, in memory that no other thread can write to."""
+        op = op_of(call)
+        written = [call.arguments.get(name) for name in written_names(op)]
+        views = [each for each in written if isinstance(each, Tensor) and _has_neighbours(each)]
+        key = call.op, *(view.strides for view in views)
+        if not views or key in self._guarded or len(self._guarded) >= _MOST_LAYOUTS_GUARDED:
+            return None
+        if is_random(op, call.arguments):  # The script's next numbers would change.
+            return None
+        self._guarded.add(key)
+        attempt = self._runner.try_to_run(call, self._explainer.seed)
+        if attempt and getattr(attempt.verdict, "kind", "") == "write out of bounds":
+            return self.result_of(call, attempt, where)
+        return None
 
     def result_of(self, call: RecordedCall, attempt: Attempt, where: Where | None) -> CheckResult:
         verdict = attempt.verdict
@@ -79,3 +101,7 @@ class RecordedChecker:
             if attempt and isinstance(attempt.verdict, Wrong):
                 return call, attempt
         return None
+
+
+def _has_neighbours(view: Tensor) -> bool:
+    return view.place == "card" and span_of(view) > math.prod(view.shape) > 0

@@ -15,7 +15,7 @@ from conformance.files import write_atomically
 from conformance.ops.table import works_on_lists
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
-from conformance.program.data import RESULT, Node, Ref, arguments_in, map_arguments
+from conformance.program.data import RESULT, Node, Ref, map_arguments
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.conventions import is_random
 from conformance.recorded.description import op_of
@@ -137,9 +137,7 @@ class Explainer:
         assert made and isinstance(wrong, Wrong)
         assertions = [map_arguments(partial(_locate, made), wrong.assertion)]
         if wrong.kind == "input changed":
-            written = arguments_in([made.arguments[name] for name in attempt.snapshot.written])
-            program = made.program._replace(written=tuple(ref.name for ref in written if ref))
-            assertions = self._runner.executor.assertions(program)
+            assertions = self._runner.executor.assertions(made.program)
         return self._scripts.of_made_up_call(
             failure, made.program, made.makers, [*filter(None, assertions)], Frame(is_flaky=repeats)
         )

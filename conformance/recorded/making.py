@@ -21,6 +21,7 @@ from conformance.program.data import (
     Program,
     Ref,
     TensorSpec,
+    arguments_in,
     evaluate,
 )
 from conformance.recorded import operands
@@ -123,6 +124,8 @@ class _Inputs:
             arguments["device"] = arguments.get("device") or Place.CARD
         args, kwargs = torch_private.by_position(op, arguments)
         program = Program(inputs, (*first, Node(op, tuple(args), kwargs, RESULT)))
+        refs = arguments_in([value for n, value in arguments.items() if n in written_names(op)])
+        program = program._replace(written=tuple(ref.name for ref in refs if ref))
         makers = dict(self._makers)
         for name, spec in inputs.items():
             if spec.view is None:

@@ -53,3 +53,20 @@ def test_a_small_call_that_has_no_room_is_inconclusive(project):
     assert ran.status == 1
     assert [finding["category"] for finding in ran.results["gate"]["findings"]] == ["unjudged"]
     assert not ran.results["culprits"]
+
+
+def test_a_write_between_the_rows_of_a_view_fails_an_audit_and_a_workload(project):
+    source = "import sys, torch; torch.rand(4, 9).to(sys.argv[1])[:, :5].mul_(2)"
+    script = project.write("cache.py", source)
+    project.conformance("record", "--output=cache.json", script, "cpu")
+    assert project.run(*AUDIT, script, "npu").status == 0
+    ran = project.pytest(*NPU, "--workload=cache.json", "--fault=past-a-row")
+    assert [case["kinds"] for case in ran.cases.values() if case["kinds"]] == [
+        ["write out of bounds"]
+    ]
+    ran = project.run(*AUDIT, "--fault=past-a-row", script, "npu")
+    case = ran.cases["audit/mul[dtype=float32]"]
+    assert (ran.status, case["kinds"]) == (1, ["write out of bounds"]), ran.output
+    assert project.repro(ran, case["id"]).status == 1
+    project.env["CONFORMANCE_FAULTS"] = ""
+    assert project.repro(ran, case["id"]).status == 0

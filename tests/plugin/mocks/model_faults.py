@@ -97,3 +97,10 @@ def _(call, left, right):
 def _(call, input):
     if input.item() == 86753:
         raise RuntimeError(f"int64 value {input.item()} is too odd")
+
+
+@fault("past-a-row", "mul")
+def _(call, *_):
+    view = call.run()
+    if view.shape == (4, 5) and view.stride(0) > 5:
+        view.as_strided([1], [1], view.storage_offset() + 5).zero_()
