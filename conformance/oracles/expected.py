@@ -214,6 +214,7 @@ class Expected:
     takes_any_values: bool = True  # Its floats could as well be zero, infinite or NaN.
     has_dynamic_shape: bool = False  # A shape depends on the inputs' values, as in `nonzero`.
     reads_values: bool = False  # A shape or a Python number on the way comes of a tensor's values.
+    draws: bool = False  # It draws random numbers, though some results may not depend on them.
     needs_a_kernel: bool = True  # False if it returns only its input, or views of it.
     # For a result that is not unique: makes the canonical tensors of the list `ACTUAL`.
     canonical: Node | None = None

@@ -371,7 +371,8 @@ class StateAxis(Axis):
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        can_repeat, has_two_cards = not call.expected.written, adapter.cards > 1
+        can_repeat = not (call.expected.written or call.expected.draws)
+        has_two_cards = adapter.cards > 1
         is_possible = {
             "again": can_repeat,
             "among_others": can_repeat and call.expected.takes_any_values,

@@ -334,3 +334,10 @@ def test_shrinking_keeps_a_vector_as_long_as_its_axis():
     shrink(call, fails_with_two_channels)
     assert (2, 2) in lengths
     assert all(channels == length for channels, length in lengths)
+
+
+def test_a_call_that_is_random_in_part_may_use_the_generator():
+    def drops(device):
+        device.check(lambda x: (torch.nn.functional.dropout(x), x.sin()), X.clone())
+
+    assert run(drops).case.status == "pass"

@@ -202,3 +202,14 @@ def test_a_sort_may_not_return_one_tied_index_twice():
     assert verdict((values, T([1, 0, 2])), torch.sort, values) == "right"
     assert verdict((values, T([1, 1, 2])), torch.sort, values) == "wrong"
     assert verdict((T([2.0, 1.0, 1.0]), T([2, 0, 0])), torch.topk, values, 3) == "wrong"
+
+
+def test_a_draw_reaches_what_the_op_writes_as_well_as_what_it_returns():
+    def slopes(x):
+        noise = torch.zeros_like(x)
+        torch.ops.aten.rrelu_with_noise(x, noise, training=True)
+        return noise, x * 2
+
+    x = -torch.ones(4)
+    assert verdict((torch.full((4,), 0.2), x * 2), slopes, x) == "right"
+    assert verdict((torch.full((4,), 0.2), x * 3), slopes, x) == "wrong"

@@ -111,6 +111,7 @@ class ReferenceOracle:
             takes_any_values=all(step.accuracy.takes_any_values for step in tape.steps),
             has_dynamic_shape=any(torch.Tag.dynamic_output_shape in s.op.tags for s in tape.steps),
             reads_values=any(step.reads_values for step in tape.steps),
+            draws=tape.draws,
             needs_a_kernel=not all(is_view(step.op) for step in tape.steps),
             uncompared=tuple(tape.uncompared),
             captures_tensors=tape.captures_tensors,

@@ -45,7 +45,7 @@ class Reach:
             if count := sum(map(self._holds, step.operands)):
                 self.steps[step] = count
                 self.is_everywhere |= step.reads_values
-            for slot in step.results if count else open_results.get(step, ()):
+            for slot in step.changed if count else open_results.get(step, ()):
                 if tape.tensors[slot].numel():
                     self._storages.add(storage_id(tape.tensors[slot]))
 
@@ -67,7 +67,7 @@ def open_results(tape: Tape, slots: Sequence[Slot]) -> dict[int, OpenResults]:
 
 
 def _results_of(step: Step, positions: Iterable[int] | None) -> list[Slot]:
-    return step.results if positions is None else [step.results[at] for at in positions]
+    return step.changed if positions is None else [step.results[at] for at in positions]
 
 
 def unjudged(expected: Expected, native: list[torch.Tensor], reason: str, gap: Gap) -> Expected:
@@ -172,7 +172,7 @@ class OpenElements:
             if self._options:
                 expected = self._with_options(expected, reason)
             if self._unsettled:
-                if Reach(self._tape, {s: s.results for s in self._unsettled}).is_everywhere:
+                if Reach(self._tape, {s: s.changed for s in self._unsettled}).is_everywhere:
                     raise NoReplay
                 masks = depend_on(self._unsettled, self._replay)
                 expected = with_free_elements(expected, masks, reason, Gap.HARMLESS)

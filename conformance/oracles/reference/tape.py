@@ -65,6 +65,13 @@ class Step:
         return max(self.terms_of_each, default=1)
 
     @property
+    def changed(self) -> list[Slot]:
+        """Lists its results, and any operand that it writes to without returning it."""
+        names = torch_private.written_names(self.op) | self.spec.also_writes
+        written = leaves_of([value for name, value in self.arguments.items() if name in names])
+        return [*self.results, *(each for each in written if isinstance(each, Slot))]
+
+    @property
     def reads_values(self) -> bool:
         """Whether it makes a shape or a Python number of its operands' values."""
         if self.name == "index":  # Only a mask does that.
