@@ -102,6 +102,7 @@ class OpSpec:
     cancels_infinity: bool = False  # Its NaN for an infinite operand is an accident of a formula.
     also_writes: frozenset[str] = frozenset()  # Arguments that its schema does not mark so.
     in_float64: Callable[[Array, Array], Array] | None = None  # Where the CPU's own is wrong.
+    misreads_one_column: bool = False  # The CPU resizes an image to a width of 1 wrongly.
 
     # What PyTorch leaves open in a call, or None if the result is settled.
     open_choice: Callable[[AtenCall], Opening | None] | None = None

@@ -384,7 +384,12 @@ _ROWS = {
         terms=terms.per_result, cancellation=Cancellation.FROM_ONE, exact_operand="target"
     ),
     "nll_loss2d_forward nll_loss_forward": OpSpec(terms=terms.targets),
-    "_upsample_bicubic2d_aa _upsample_bilinear2d_aa upsample_bicubic2d": OpSpec(
+    "_upsample_bicubic2d_aa _upsample_bilinear2d_aa": OpSpec(
+        open_choice=open_choices.rounding_to_integers,
+        cancellation=Cancellation.COORDINATES,
+        misreads_one_column=True,
+    ),
+    "upsample_bicubic2d": OpSpec(
         open_choice=open_choices.rounding_to_integers, cancellation=Cancellation.COORDINATES
     ),
     "upsample_linear1d": OpSpec(cancellation=Cancellation.COORDINATES),

@@ -17,7 +17,7 @@ _NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy
 _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
 _NEED_CONTIGUOUS |= {"batch_norm_backward", "native_batch_norm_backward"}
 _NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular", "baddbmm", "nansum"}
-_NEED_CONTIGUOUS |= {"_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"}
+_ANTIALIASED = {"_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"}
 NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
 NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}
 NEED_FLOAT32 |= {"addmv", "linalg_matrix_exp", "native_layer_norm_backward"}
@@ -76,6 +76,18 @@ def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch
     )
 
 
+def _resized_as_a_row(
+    op: Op,
+    image: torch.Tensor,
+    size: list[int],
+    align_corners: bool,
+    scale_down: float | None = None,
+    scale_across: float | None = None,
+) -> Any:
+    """The CPU resizes an image to one column wrongly, and its transpose to one row rightly."""
+    return op.overloadpacket.default(image.mT, size[::-1], align_corners, scale_across, scale_down)
+
+
 class _Call:
     """One call, with a CPU stand-in for each of its device tensors."""
 
@@ -125,7 +137,11 @@ class _Call:
         kwargs = {name: map_leaves(self.to_host, value) for name, value in self.kwargs.items()}
         if "device" in kwargs:
             kwargs["device"] = memory.CPU
-        return self.op(*map_leaves(self.to_host, self.args), **kwargs)
+        args = map_leaves(self.to_host, self.args)
+        result = self.op(*args, **kwargs)
+        if name_of(self.op) in _ANTIALIASED and result.shape[-1] == 1:
+            result.copy_(_resized_as_a_row(self.op, *args).mT)
+        return result
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu:

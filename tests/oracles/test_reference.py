@@ -137,6 +137,14 @@ def test_a_huge_quotient_has_its_true_remainder():
     assert accepts(torch.from_numpy(np.fmod(x.numpy(), y.numpy())), torch.fmod, x, y)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_an_image_that_is_resized_to_one_column_keeps_its_rows(mode):
+    image, options = rand(2, 3, 4, 4), {"size": (3, 1), "mode": mode, "antialias": True}
+    right = F.interpolate(image.contiguous(memory_format=torch.channels_last), **options)
+    assert accepts(right.contiguous(), F.interpolate, image, **options)
+    assert not accepts(right[:, :, :1].repeat(1, 1, 3, 1), F.interpolate, image, **options)
+
+
 def test_an_argument_that_is_written_to_is_judged():
     outcome = expected_of(F.batch_norm, rand(4, 3), torch.zeros(3), torch.ones(3), training=True)
     assert outcome.written == ("running_mean", "running_var")

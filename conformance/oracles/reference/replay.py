@@ -303,6 +303,8 @@ def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
         with np.errstate(all="ignore"):
             values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
         return torch.as_tensor(values, dtype=real)
+    if step.spec.misreads_one_column and given["output_size"][-1] == 1:
+        return _run_transposed(step, given)
     if any(map(_is_inexact, step.call.operands)):
         try:
             return call_by_name(step.op, given)
@@ -313,6 +315,14 @@ def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
     # Only then does the default dtype matter. It is global, and an audit has other threads.
     with _by_default(real):
         return call_by_name(step.op, given)
+
+
+def _run_transposed(step: Step, given: dict[str, Any]) -> torch.Tensor:
+    """Resizes the transposed image to one row, which the CPU gets right."""
+    scales = given.get("scales_w"), given.get("scales_h")
+    size, kernel = given["output_size"][::-1], step.op.overloadpacket.default
+    column: torch.Tensor = kernel(given["self"].mT, size, given["align_corners"], *scales).mT
+    return given["out"].resize_(column.shape).copy_(column) if "out" in given else column
 
 
 def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
