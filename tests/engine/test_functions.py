@@ -106,19 +106,34 @@ def test_an_error_in_every_element_has_a_script_that_counts_them(tmp_path):
 
 
 def test_a_result_that_only_a_very_wide_bound_accepts_is_not_checked():
+    angle = torch.tensor([238_001.0])  # Rounding a product of this size moves its sine by 0.01.
+
+    def wave(x):
+        return torch.sin(x * 1.1)
+
+    def case_with(error):
+        def kernel(x, sin=torch.sin):
+            return sin(x) + error * (x > 200_000)
+
+        return run(lambda device: device.check(wave, angle), torch.sin, kernel).case
+
+    assert not any("far off" in reason for reason in case_with(0).unchecked)
+    vague = case_with(0.015)
+    assert any("far off" in reason for reason in vague.unjudged)
+    assert vague.status != "fail" and vague.checks < case_with(0).checks
+    assert case_with(1000.0).status == "fail"
+
+
+def test_a_sum_that_cancels_is_judged_by_the_size_of_its_terms():
     terms = torch.tensor([1e6, 1.5, -1e6])
 
     def case_with(total):
         def kernel(x):
             return torch.tensor(total) if x.tolist() == terms.tolist() else x.sum()
 
-        running = run(lambda device: device.check(torch.sum, terms), torch.sum, kernel)
-        return running.case
+        return run(lambda device: device.check(torch.sum, terms), torch.sum, kernel).case
 
-    assert not any("far off" in reason for reason in case_with(1.5).unchecked)
-    vague = case_with(2.0)
-    assert any("far off" in reason for reason in vague.unchecked)
-    assert vague.checks < case_with(1.5).checks
+    assert (case_with(2.0).status, case_with(2.0).unjudged) == ("pass", {})
     assert case_with(1000.0).status == "fail"
 
 

@@ -241,8 +241,10 @@ def test_a_backends_own_composite_is_judged_as_a_whole(project):
         "attend.py",
         """
         import torch
+        torch.manual_seed(0)
         x = torch.randn(1, 2, 8, 16).to("npu", torch.bfloat16).requires_grad_()
-        y = torch.nn.functional.scaled_dot_product_attention(x, x * 2, x, is_causal=True)
+        # With large keys each query would attend to itself alone, and a leak would change little.
+        y = torch.nn.functional.scaled_dot_product_attention(x, x / 2, x, is_causal=True)
         y.sum().backward()
         """,
     )
