@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -103,10 +104,12 @@ def first_change(model: Callable[[], object], clean: list[Digest], *faults: Faul
     """The op of the first call that the fault changes beyond rounding, or "". It runs in a fork."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        remaining = iter(clean)
+        remaining = deque(clean)
 
         def compare(call: Digest) -> None:
-            name, expected = next(remaining)
+            if call[0] == "clone" and remaining[0][0] != "clone":
+                return  # An extra copy changes no value. If it does harm, a later call shows that.
+            name, expected = remaining.popleft()
             is_same = call[0] == name and all(map(torch.equal, call[1], expected))
             rewritten = [op for each in faults for op, key in each.kernels if "Autograd" in key]
             if not is_same and rewritten:
@@ -122,7 +125,7 @@ def first_change(model: Callable[[], object], clean: list[Digest], *faults: Faul
             switch_on(faults)
             trace(model, compare)
         except Exception:
-            os.write(writer, next(remaining)[0].encode())
+            os.write(writer, remaining[0][0].encode())
         os._exit(0)
     os.close(writer)
     with os.fdopen(reader) as pipe:
