@@ -8,7 +8,7 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
-from conformance.recorded.snapshot import written_names
+from conformance.ops.table import writable_names
 
 _FIRST = 2  # An optimizer's first step starts from zeros, so the second is judged too.
 _LEAST_GAP_OF_A_SIGNATURE, _LEAST_GAP_OF_AN_OP = 10, 25
@@ -46,7 +46,7 @@ def is_due(of_signature: Schedule, of_op: Schedule) -> bool:
 
 def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments as they are now, kept on the device in case the call makes a NaN."""
-    kept = written_names(op) - _never_read(op)
+    kept = writable_names(op) - _never_read(op)
     return {n: map_leaves(torch.clone, v) if n in kept else v for n, v in arguments.items()}
 
 
@@ -54,7 +54,7 @@ def makes_nan_or_infinity(
     op: Op, before: Mapping[str, Any], after: Mapping[str, Any], result: Any
 ) -> bool:
     """From finite inputs."""
-    written = tensors_in([after.get(name) for name in written_names(op)])
+    written = tensors_in([after.get(name) for name in writable_names(op)])
     outputs = {id(tensor): tensor for tensor in (*tensors_in(result), *written)}
     if all(map(_is_finite, outputs.values())):
         return False

@@ -438,6 +438,11 @@ def spec_of(name: str) -> OpSpec:
     return _SPECS.get(name, _UNKNOWN)
 
 
+def writable_names(op: torch_private.Op) -> frozenset[str]:
+    """Names the arguments that an op may write to, whether or not its schema marks them."""
+    return torch_private.written_names(op) | spec_of(torch_private.name_of(op)).also_writes
+
+
 def core_op_of(function: Any) -> str:
     """The name of the core op that a suite means by this function, or ""."""
     name = getattr(function, "__name__", "")

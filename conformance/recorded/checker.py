@@ -16,13 +16,13 @@ from conformance.engine.check_results import (
     Notes,
     Refused,
 )
+from conformance.ops.table import writable_names
 from conformance.oracles.expected import Unjudgeable
 from conformance.recorded.attempts import Attempt, AttemptRunner
 from conformance.recorded.conventions import is_random, unchecked
 from conformance.recorded.description import op_of, span_of
 from conformance.recorded.explanation import Explainer
 from conformance.recorded.making import made_up
-from conformance.recorded.snapshot import written_names
 from conformance.recorded.validation import why_invalid
 from conformance.recorded.wording import brief
 from conformance.recorded.wrong import Wrong
@@ -55,7 +55,7 @@ class RecordedChecker:
     def stray_write(self, call: RecordedCall, where: Where | None) -> CheckResult | None:
         """Makes a call that writes to a view again, in memory that no other thread can write to."""
         op = op_of(call)
-        written = [call.arguments.get(name) for name in written_names(op)]
+        written = [call.arguments.get(name) for name in writable_names(op)]
         views = [each for each in written if isinstance(each, Tensor) and _has_neighbours(each)]
         key = call.op, *(view.strides for view in views)
         if not views or key in self._guarded or len(self._guarded) >= _MOST_LAYOUTS_GUARDED:

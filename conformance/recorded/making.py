@@ -10,6 +10,7 @@ import torch
 from conformance.devices import torch_private
 from conformance.dtypes import is_inexact
 from conformance.errors import in_brief
+from conformance.ops.table import writable_names
 from conformance.oracles.expected import Unjudgeable
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
@@ -26,7 +27,6 @@ from conformance.program.data import (
 )
 from conformance.recorded import operands
 from conformance.recorded.description import dtype_of, op_of, span_of, value_of, view_of
-from conformance.recorded.snapshot import written_names
 from conformance.workload import RecordedCall, Tensor
 
 _SAVED = Ref("saved")
@@ -52,7 +52,7 @@ def made_up(call: RecordedCall, seed: int) -> MadeCall:
     nodes = []
     if derived:
         # A forward op may write to what its backward op only reads.
-        written = {n: arguments[n] for n in written_names(derived.op) if arguments.get(n)}
+        written = {n: arguments[n] for n in writable_names(derived.op) if arguments.get(n)}
         named = arguments | {n: Node(Method("clone"), (ref,)) for n, ref in written.items()}
         given = tuple(named.get(a) if isinstance(a, str) else a for a in derived.arguments)
         nodes.append(Node(derived.op, given, name=_SAVED.name))
@@ -124,7 +124,7 @@ class _Inputs:
             arguments["device"] = arguments.get("device") or Place.CARD
         args, kwargs = torch_private.by_position(op, arguments)
         program = Program(inputs, (*first, Node(op, tuple(args), kwargs, RESULT)))
-        refs = arguments_in([value for n, value in arguments.items() if n in written_names(op)])
+        refs = arguments_in([value for n, value in arguments.items() if n in writable_names(op)])
         program = program._replace(written=tuple(ref.name for ref in refs if ref))
         makers = dict(self._makers)
         for name, spec in inputs.items():

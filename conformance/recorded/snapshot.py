@@ -10,7 +10,7 @@ from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.errors import without_numbers
 from conformance.ops.spec import OpSpec
-from conformance.ops.table import spec_of
+from conformance.ops.table import spec_of, writable_names
 from conformance.program.helpers import leaves_of, results_in
 from conformance.recorded.description import describe_tensor
 from conformance.workload import Tensor
@@ -39,7 +39,7 @@ class Snapshot:
 
     @property
     def written(self) -> list[str]:
-        return [name for name in self.before if name in written_names(self.op)]
+        return [name for name in self.before if name in writable_names(self.op)]
 
     @property
     def operands(self) -> list[torch.Tensor]:
@@ -53,11 +53,6 @@ class Snapshot:
         }
         found.update({name: tensors_in(self.after[name]) for name in self.written})
         return found
-
-
-def written_names(op: Op) -> frozenset[str]:
-    """The arguments that an op may write to."""
-    return torch_private.written_names(op) | spec_of(torch_private.name_of(op)).also_writes
 
 
 def download(value: Any) -> Any:
@@ -75,7 +70,7 @@ def take_snapshot(
     """After the call. `before` holds what its `arguments` held before it, on the CPU."""
     torch_private.run_pending_graph(adapter.type)  # Or each result would get its own draw.
     adapter.synchronize()  # A non-blocking copy may still be on its way.
-    may_change = written_names(op)
+    may_change = writable_names(op)
     written = tensors_in([value for name, value in arguments.items() if name in may_change])
     after = {}
     for name, value in arguments.items():

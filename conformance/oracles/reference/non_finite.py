@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from conformance.devices.torch_private import map_leaves, written_names
+from conformance.devices.torch_private import map_leaves
 from conformance.dtypes import is_inexact
+from conformance.ops.table import writable_names
 from conformance.oracles.reference.replay import Edit
 from conformance.oracles.reference.tape import Step, Tape
 
@@ -53,7 +54,7 @@ class Finite(Edit):
         return step.accuracy.rounds
 
     def operand(self, step: Step, name: str, value: Any) -> Any:
-        is_written = name in written_names(step.op) | step.spec.also_writes
+        is_written = name in writable_names(step.op)
 
         def finite(tensor: torch.Tensor) -> torch.Tensor:
             if not is_inexact(tensor.dtype) or tensor.isfinite().all():

@@ -19,7 +19,7 @@ from conformance.devices.torch_private import (
     written_names,
 )
 from conformance.dtypes import is_inexact
-from conformance.ops.table import is_elementwise, works_on_lists
+from conformance.ops.table import is_elementwise, works_on_lists, writable_names
 from conformance.oracles.reference.cancellation import cancelled
 from conformance.oracles.reference.dependencies import Source
 from conformance.oracles.reference.error_model import (
@@ -113,7 +113,7 @@ class RoundingPerturbation(Edit):
     def operand(self, step: Step, name: str, value: Any) -> Any:
         if isinstance(value, list) and works_on_lists(step.op):
             return [self.operand(step, name, item) for item in value]
-        is_written = name in written_names(step.op) | step.spec.also_writes
+        is_written = name in writable_names(step.op)
         if step.name == "div" and name == "other":
             self._look_at_divisor(step, value)
         if not is_written and name not in integer_names(step.op):

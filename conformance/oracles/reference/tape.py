@@ -17,7 +17,7 @@ from conformance.ops import terms
 from conformance.ops.accuracy import ATOMIC, FORMULA, SELECTS, Accuracy
 from conformance.ops.open_choices import RANDOM
 from conformance.ops.spec import AtenCall, Opening, OpSpec
-from conformance.ops.table import accuracy_of, spec_of
+from conformance.ops.table import accuracy_of, spec_of, writable_names
 from conformance.oracles.expected import Arithmetic, InvalidCall, Unjudgeable
 from conformance.oracles.reference.exact_sums import is_an_exact_sum
 from conformance.oracles.rounding import format_of
@@ -67,7 +67,7 @@ class Step:
     @property
     def changed(self) -> list[Slot]:
         """Lists its results, and any operand that it writes to without returning it."""
-        names = torch_private.written_names(self.op) | self.spec.also_writes
+        names = writable_names(self.op)
         written = leaves_of([value for name, value in self.arguments.items() if name in names])
         return [*self.results, *(each for each in written if isinstance(each, Slot))]
 
