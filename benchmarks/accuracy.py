@@ -13,12 +13,12 @@ import torch
 from torch.nn import functional
 
 from conformance.api import random_tensor
-from conformance.call import call_of
-from conformance.dtypes import numbers
-from conformance.engine.compare import Actual, compare
+from conformance.engine.judge import Actual, compare
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import ProgramBuilder
 from conformance.suites.common.families import exactly_summable
+from conformance.torchapi.dtypes import numbers
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 # From 10% down to a millionth, in steps of a twentieth.

@@ -25,8 +25,8 @@ import torch
 from conformance.devices import open_device, torch_private
 from conformance.devices.emulation import fallback, memory
 from conformance.devices.faults import FAULTS, Fault, switch_on
+from conformance.formats.results import FAILING
 from conformance.reports import read_results
-from conformance.results import FAILING
 
 HERE = Path(__file__).resolve().parent
 SCRIPT = HERE.parent / "examples" / "models" / "pretrained.py"

@@ -11,12 +11,12 @@ from unittest import mock
 import torch
 from measuring import show
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter, open_device
 from conformance.devices.emulation import copies, device_module
 from conformance.engine import executors
-from conformance.engine.case_run import CaseRun, Conditions
+from conformance.formats.results import Case
 from conformance.program.data import TensorSpec
-from conformance.results import Case
 
 X = torch.linspace(-3, 3, 48).view(6, 8)
 CALLS: dict[str, tuple[Any, ...]] = {
@@ -69,7 +69,7 @@ def own_seconds_each(run: Callable[[], int]) -> float:
         return real_view_of(spec, storage) if storage.is_cpu else timed(real_view_of)(spec, storage)
 
     real_bind, real_view_of = executors.bind, TensorSpec.view_of
-    steps = [(executors, name) for name in ("_upload", "_download", "_violations")]
+    steps = [(executors, name) for name in ("_copy_to", "_download", "_violations")]
     with ExitStack() as patches:
         for owner, name in (*steps, (executors.InputCache, "are_intact")):
             patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))

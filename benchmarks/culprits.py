@@ -15,8 +15,8 @@ import pytest
 
 from conformance.cli.selfcheck import forked
 from conformance.devices.faults import FAULTS, Fault
+from conformance.formats.results import LEVELS, Results
 from conformance.reports import read_results
-from conformance.results import LEVELS, Results
 
 BAR = 0.9
 FOLDER = Path(__file__).parents[1] / "build" / "culprits"

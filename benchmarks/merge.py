@@ -9,9 +9,17 @@ import tempfile
 import time
 from pathlib import Path
 
+from conformance.formats.results import (
+    DEFAULT_SUITES,
+    Case,
+    DeviceInfo,
+    Element,
+    Failure,
+    Results,
+    Run,
+)
 from conformance.reports.scripts import save_script
 from conformance.reports.storage import encode
-from conformance.results import CORE_SUITES, Case, DeviceInfo, Element, Failure, Results, Run
 
 SIZES = (20_000, 200_000)
 SHARDS = 8
@@ -22,7 +30,7 @@ MOST_SECONDS, MOST_MEGABYTES, MOST_GROWTH = 15, 1000, 15
 def make_case(number: int, draw: random.Random, folder: Path) -> Case:
     """Failures fall at random, which is the worst case for a baseline's patterns."""
     test, pair = divmod(number, 400)
-    suite = CORE_SUITES[test % len(CORE_SUITES)]
+    suite = DEFAULT_SUITES[test % len(DEFAULT_SUITES)]
     params = {"source": f"dtype{pair // 20}", "target": f"dtype{pair % 20}"}
     case_id = f"{suite}/test_{test}[source={params['source']},target={params['target']}]"
     case = Case(id=case_id, suite=suite, op=suite, status="pass", checks=14, params=params)
@@ -41,7 +49,7 @@ def write_shards(size: int, root: Path) -> None:
         folder = root / f"shard-{index + 1}"
         folder.mkdir()
         cases = [make_case(number, draw, folder) for number in range(index, size, SHARDS)]
-        run = Run(suites=list(CORE_SUITES), shard=(index + 1, SHARDS), selected=len(cases))
+        run = Run(suites=list(DEFAULT_SUITES), shard=(index + 1, SHARDS), selected=len(cases))
         results = Results(device=DeviceInfo(name="npu", emulated=False), run=run, cases=cases)
         (folder / "results.json").write_bytes(encode(results))
 

@@ -26,12 +26,20 @@ from msgspec.structs import replace
 from playwright.sync_api import Browser, sync_playwright
 
 from conformance.declarations import DTYPES
+from conformance.formats.results import (
+    DEFAULT_SUITES,
+    Case,
+    DeviceInfo,
+    Element,
+    Failure,
+    Results,
+    Run,
+)
 from conformance.gate import evaluate_run
 from conformance.program import helpers
 from conformance.reports.folder import PAGE
 from conformance.reports.scripts import save_script
 from conformance.reports.storage import RESULTS, encode
-from conformance.results import CORE_SUITES, Case, DeviceInfo, Element, Failure, Results, Run
 
 USUAL, LARGE = 1_500, 100_000
 FAILURE_RATE = 0.05
@@ -83,7 +91,7 @@ def make_results(size: int, folder: Path) -> Results:
     cases = []
     for number in range(size):
         test, (source, target) = number // len(pairs), pairs[number % len(pairs)]
-        suite = CORE_SUITES[test % len(CORE_SUITES)]
+        suite = DEFAULT_SUITES[test % len(DEFAULT_SUITES)]
         case = Case(
             id=f"{suite}/test_{test}[source={source},target={target}]",
             suite=suite,
@@ -94,7 +102,7 @@ def make_results(size: int, folder: Path) -> Results:
             params={"source": source, "target": target},
         )
         cases.append(make_fail(case, draw, folder) if number in failing else case)
-    device, run = DeviceInfo(name="npu", emulated=False), Run(suites=list(CORE_SUITES))
+    device, run = DeviceInfo(name="npu", emulated=False), Run(suites=list(DEFAULT_SUITES))
     results = Results(device=device, run=run, cases=sorted(cases, key=lambda case: case.id))
     results.gate = evaluate_run(results)
     return results

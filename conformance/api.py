@@ -1,17 +1,10 @@
 """All that a suite may import."""
 
-from conformance.custom_ops import custom_op_tests
+from conformance.cases.custom_ops import custom_op_tests
+from conformance.cases.device import Device
 from conformance.declarations import CastPolicy
-from conformance.dtypes import (
-    ALL_DTYPES,
-    COMPLEX_DTYPES,
-    FLOAT8_DTYPES,
-    FLOAT_DTYPES,
-    INDEX_DTYPES,
-    REAL_DTYPES,
-    STANDARD_DTYPES,
-)
-from conformance.engine.device import Device
+from conformance.errors import InvalidCall
+from conformance.formats.settings import is_asked_for
 from conformance.inputs import (
     SHAPES,
     SIZES,
@@ -22,11 +15,18 @@ from conformance.inputs import (
     rounding_ties,
     tensors,
 )
-from conformance.oracles.expected import InvalidCall
 from conformance.program.helpers import assert_same, home_of, rejected
-from conformance.program.naming import function_named
-from conformance.recorded.cases import workload_cases
-from conformance.settings import is_asked_for
+from conformance.program.printing import function_named
+from conformance.sources.recorded.workloads import workload_cases
+from conformance.torchapi.dtypes import (
+    ALL_DTYPES,
+    COMPLEX_DTYPES,
+    FLOAT8_DTYPES,
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    REAL_DTYPES,
+    STANDARD_DTYPES,
+)
 
 __all__ = [
     "ALL_DTYPES",

@@ -42,6 +42,6 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def _asks_for_a_device(args: list[str], start: Path) -> bool:
     if any(arg.partition("=")[0] == "--device" for arg in args):
         return True
-    from conformance.project import project_settings
+    from conformance.formats.project import project_settings
 
     return "device" in project_settings(start, lenient=True)[1]

@@ -11,7 +11,7 @@ import torch
 
 from conformance.declarations import Declarations
 from conformance.devices import precision
-from conformance.results import DeviceInfo, Execution
+from conformance.formats.results import DeviceInfo, Execution
 
 Feature = Literal[
     "eager",  # Tensors live on the device. Without it the adapter is a graph adapter.

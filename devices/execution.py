@@ -9,7 +9,7 @@ from typing import Any
 
 from conformance.devices import torch_private
 from conformance.devices.adapter import Watch
-from conformance.results import Execution
+from conformance.formats.results import Execution
 
 _COMPOSITE_KEYS = (
     "CompositeImplicitAutograd",

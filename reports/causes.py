@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from conformance.errors import abridged
+from conformance.formats.results import Case, Culprit, Gate, Kind, Known
 from conformance.gate.patterns import stem
 from conformance.reports.facts import Section, known_by_case
 from conformance.reports.text import counted, first, one_line
-from conformance.results import Case, Culprit, Gate, Kind, Known
 
 SHARED_BY = 3  # A symptom of this many ops points to code that they share.
 SHARE_OF_OPS = 0.05  # Among hundreds of ops, a few mishandle a layout each in a way of its own.

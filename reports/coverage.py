@@ -5,8 +5,15 @@ from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from conformance.declarations import short_name
+from conformance.formats.results import (
+    MODEL_SUITES,
+    AtenOps,
+    Case,
+    Execution,
+    Results,
+    least_native,
+)
 from conformance.reports.text import counted
-from conformance.results import MODEL_SUITES, AtenOps, Case, Execution, Results, least_native
 
 _PLACES: dict[Execution, str] = {
     "native": "ran natively",
@@ -14,7 +21,7 @@ _PLACES: dict[Execution, str] = {
     "unknown": "could not be told",
 }
 # The kernel behind each op of the core suites. Such a run lists no ATen ops to look a name up in.
-_CORE_KERNELS = {"to": "_to_copy"} | {
+_KERNELS_OF_EXACT_OPS = {"to": "_to_copy"} | {
     name: name for name in ("bincount", "bucketize", "histc", "searchsorted")
 }
 
@@ -70,8 +77,8 @@ def lines(results: Results) -> list[str]:
 
 def own_aten_op(case: Case, aten_names: Set[str]) -> str:
     """The ATen op that a case is named for, or "" if there is none."""
-    if case.op in _CORE_KERNELS:
-        return _CORE_KERNELS[case.op]
+    if case.op in _KERNELS_OF_EXACT_OPS:
+        return _KERNELS_OF_EXACT_OPS[case.op]
     if case.suite in MODEL_SUITES:
         return case.op
     if case.op == case.suite:  # It names no op, though its suite may be called `device`.

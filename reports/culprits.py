@@ -7,11 +7,11 @@ from collections.abc import Set
 from functools import partial
 
 from conformance.errors import abridged
+from conformance.formats.results import Case, Culprit, Results
 from conformance.reports import facts
 from conformance.reports.causes import symptom_of
 from conformance.reports.coverage import own_aten_op
 from conformance.reports.text import counted, first
-from conformance.results import Case, Culprit, Results
 
 TITLE = "What to fix first"
 _OTHERS_NAMED = 3

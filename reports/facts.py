@@ -5,11 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from conformance.gate import evaluate_run
-from conformance.reports import portability
-from conformance.reports.features import fallback_target
-from conformance.reports.text import counted, first
-from conformance.results import (
+from conformance.formats.results import (
     MODEL_SUITES,
     STATUSES,
     Case,
@@ -21,6 +17,10 @@ from conformance.results import (
     Run,
     Status,
 )
+from conformance.gate import evaluate_run
+from conformance.reports import portability
+from conformance.reports.features import fallback_target
+from conformance.reports.text import counted, first
 
 EMULATED = "EMULATED: this run is no evidence about hardware."
 MOST_SUITES = 20

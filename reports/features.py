@@ -2,7 +2,7 @@
 
 import re
 
-from conformance.results import DeviceInfo
+from conformance.formats.results import DeviceInfo
 
 MEANINGS = {
     "eager": "ops that run one at a time, on tensors that stay on the device",

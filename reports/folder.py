@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.files import explaining, write_atomically, write_together
+from conformance.formats.results import STILL_GOING, Case, DeviceInfo, Results, Run
 from conformance.reports import badge, culprits, junit, markdown, page, scripts
 from conformance.reports.facts import gate_of
 from conformance.reports.lineup import Lineup, Source
 from conformance.reports.storage import JOURNAL, RESULTS, encode, read_results
-from conformance.results import STILL_GOING, Case, DeviceInfo, Results, Run
 
 PAGE = "report.html"
 

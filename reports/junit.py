@@ -3,10 +3,9 @@
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from conformance.formats.results import Case, Finding, Gate, Known, Results, location
 from conformance.reports import facts, unjudged
 from conformance.reports.text import one_line, visible
-from conformance.results import Case, Finding, Gate, Known, Results
-from conformance.wording import location
 
 GATE_SUITE = "gate"  # Holds the findings that are about no case of this run.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from conformance.formats.results import Case, Results
 from conformance.gate.diff import Change, changes
 from conformance.reports import portability
 from conformance.reports.causes import Cause, causes
@@ -12,7 +13,6 @@ from conformance.reports.coverage import coverage
 from conformance.reports.culprits import culprits_of
 from conformance.reports.facts import gate_of
 from conformance.reports.trend import Trend, differences
-from conformance.results import Case, Results
 
 Source = tuple[Results, Path]  # With the folder that holds its repro scripts.
 

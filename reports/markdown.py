@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
+from conformance.formats.results import Culprit, Known, Results
 from conformance.reports import causes, coverage, culprits, facts, model_summary, unjudged
 from conformance.reports.text import counted, first, one_line
-from conformance.results import Culprit, Known, Results
 
 SIZE_LIMIT = 60_000  # In bytes. GitHub refuses a comment of over 65,536 characters.
 MOST_CULPRITS = 5

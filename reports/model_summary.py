@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
+from conformance.formats.results import FAILING, PARTLY_JUDGED, SAMPLED_OUT, Case, Results, location
 from conformance.reports.facts import Section, gate_of, is_of_a_model, order_of_failure
 from conformance.reports.features import fallback_target
 from conformance.reports.text import counted, first
-from conformance.results import FAILING, PARTLY_JUDGED, SAMPLED_OUT, Case, Results
-from conformance.wording import location
 
 _MODULES_NAMED = 3
 _FEW_OPS = 5

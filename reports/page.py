@@ -10,11 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.errors import abridged
+from conformance.formats.results import FAILING, Category
 from conformance.reports import facts, features, model_summary, portability, unjudged
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
 from conformance.reports.text import counted, first_lines, one_line, visible
-from conformance.results import FAILING, Category
 
 TEMPLATES = Path(__file__).with_name("templates")
 STYLES = ("theme.css", "summary.css", "views.css", "tables.css", "case.css", "print.css")

@@ -5,14 +5,13 @@ from collections import defaultdict
 from typing import Any
 
 from conformance.declarations import DTYPES
+from conformance.formats.results import Case, Failure, location
 from conformance.reports import facts
 from conformance.reports.coverage import own_aten_op
 from conformance.reports.features import explained, fallback_target
 from conformance.reports.lineup import Column, Lineup
 from conformance.reports.storage import encode
 from conformance.reports.trend import Trend
-from conformance.results import Case, Failure
-from conformance.wording import location
 
 _SHOWN = (  # The fields of a case that go to the page as they are.
     *("status", "checks", "message", "repro", "failure", "variations"),

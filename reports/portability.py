@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from conformance.declarations import DTYPES
+from conformance.formats.results import Case, Results
 from conformance.reports.features import explained, fallback_target
 from conformance.reports.text import counted, first
-from conformance.results import Case, Results
 
 
 class Note(NamedTuple):

@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from conformance.results import Results
+from conformance.formats.results import Results
 
 
 def render() -> str:

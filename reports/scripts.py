@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from conformance.files import MEBIBYTE, read_text, write_atomically
-from conformance.results import Case
+from conformance.formats.results import Case
 
 FOLDER = "repro"
 SIZE_LIMIT = 64 * MEBIBYTE

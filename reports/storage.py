@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, explaining, read_bytes
-from conformance.results import FORMAT, Case, Results
+from conformance.formats.migration import migrate_results
+from conformance.formats.results import FORMAT, Case, Results
 
 RESULTS = "results.json"
 JOURNAL = "cases.jsonl"
@@ -41,8 +42,8 @@ def read_results(path: Path) -> Results:
     results = _decode(path)
     journal = path.with_name(JOURNAL)
     if path.name == RESULTS and results.run.incomplete and not results.cases and journal.exists():
-        return replace(results, cases=_read_journal(journal))
-    return results
+        results = replace(results, cases=_read_journal(journal))
+    return migrate_results(results)
 
 
 def _decode(path: Path) -> Results:

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from conformance.formats.results import Culprit, DeviceInfo, Results, Run
 from conformance.reports import causes, coverage, culprits, facts, model_summary, unjudged
 from conformance.reports.folder import PAGE
 from conformance.reports.text import counted, first, one_line, visible
-from conformance.results import Culprit, DeviceInfo, Results, Run
 
 MOST_ITEMS = 5  # In one section.
 MOST_ITEMS_IN_ALL = 50  # So that a run with every kind of finding still fits a few screens.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from conformance.formats.results import Results
 from conformance.reports import facts
-from conformance.results import Results
 
 
 class Point(msgspec.Struct, kw_only=True, rename="camel"):

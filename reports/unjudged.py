@@ -2,10 +2,10 @@
 
 import math
 
-from conformance.gate.unchecked import JUDGED_LESS
+from conformance.formats.results import SAMPLED_OUT, Finding, Gate, Results
+from conformance.gate.unjudged import JUDGED_LESS
 from conformance.reports.facts import Section
 from conformance.reports.text import counted
-from conformance.results import SAMPLED_OUT, Finding, Gate, Results
 
 # The first of these words that a finding's reason holds picks its remedy.
 _REMEDIES = {

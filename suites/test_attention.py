@@ -5,13 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from conformance.api import Device
-from conformance.suites.common.families import (
-    FLOATS,
-    each_dtype,
-    float32_for_smoke,
-    standard,
-    tame,
-)
+from conformance.suites.common.families import FLOATS, each_dtype, float32_for_smoke, standard, tame
 
 pytestmark = [
     pytest.mark.op("nn.functional.scaled_dot_product_attention", "scaled_dot_product_attention"),

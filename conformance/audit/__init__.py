@@ -7,8 +7,8 @@ from types import TracebackType
 
 from conformance.audit.black_box import BlackBox
 from conformance.audit.job import conclude, plan
+from conformance.formats.results import Results
 from conformance.reports.claim import FolderClaim
-from conformance.results import Results
 
 __all__ = ["Audit"]
 

@@ -1,43 +1,36 @@
 """Judges the calls that a script makes on the device, each on the inputs that it really had."""
 
+import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
-from conformance.audit import sampling
 from conformance.audit.black_box import BlackBox, Described, Stage, encoded
-from conformance.audit.live_call import LiveCall, on_the_cpu
+from conformance.audit.live_call import LiveCall, Schedule, Seen, is_due_now, on_the_cpu, unjudged
 from conformance.audit.location import Locator
-from conformance.audit.progress import Progress
-from conformance.audit.sampling import Schedule
-from conformance.audit.tally import Tally
+from conformance.audit.progress import Progress, Tally
+from conformance.cases.checker import Checker
 from conformance.devices import Adapter
-from conformance.devices.torch_private import Op, python_overrides
-from conformance.engine.check_results import (
-    CheckResult,
-    Errored,
-    Explanation,
-    Failed,
-    NotChecked,
-)
-from conformance.engine.executors import Executor
-from conformance.errors import in_brief, without_numbers
-from conformance.oracles.expected import Gap, Unjudgeable
-from conformance.recorded.attempts import Attempt, AttemptRunner
-from conformance.recorded.checker import RecordedChecker
-from conformance.recorded.conventions import is_a_collective, unchecked, why_not_judged
-from conformance.recorded.description import describe, signature_of, with_ranges
-from conformance.recorded.explanation import Explainer
-from conformance.recorded.snapshot import Snapshot
-from conformance.recorded.wording import failure_of
-from conformance.recorded.wrong import Wrong
-from conformance.results import Case, Where
-from conformance.workload import HOST, RecordedCall, Tensor
+from conformance.devices.torch_private import Op, python_overrides, tensors_in
+from conformance.engine.check_results import CheckResult, Errored, Explanation, Failed
+from conformance.engine.executors import Executor, Observation
+from conformance.engine.trial import Trial, TrialRunner
+from conformance.errors import Unjudgeable, in_brief, without_numbers
+from conformance.formats.results import Where
+from conformance.formats.workload import HOST, RecordedCall, Tensor
+from conformance.ops.table import writable_names
+from conformance.oracles.call import Call
+from conformance.oracles.expected import Difference
+from conformance.oracles.kernel.conventions import is_a_collective, why_not_judged
+from conformance.sources.recorded import Origin, OwnCall, made_up_call, try_to_make_up
+from conformance.sources.recorded.description import call_in_words, describe, signature_of, view_of
+from conformance.variations.variation import PLAIN
 
 _MOST_SIGNATURES = 20_000  # The one that was used longest ago is forgotten, and starts afresh.
+_MOST_LAYOUTS_GUARDED = 8  # For each op and dtype. A cache that grows has new strides at each step.
 
 
 @dataclass
@@ -45,10 +38,11 @@ class _Signature:
     """What is kept for the calls of one op, from one line, with one set of shapes and options."""
 
     tally: Tally
-    checker: RecordedChecker
+    checker: Checker
     described: Described  # For the black box.
     why_not_judged: Unjudgeable | None
     schedule: Schedule = field(default_factory=Schedule)
+    has_raised: bool = False
 
 
 class _Current(NamedTuple):
@@ -70,16 +64,16 @@ class Auditor:
         *,
         every_call: bool,
         seed: int,
-        rank: int | None,
     ) -> None:
         self._adapter, self._progress, self._box = adapter, progress, box
-        self._every_call, self._seed, self._rank = every_call, seed, rank
-        self._runner = AttemptRunner(Executor(adapter), self._before_each_attempt)
+        self._every_call, self._seed = every_call, seed
+        self._runner = TrialRunner(Executor(adapter), self._before_each_trial)
         self._being_judged: _Current | None = None
         self.locator = Locator()
         self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
-        self._cases: dict[str, tuple[Tally, RecordedChecker]] = {}
+        self._cases: dict[str, tuple[Tally, Checker]] = {}
         self._schedules: dict[Op, Schedule] = defaultdict(Schedule)
+        self._guarded: dict[str, set[Hashable]] = defaultdict(set)  # Layouts, by case.
         self._lock = threading.RLock()
         self._calls = 0
 
@@ -90,29 +84,12 @@ class Auditor:
         try:
             result = call.live.run(make_the_call)
         except Exception as error:
-            self._end(call, partial(call.live.after_an_error, error))
+            is_left_out = call.signature.has_raised and not call.live.is_due
+            call.signature.has_raised = True
+            self._end(call, partial(call.live.after_an_error, error, is_left_out=is_left_out))
             raise
         self._end(call, partial(call.live.after_a_result, result))
         return result
-
-    def noting(self, compile: Callable[..., Any]) -> Callable[..., Any]:
-        """`torch.compile`, such that the results say if the script has used it."""
-        tally = Tally(self._case_of("torch.compile"))
-
-        @wraps(compile)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            if not tally.calls:
-                self._progress.track(tally)
-            tally.note_call("")
-            tally.add(
-                NotChecked(
-                    "compiled code runs eagerly in an audit, so no compiler is judged",
-                    gap=Gap.INCONCLUSIVE,
-                )
-            )
-            return compile(*args, **kwargs)
-
-        return noted
 
     def _begin(self, op: Op, arguments: dict[str, Any]) -> _Current:
         self._calls += 1
@@ -121,48 +98,72 @@ class Auditor:
         with python_overrides(enabled=False):
             signature = self._signature(op, arguments, where.source)
         signature.tally.note_call(where.module)
-        is_due = self._every_call or sampling.is_due(signature.schedule, self._schedules[op])
+        is_due = self._every_call or is_due_now(signature.schedule, self._schedules[op])
         live = LiveCall(op, arguments, self._adapter, is_due, signature.why_not_judged)
         call = _Current(live, signature, where)
         self._note(call, "waiting" if is_a_collective(op) else "device")
         live.keep_inputs()
         return call
 
-    def _end(self, call: _Current, look: Callable[[], Snapshot | CheckResult]) -> None:
+    def _end(self, call: _Current, look: Callable[[], Seen | CheckResult]) -> None:
+        tally, checker = call.signature.tally, call.signature.checker
         with self._lock:
+            self._being_judged = call
             try:
                 seen = look()
-                result = self._judged(call, seen) if isinstance(seen, Snapshot) else seen
+                if isinstance(seen, tuple):
+                    self._judge(call, *seen)
+                else:
+                    checker.record(seen)
             except Unjudgeable as reason:
-                result = unchecked(reason)
+                checker.record(unjudged(reason))
             except Exception as error:
-                result = Errored(
-                    f"in the audit of {call.live.op}: {without_numbers(in_brief(error))}"
-                )
-            tally = call.signature.tally
-            tally.unexplained = self._being_judged = None
-            tally.add(result)
+                words = without_numbers(in_brief(error))
+                checker.record(Errored(f"in the audit of {call.live.op}: {words}"))
+            self._being_judged = None
             self._note(call, "script")
-            self._progress.note(tally, result, call.where)
+            self._progress.note_pending(tally, checker.refusals.in_doubt)
 
-    def _judged(self, call: _Current, snapshot: Snapshot) -> CheckResult:
-        self._being_judged = call
-        self._note(call, "judging")
-        checker, tally = call.signature.checker, call.signature.tally
+    def _judge(self, current: _Current, live: Call, seen: Observation) -> None:
+        self._note(current, "judging")
+        checker, tally = current.signature.checker, current.signature.tally
+        tensors = tensors_in(list(current.live.arguments.values()))
+        origin = Origin(self._adapter, self._seed, current.where, tally.inputs_file)
         with on_the_cpu():
-            recorded = self._describe(call.live.op, call.live.arguments)
-            if _is_a_download(recorded) and not snapshot.error:
+            recorded = self._describe(current.live.op, current.live.arguments)
+            if _is_a_download(recorded) and not seen.error:
                 # Its input was read by the very same copy, so only made-up values can judge it.
-                return checker.check(recorded, call.where)
-            attempt = Attempt(snapshot, self._runner.judge(recorded, snapshot), call.live.execution)
-            if isinstance(attempt.verdict, Wrong):
-                recorded = with_ranges(recorded, snapshot.operands)
-                if not tally.has_failed:
-                    tally.unexplained = _unexplained(recorded, attempt.verdict, call.where)
-                    self._progress.save()
-            elif not snapshot.error and (failed := checker.stray_write(recorded, call.where)):
-                return failed
-            return checker.result_of(recorded, attempt, call.where)
+                checker.check(made_up_call(recorded, origin))
+                return
+            call = OwnCall.of(live, recorded, origin)
+            if seen.error:  # The CPU may reject the call for its strides or its aliasing alone.
+                call = call.as_on_the_device(tensors)
+            trial = self._runner.judged(call, PLAIN, call.program, seen)
+            if (difference := trial.difference) and not seen.error:
+                call = call.as_on_the_device(tensors)
+                trial = trial._replace(call=call, program=call.program)
+                if not tally.has_failed:  # Looking into it may crash the process.
+                    self._progress.note_pending(tally, [_unexplained(call, difference)])
+            elif not seen.error:
+                trial = self._stray_write(call, self._guarded[tally.id]) or trial
+            checker.conclude(trial)
+
+    def _stray_write(self, call: OwnCall, guarded: set[Hashable]) -> Trial | None:
+        """Makes a call that writes to a view again, in memory that no other thread can write to."""
+        written = [call.recorded.arguments.get(name) for name in writable_names(call.function)]
+        views = [each for each in written if isinstance(each, Tensor) and _has_neighbours(each)]
+        key = call.recorded.op, *(view.strides for view in views)
+        if not views or key in guarded or len(guarded) >= _MOST_LAYOUTS_GUARDED:
+            return None
+        if call.expected.draws:  # The script's next numbers would change.
+            return None
+        guarded.add(key)
+        trial = self._runner.try_to_run(try_to_make_up(call.recorded, call.origin))
+        return trial if trial and trial.kind == "write out of bounds" else None
+
+    def _record(self, tally: Tally, result: CheckResult) -> None:
+        assert self._being_judged
+        self._progress.note(tally, result, self._being_judged.where)
 
     def _signature(self, op: Op, arguments: dict[str, Any], source: str) -> _Signature:
         key = op, source, tuple(arguments), signature_of(list(arguments.values()))
@@ -180,20 +181,14 @@ class Auditor:
         except Unjudgeable as error:
             recorded, reason = self._describe(op, {}), reason or error
         name = recorded.name if op.namespace == "aten" else ".".join(str(op).split(".")[:2])
-        case = self._case_of(name, dtype=recorded.dtype)
+        case = self._progress.case_of(name, dtype=recorded.dtype)
         if case.id not in self._cases:
-            inputs_file = self._progress.inputs_file(case.id)
-            explainer = Explainer(self._runner, case.id, self._seed, inputs_file=inputs_file)
-            checker = RecordedChecker(self._runner, explainer)
-            self._cases[case.id] = self._progress.track(Tally(case)), checker
-        return _Signature(*self._cases[case.id], encoded(case, failure_of(recorded)), reason)
-
-    def _case_of(self, name: str, **params: str) -> Case:
-        if self._rank is not None:
-            params["rank"] = str(self._rank)
-        listed = ",".join(f"{key}={value}" for key, value in params.items())
-        case_id = f"audit/{name}[{listed}]".removesuffix("[]")
-        return Case(id=case_id, suite="audit", op=name, status="skipped", params=params)
+            tally = self._progress.track(case)
+            self._cases[case.id] = (
+                tally,
+                Checker(self._runner, case.id, partial(self._record, tally)),
+            )
+        return _Signature(*self._cases[case.id], encoded(case, call_in_words(recorded)), reason)
 
     def _describe(self, op: Op, arguments: dict[str, Any]) -> RecordedCall:
         return describe(op, arguments, has_a_host=self._adapter.type != "cpu")
@@ -201,7 +196,7 @@ class Auditor:
     def _note(self, call: _Current, stage: Stage) -> None:
         self._box.write(stage, call.signature.described, call.where)
 
-    def _before_each_attempt(self, *_: object) -> None:
+    def _before_each_trial(self, *_: object) -> None:
         assert self._being_judged
         self._note(self._being_judged, "repeating")
 
@@ -212,9 +207,12 @@ def _is_a_download(call: RecordedCall) -> bool:
     return writes_to_host or (call.name == "_to_copy" and call.arguments.get("device") == HOST)
 
 
-def _unexplained(call: RecordedCall, wrong: Wrong, where: Where) -> Failed:
-    failure = failure_of(call, where)
-    failure.kind, failure.detail = wrong.kind, wrong.detail or "values are out of bounds"
-    return Failed(
-        kinds=frozenset([wrong.kind]), explanation=Explanation(failure=failure, script="")
-    )
+def _has_neighbours(view: Tensor) -> bool:
+    return view.place == "card" and view_of(view).span > math.prod(view.shape) > 0
+
+
+def _unexplained(call: OwnCall, difference: Difference) -> Failed:
+    failure = call.describe()
+    failure.kind, failure.detail = difference.kind, difference.detail
+    explanation = Explanation(failure=failure, script="")
+    return Failed(kinds=frozenset([difference.kind]), explanation=explanation)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from conformance.results import Case, Failure, Where
+from conformance.formats.results import Case, Failure, Where
 
 _SIZE = 2**16
 _LENGTH = 4  # Bytes, at the start.

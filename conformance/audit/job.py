@@ -14,10 +14,10 @@ from conformance import __version__
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
 from conformance.files import check_writable
+from conformance.formats.results import Results, Run
+from conformance.formats.settings import Settings, resolve
 from conformance.gate import finalize, load_baseline
 from conformance.reports import terminal, write_reports
-from conformance.results import Results, Run
-from conformance.settings import Settings, resolve
 
 
 class Job(msgspec.Struct, kw_only=True):

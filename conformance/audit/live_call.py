@@ -1,27 +1,42 @@
-"""One call that an audited script is making: what is read before it, and judged after it."""
+"""One call that an audited script is making: whether it is judged, and what is read around it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from conformance.audit import sampling
 from conformance.devices import Adapter, torch_private
-from conformance.devices.torch_private import Op, python_overrides, tensors_in
-from conformance.engine.check_results import NotChecked, Notes, Passed
+from conformance.devices.torch_private import Op, map_leaves, python_overrides, tensors_in
+from conformance.engine.check_results import NotChecked, Notes, Passed, not_checked
+from conformance.engine.executors import Observation, Phase
+from conformance.engine.live import downloaded, live_call, observe
+from conformance.errors import Gap, Unjudgeable
+from conformance.formats.results import SAMPLED_OUT, Execution
 from conformance.ops.open_choices import UNINITIALISED
-from conformance.ops.table import spec_of
-from conformance.oracles.expected import Gap, Unjudgeable
-from conformance.recorded.conventions import acts_on_memory, unchecked
-from conformance.recorded.description import describe_tensor, span_of
-from conformance.recorded.ruled import on_meta
-from conformance.recorded.snapshot import Snapshot, download, take_snapshot
-from conformance.results import SAMPLED_OUT, Execution
+from conformance.ops.table import spec_of, writable_names
+from conformance.oracles.call import Call
+from conformance.oracles.kernel.conventions import acts_on_memory
+from conformance.oracles.kernel.differences import on_meta
+from conformance.program.data import View
 
 _LEFT_OUT = NotChecked(SAMPLED_OUT, gap=Gap.HARMLESS)
+_FIRST = 2  # An optimizer's first step starts from zeros, so the second is judged too.
+_LEAST_GAP_OF_A_SIGNATURE, _LEAST_GAP_OF_AN_OP = 10, 25
+# Later, a gap is this share of the calls so far. So a bug that begins at the hundredth call is met
+# by the 125th, and a million calls cost about fifty checks.
+_GAP_SHARE = 0.25
+# These do not read what they write to.
+_OVERWRITE = ("bernoulli", "copy", "exponential", "fill", "normal", "random", "uniform", "zero")
+
+
+Seen = tuple[Call, Observation]  # A call that is to be judged by its values.
+
+
+def unjudged(reason: Unjudgeable) -> NotChecked:
+    return not_checked(reason, is_of_a_model=True)
 
 
 @dataclass
@@ -53,9 +68,9 @@ class LiveCall:
         with suppress(Exception), _reading():  # As when memory is short.
             torch_private.run_pending_graph(self.adapter.type)
             if self.is_due:
-                self.before = _downloaded(self.arguments)
+                self.before = downloaded(self.arguments)
             else:
-                self.before = sampling.with_copies_of_the_written(self.op, self.arguments)
+                self.before = with_copies_of_the_written(self.op, self.arguments)
 
     def run(self, make_the_call: Callable[[], Any]) -> Any:
         if self.why_not_judged or not self.is_due:
@@ -65,65 +80,74 @@ class LiveCall:
         self.execution = watch.execution
         return result
 
-    def after_a_result(self, result: Any) -> Snapshot | Passed | NotChecked:
-        """A snapshot, if the call is to be judged by its values."""
+    def after_a_result(self, result: Any) -> Seen | Passed | NotChecked:
+        """Reads what the call gave, unless it is left out or its sizes alone settle it."""
         op, before = self.op, self.before
         if self._has_no_values:
             return self._by_its_sizes(result) if self.is_due else _LEFT_OUT
         if self.why_not_judged:
-            return unchecked(self.why_not_judged)
+            return unjudged(self.why_not_judged)
         if op.is_view:
             return self._after_a_view(result) if self.is_due else _LEFT_OUT
         if before is None:
-            return unchecked(Unjudgeable("its inputs could not be read"))
+            return unjudged(Unjudgeable("its inputs could not be read"))
         with _reading():
             try:
                 if not self.is_due:
-                    if not sampling.makes_nan_or_infinity(op, before, self.arguments, result):
+                    if not makes_nan_or_infinity(op, before, self.arguments, result):
                         return _LEFT_OUT
-                    before = _downloaded(before)
-                snapshot = take_snapshot(op, before, self.arguments, result, self.adapter)
-                is_in_autograd = torch_private.running_autograd_node() is not None
-                return replace(snapshot, follows_its_forward=is_in_autograd)
+                    before = downloaded(before)
+                return self._seen(before, result)
             except RuntimeError as error:  # An asynchronous device raises only now.
                 if self.is_due:
-                    return Snapshot(op, before, before, [], error=error, is_private=True)
+                    return self._raised(before, error)
                 # Any call may be the cause.
-                return unchecked(Unjudgeable("its results could not be read"))
+                return unjudged(Unjudgeable("its results could not be read"))
 
-    def after_an_error(self, error: Exception) -> Snapshot | NotChecked:
+    def after_an_error(self, error: Exception, *, is_left_out: bool) -> Seen | NotChecked:
+        if is_left_out:
+            return _LEFT_OUT
         operands = tensors_in(list(self.arguments.values()))
         is_mixed = len({each.device for each in operands if each.ndim or not each.is_cpu}) > 1
         if self.op.namespace != "aten":
-            return unchecked(Unjudgeable("the call raised, and the script may be at fault"))
+            return unjudged(Unjudgeable("the call raised, and the script may be at fault"))
         if is_mixed and "device" in str(error).lower():
             return NotChecked("the script mixed tensors of two devices", gap=Gap.HARMLESS)
         try:
             with _reading():
-                before = _downloaded(self.before or self.arguments)
+                before = downloaded(self.before or self.arguments)
         except RuntimeError:
-            return unchecked(Unjudgeable("the call raised, and its inputs could not be read"))
-        return Snapshot(self.op, before, before, [], error=error, is_private=True)
+            return unjudged(Unjudgeable("the call raised, and its inputs could not be read"))
+        return self._raised(before, error)
 
-    def _by_its_sizes(self, result: torch.Tensor) -> Snapshot | Passed | NotChecked:
+    def _seen(self, before: dict[str, Any], result: Any) -> Seen:
+        call = live_call(self.op, self.arguments, before, self.adapter)
+        seen = observe(call, self.arguments, result, self.adapter)
+        seen.execution = self.execution
+        return call, seen
+
+    def _raised(self, before: dict[str, Any], error: Exception) -> Seen:
+        call = live_call(self.op, self.arguments, before, self.adapter)
+        return call, Observation(error=error, phase=Phase.CALL)
+
+    def _by_its_sizes(self, result: torch.Tensor) -> Seen | Passed | NotChecked:
         blank = self.blank
         if blank is None:
-            return unchecked(self.why_not_judged or Unjudgeable("its sizes cannot be worked out"))
+            return unjudged(self.why_not_judged or Unjudgeable("its sizes cannot be worked out"))
         if self.why_not_judged:
             source = self.arguments.get("source", self.arguments["self"])
             is_apart = torch.is_tensor(source) and not torch_private.share_memory(source, result)
             # A backend may choose the strides of a tensor that it resizes.
             compared = 2 if "resize" in str(self.op) else 4
             if is_apart or _geometry(result)[:compared] != _geometry(blank)[:compared]:
-                return unchecked(Unjudgeable("its sizes or its strides are not those of the CPU"))
+                return unjudged(Unjudgeable("its sizes or its strides are not those of the CPU"))
             return Passed(notes=Notes(aten_ops={torch_private.name_of(self.op): self.execution}))
         if (result.dtype, result.shape) == (blank.dtype, blank.shape):
             return NotChecked(UNINITIALISED.reason, gap=UNINITIALISED.gap)
         with _reading():
-            before = _downloaded(self.arguments)
-            return take_snapshot(self.op, before, self.arguments, result, self.adapter)
+            return self._seen(downloaded(self.arguments), result)
 
-    def _after_a_view(self, result: Any) -> Snapshot | Passed:
+    def _after_a_view(self, result: Any) -> Seen | Passed:
         """One with the CPU's sizes, strides and offset is right. Any other has its values read."""
         with on_the_cpu(), suppress(RuntimeError):
             if self._has_the_cpus_geometry(tensors_in(result)):
@@ -132,15 +156,13 @@ class LiveCall:
                 )
         with _reading():
             torch_private.run_pending_graph(self.adapter.type)
-            before = _downloaded(self.arguments)
-            return take_snapshot(self.op, before, self.arguments, result, self.adapter)
+            return self._seen(downloaded(self.arguments), result)
 
     def _has_the_cpus_geometry(self, views: list[torch.Tensor]) -> bool:
         name, base = next(iter(self.arguments.items()))
-        offset = base.storage_offset()
-        span = offset + span_of(describe_tensor(base, has_a_host=False))
-        blank = torch.empty(span, dtype=base.dtype, device="cpu")  # It is never touched.
-        alike = blank.as_strided(base.shape, base.stride(), offset)
+        view = View.of(base)
+        blank = torch.empty(view.span, dtype=base.dtype, device="cpu")  # It is never touched.
+        alike = blank.as_strided(*view)
         theirs = tensors_in(torch_private.call_by_name(self.op, self.arguments | {name: alike}))
         are_of_the_base = all(torch_private.share_memory(base, view) for view in views)
         return are_of_the_base and list(map(_geometry, views)) == list(map(_geometry, theirs))
@@ -149,10 +171,6 @@ class LiveCall:
 def _geometry(view: torch.Tensor) -> tuple[object, ...]:
     lazy_bits = view.is_conj(), view.is_neg()
     return view.dtype, view.shape, view.stride(), view.storage_offset(), lazy_bits
-
-
-def _downloaded(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: download(value) for name, value in arguments.items()}
 
 
 @contextmanager
@@ -168,3 +186,70 @@ def on_the_cpu() -> Iterator[None]:
     with torch_private.usual_dispatch(), python_overrides(enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+@dataclass
+class Schedule:
+    """Of the calls of one op, or of those with one signature."""
+
+    calls: int = 0
+    last_judged: int = 0
+
+    def is_overdue(self, least_gap: int) -> bool:
+        return self.calls - self.last_judged >= max(least_gap, self.last_judged * _GAP_SHARE)
+
+
+def is_due_now(of_signature: Schedule, of_op: Schedule) -> bool:
+    """Counts a call in both schedules, and says whether to judge it."""
+    of_signature.calls += 1
+    of_op.calls += 1
+    if (
+        of_signature.calls <= _FIRST
+        or of_signature.is_overdue(_LEAST_GAP_OF_A_SIGNATURE)
+        or of_op.is_overdue(_LEAST_GAP_OF_AN_OP)
+    ):
+        of_signature.last_judged, of_op.last_judged = of_signature.calls, of_op.calls
+        return True
+    return False
+
+
+def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as they are now, kept on the device in case the call makes a NaN."""
+    kept = writable_names(op) - _never_read(op)
+    return {n: map_leaves(torch.clone, v) if n in kept else v for n, v in arguments.items()}
+
+
+def makes_nan_or_infinity(
+    op: Op, before: Mapping[str, Any], after: Mapping[str, Any], result: Any
+) -> bool:
+    """From finite inputs."""
+    written = tensors_in([after.get(name) for name in writable_names(op)])
+    outputs = {id(tensor): tensor for tensor in (*tensors_in(result), *written)}
+    if all(map(_is_finite, outputs.values())):
+        return False
+    read = [value for name, value in before.items() if name not in _never_read(op)]
+    numbers = [
+        torch.tensor(value, device="cpu", dtype=torch.float64)
+        for value in read
+        if isinstance(value, float)
+    ]
+    return all(map(_is_finite, [*numbers, *tensors_in(read)]))
+
+
+def _never_read(op: Op) -> set[str]:
+    overwritten = torch_private.written_names(op) if torch_private.name_of(op) in _OVERWRITE else ()
+    return {*torch_private.out_names(op), *overwritten}
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is the cheapest way to ask a device. Only if that is not finite is the tensor read."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    try:
+        total = tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+        if total.cpu().isfinite():
+            return True
+    except Exception:  # The device cannot add this tensor, which is no fault of the script's call.
+        pass
+    on_host = tensor.cpu()
+    return bool((on_host.float() if tensor.itemsize == 1 else on_host).isfinite().all())

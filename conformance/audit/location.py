@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.devices import torch_private
-from conformance.results import Where
+from conformance.formats.results import Where
 
 _MOST_NODES = 2**16  # In one autograd graph. Beyond this, a backward call may get a later module.
 

@@ -1,26 +1,133 @@
-"""Keeps an audit's results on disk as it goes, and tells the user how it is going."""
+"""Counts an audit's results, keeps them on disk as it goes, and tells the user how it is going."""
 
+import dataclasses
 import sys
 import time
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import structs
 from msgspec.structs import replace
 
 from conformance.audit.black_box import BlackBox
-from conformance.audit.tally import Tally
-from conformance.engine.check_results import CheckResult, Failed, NotChecked, Refused
-from conformance.errors import SetupError, abridged
+from conformance.engine.check_results import (
+    CheckResult,
+    Deviated,
+    Errored,
+    Explanation,
+    Failed,
+    NotChecked,
+    Passed,
+    Refused,
+    shown_explanation,
+    summarize,
+)
+from conformance.errors import Gap, SetupError, abridged
 from conformance.files import write_atomically
+from conformance.formats.results import (
+    FAILING,
+    STILL_GOING,
+    Case,
+    DeviceInfo,
+    Results,
+    Run,
+    Where,
+    location,
+)
+from conformance.formats.workload import MOST_MODULES
 from conformance.reports import Journal
 from conformance.reports.scripts import save_script, script_name
 from conformance.reports.storage import RESULTS, encode
 from conformance.reports.text import counted, one_line
-from conformance.results import FAILING, STILL_GOING, DeviceInfo, Results, Run, Where
-from conformance.wording import location
 
+_MOST_REFUSALS = 10  # Different ones. An error's text may hold a number that is new each time.
 _SECONDS_BETWEEN_SAVES = 1  # A crash loses the counts of this long, and no case or failure.
 _SECONDS_BETWEEN_LINES = 10
+
+
+class Tally:
+    """It keeps the first result of each sort, for `summarize`, and only counts the others."""
+
+    def __init__(self, case: Case, inputs_file: Path | None) -> None:
+        self.id, self._case, self.inputs_file = case.id, case, inputs_file
+        self._distinct: dict[str, CheckResult] = {}
+        self._checks = self._free_elements = 0
+        self._unchecked, self._unjudged = Counter[str](), Counter[str]()
+        self._refused = Counter[str]()
+        self._modules: dict[str, None] = {}
+        self.calls = 0
+        self.repro: str | None = None
+        self.pending: Sequence[
+            Failed | Refused
+        ] = ()  # These may yet turn out to be something else.
+        self.saved: Explanation | None = None  # The one whose script `repro` names.
+
+    def note_call(self, module: str) -> None:
+        self.calls += 1
+        if module and len(self._modules) < MOST_MODULES:
+            self._modules[module] = None
+
+    def add(self, result: CheckResult) -> None:
+        match result:
+            case NotChecked():
+                self._unchecked[key := result.reason] += 1
+                if result.gap is not Gap.HARMLESS:
+                    self._unjudged[key] += 1
+            case Refused():
+                is_listed = result.reason in self._refused or len(self._refused) < _MOST_REFUSALS
+                self._refused[key := result.reason if is_listed else "other errors"] += 1
+            case Errored():
+                key = "error"
+            case Failed():
+                self._checks += 1
+                key = f"failed with {sorted(result.kinds)} in {result.variation}"
+                if isinstance(earlier := self._distinct.get(key), Failed):
+                    self._distinct[key] = _worst_of(earlier, result)
+            case Passed():
+                self._checks += 1
+                self._free_elements += result.free_elements
+                key = repr(result.notes)
+            case Deviated():
+                self._checks += 1
+                key = repr(result)
+        self._distinct.setdefault(key, result)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(isinstance(result, Failed) for result in self._distinct.values())
+
+    @property
+    def results(self) -> list[CheckResult]:
+        return [*self._distinct.values(), *self.pending]
+
+    @property
+    def case(self) -> Case:
+        case = summarize(self._case, self.results)
+        # How many calls fail follows the sampling, and would fail a gate by chance.
+        severity = case.severity and structs.replace(case.severity, checks=0.0, refused=0)
+        in_doubt = Counter(each.reason for each in self.pending if isinstance(each, Refused))
+        return structs.replace(
+            case,
+            checks=self._checks,
+            unchecked=dict(self._unchecked),
+            unjudged=dict(self._unjudged),
+            free_elements=self._free_elements,
+            refused=dict(self._refused + in_doubt),
+            severity=severity,
+            calls=self.calls,
+            modules=list(self._modules),
+            repro=self.repro,
+        )
+
+
+def _worst_of(first: Failed, second: Failed) -> Failed:
+    return dataclasses.replace(
+        first,
+        share_wrong=max(first.share_wrong, second.share_wrong),
+        relative_error=max(first.relative_error or 0, second.relative_error or 0) or None,
+    )
 
 
 class Progress:
@@ -28,30 +135,39 @@ class Progress:
         self, folder: Path, device: DeviceInfo, run: Run, box: BlackBox, *, saves_inputs: bool
     ) -> None:
         self._folder, self._device, self._run, self._box = folder, device, run, box
-        self._unsaved_scripts: dict[Tally, str] = {}
         self._saves_inputs = saves_inputs
         self._tallies: list[Tally] = []
         self._judged: set[str] = set()  # The ids of the cases that have a check.
         self._started = self._saved = self._shown = time.monotonic()
         Journal(folder, device, run)  # It clears the last report.
 
-    def track(self, tally: Tally) -> Tally:
-        self._tallies.append(tally)
-        return tally
+    def case_of(self, name: str, **params: str) -> Case:
+        if self._run.shard:
+            params["rank"] = str(self._run.shard[0] - 1)
+        listed = ",".join(f"{key}={value}" for key, value in params.items())
+        case_id = f"audit/{name}[{listed}]".removesuffix("[]")
+        return Case(id=case_id, suite="audit", op=name, status="skipped", params=params)
 
-    def inputs_file(self, case_id: str) -> Path | None:
-        """Where the script's own inputs may be saved."""
-        name = Path(script_name(case_id)).with_suffix(".pt").name
-        return self._folder / "inputs" / name if self._saves_inputs else None
+    def track(self, case: Case) -> Tally:
+        inputs_file = self._folder / "inputs" / Path(script_name(case.id)).with_suffix(".pt").name
+        self._tallies.append(Tally(case, inputs_file if self._saves_inputs else None))
+        return self._tallies[-1]
+
+    def note_pending(self, tally: Tally, pending: Sequence[Failed | Refused]) -> None:
+        is_news = len(pending) > len(tally.pending)
+        tally.pending = pending
+        if is_news:
+            self.save()
 
     def note(self, tally: Tally, result: CheckResult, where: Where) -> None:
+        tally.add(result)
+        if isinstance(result, Failed):
+            tally.pending = ()
         is_news = tally.id not in self._judged and not isinstance(result, NotChecked)
         if is_news:
             self._judged.add(tally.id)
         if isinstance(result, Failed | Refused) and result.explanation:
             is_news, failure = True, result.explanation.failure
-            if tally.case.failure is failure:
-                self._unsaved_scripts[tally] = result.explanation.script
             if isinstance(result, Failed):
                 name = failure.call.partition("(")[0]
                 self._say(f"WRONG: {name} {location(where)}: {abridged(failure.detail)}")
@@ -73,9 +189,12 @@ class Progress:
     def save(self, incomplete: str = STILL_GOING) -> None:
         """A full disk stops neither the script nor the audit. The black box tells of it."""
         try:
-            for tally, script in list(self._unsaved_scripts.items()):
-                tally.repro = save_script(tally.id, script, self._folder)
-                del self._unsaved_scripts[tally]
+            for tally in self._tallies:
+                if (shown := shown_explanation(tally.results)) and shown is not tally.saved:
+                    tally.repro, tally.saved = (
+                        save_script(tally.id, shown.script, self._folder),
+                        shown,
+                    )
             write_atomically(self._folder / RESULTS, encode(self.results(incomplete)))
             self._box.write_problem("")
         except SetupError as error:

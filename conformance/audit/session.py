@@ -3,9 +3,6 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
-
-import torch
 
 from conformance.audit.auditor import Auditor
 from conformance.audit.black_box import BlackBox
@@ -16,10 +13,9 @@ from conformance.audit.unseen import Unseen
 from conformance.devices import Adapter, open_device, torch_private
 from conformance.devices.adapter import describe
 from conformance.errors import SetupError
+from conformance.formats.results import Results, of_the_latest_call
 from conformance.gate import load_baseline
-from conformance.results import Results
-from conformance.versions import check_versions
-from conformance.wording import of_the_latest_call
+from conformance.torchapi.versions import check_versions
 
 
 class Session:
@@ -40,16 +36,15 @@ class Session:
             box,
             every_call=job.every_call,
             seed=job.run.seed,
-            rank=job.rank,
         )
         wraps_tensors = getattr(adapter, "wraps_tensors", False)
-        self._stack, unseen = ExitStack(), Unseen(self._progress, job.rank)
+        self._stack, unseen = ExitStack(), Unseen(self._progress)
         self._stack.enter_context(unseen.child_processes())
         if adapter.type != "cpu":  # There, a loader's work is no part of the model.
             self._stack.enter_context(unseen.data_loaders(adapter.type))
         if is_a_block:  # Before a script starts, the only threads are the backend's own.
             self._stack.enter_context(unseen.earlier_threads())
-        self._stack.enter_context(mock.patch("torch.compile", auditor.noting(torch.compile)))
+        self._stack.enter_context(unseen.compiled_code())
         self._stack.enter_context(
             torch_private.wrapping_own_composites(adapter.type, auditor.on_call)
         )

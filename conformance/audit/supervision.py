@@ -18,10 +18,9 @@ from conformance.audit.black_box import BlackBox, Latest, Stage
 from conformance.audit.job import Job
 from conformance.errors import SetupError
 from conformance.files import explaining
+from conformance.formats.results import STILL_GOING, Failure, Results, Status, of_the_latest_call
 from conformance.plugin.postmortem import SENT_FROM_OUTSIDE, cause_of_death, short_stack
 from conformance.reports import read_results
-from conformance.results import STILL_GOING, Failure, Results, Status
-from conformance.wording import of_the_latest_call
 
 # The files that the two processes share.
 JOB, BLACK_BOX, STACK, STAGE = "job", "black-box", "stack", "stage"

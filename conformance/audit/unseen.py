@@ -8,22 +8,23 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from conformance.audit.progress import Progress
-from conformance.audit.tally import Tally
+import torch
+
+from conformance.audit.progress import Progress, Tally
 from conformance.devices import torch_private
 from conformance.engine.check_results import NotChecked
-from conformance.oracles.expected import Gap
-from conformance.results import Case
+from conformance.errors import Gap
 
 _REASONS = {
     "child_process": "the script started a Python process, whose calls the audit cannot see. "
     "Audit that program itself",
+    "torch.compile": "compiled code runs eagerly in an audit, so no compiler is judged",
     "data_loader": "a data loader's worker used the device, and the audit cannot see its calls. "
     "Give the loader num_workers=0",
     "earlier_thread": "a thread that began before the block ran during it, and the audit cannot "
@@ -47,9 +48,8 @@ _NANOSECONDS_TO_SETTLE = 20_000
 class Unseen:
     """Adds an unjudged case to the results for each kind of work that it notices."""
 
-    def __init__(self, progress: Progress, rank: int | None) -> None:
+    def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._params = {} if rank is None else {"rank": str(rank)}
         self._tallies: dict[str, Tally] = {}
         self._this_thread = threading.local()
 
@@ -71,6 +71,16 @@ class Unseen:
                     watched = self._watched(start, may_use_the_device)
                     stack.enter_context(mock.patch.object(owner, name, watched))
             yield
+
+    def compiled_code(self) -> AbstractContextManager[object]:
+        compile = torch.compile
+
+        @wraps(compile)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._note("torch.compile")
+            return compile(*args, **kwargs)
+
+        return mock.patch("torch.compile", noted)
 
     @contextmanager
     def data_loaders(self, device_type: str) -> Iterator[None]:
@@ -117,10 +127,7 @@ class Unseen:
 
     def _note(self, name: str) -> None:
         if name not in self._tallies:
-            suffix = "".join(f"[{key}={value}]" for key, value in self._params.items())
-            case_id = f"audit/{name}{suffix}"
-            case = Case(id=case_id, suite="audit", op=name, status="skipped", params=self._params)
-            self._tallies[name] = self._progress.track(Tally(case))
+            self._tallies[name] = self._progress.track(self._progress.case_of(name))
         self._tallies[name].note_call("")
         self._tallies[name].add(NotChecked(_REASONS[name], gap=Gap.INCONCLUSIVE))
 

@@ -9,9 +9,9 @@ from conformance.audit.script import check_script
 from conformance.audit.supervision import Supervisor, Unsaved
 from conformance.cli import INTERRUPTED
 from conformance.errors import SetupError
+from conformance.formats.settings import report_folder
 from conformance.plugin import options as run_options
 from conformance.reports.claim import FolderClaim, note_failed_start
-from conformance.settings import report_folder
 
 _AS_IN_A_RUN = {
     *("--device", "--device-import", "--emulate", "--fault", "--declarations", "--seed"),

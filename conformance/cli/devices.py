@@ -3,7 +3,7 @@
 import argparse
 
 from conformance.reports.text import one_line
-from conformance.versions import check_versions
+from conformance.torchapi.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from conformance.errors import SetupError
 from conformance.files import check_writable
+from conformance.formats.settings import Emulate, resolve
 from conformance.gate import Baseline, editing, load_baseline
 from conformance.gate.skip_lists import ListedTest, NameMapper, Unmapped, joined, read_skip_list
 from conformance.reports.text import counted, one_line
-from conformance.settings import Emulate, resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _ops_by_name() -> dict[str, str]:
     """The op that cases name, for each name that PyTorch's tests may have for it."""
-    from conformance import opinfo  # It takes seconds, so errors in the input come first.
+    from conformance.torchapi import opinfo
 
     entries = opinfo.database()
     ops = {alias.name: entry.name for entry in entries for alias in entry.aliases}

@@ -11,7 +11,7 @@ import tomli
 
 from conformance.errors import SetupError
 from conformance.files import explaining
-from conformance.toml import TomlFile
+from conformance.files.toml import TomlFile
 
 BASELINE = "conformance-baseline.toml"
 FILES = {

@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 
 from conformance.errors import SetupError
+from conformance.formats.settings import Settings, report_folder, resolve
 from conformance.gate import finalize
 from conformance.gate.merge import merge
 from conformance.reports import Journal, read_results, terminal
 from conformance.reports.claim import FolderClaim, note_failed_start
 from conformance.reports.scripts import read_script, save_script
 from conformance.reports.storage import RESULTS, locate
-from conformance.settings import Settings, report_folder, resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

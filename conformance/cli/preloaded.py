@@ -1,5 +1,5 @@
 """Imported once by the process that selfcheck forks its runs from, so that none of them has to."""
 
-from conformance import opinfo
+from conformance.torchapi import opinfo
 
 opinfo.database()

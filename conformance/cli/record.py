@@ -8,8 +8,8 @@ from pathlib import Path
 from conformance.audit.script import check_script, run_script
 from conformance.errors import SetupError, in_brief
 from conformance.files import check_writable
+from conformance.formats.workload import write_workload
 from conformance.reports.text import counted, first, one_line
-from conformance.workload import write_workload
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
+from conformance.formats.settings import resolve
 from conformance.reports import read_results
 from conformance.reports.facts import EMULATED
 from conformance.reports.folder import PAGE, write_page
 from conformance.reports.storage import locate
 from conformance.reports.text import visible
-from conformance.settings import resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

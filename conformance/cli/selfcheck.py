@@ -15,8 +15,8 @@ import pytest
 
 from conformance.devices.faults import FAULTS, NOT_CARRIED, Fault
 from conformance.errors import SetupError, unknown
+from conformance.formats.results import LEVELS, Case
 from conformance.reports import read_results
-from conformance.results import LEVELS, Case
 
 
 @dataclass

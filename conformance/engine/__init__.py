@@ -1,1 +1,1 @@
-"""Runs a test's checks on the device, judges each, and adds them up to a case."""
+"""Runs a call on the device, and judges what came back."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from traceback import walk_tb
 from typing import Any, NamedTuple
@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.devices import Adapter, Watch
-from conformance.devices.torch_private import python_overrides
+from conformance.devices.torch_private import python_overrides, run_pending_graph
+from conformance.errors import Gap, Unjudgeable
+from conformance.formats.results import Execution
+from conformance.oracles.expected import Returned
 from conformance.program import helpers
 from conformance.program.data import (
     RESULT,
@@ -21,11 +24,17 @@ from conformance.program.data import (
     Program,
     Ref,
     Scope,
+    Subprogram,
     TensorSpec,
     bind,
     evaluate,
+    forward_of,
 )
-from conformance.results import Execution
+from conformance.program.graphs import as_graph
+from conformance.program.printing import FunctionSource
+from conformance.variations.axes import graph_limits
+
+_RUN = Ref("run")  # A repro script gets this name from the adapter's `setup_source`.
 
 
 class Phase(Enum):
@@ -53,7 +62,7 @@ class Violation(NamedTuple):
 
     kind: str
     detail: str
-    assertion: Node
+    assertion: Node | None
 
 
 @dataclass(slots=True)
@@ -67,6 +76,18 @@ class Observation:
     is_poisoned: bool = False  # The device has not worked since the error.
     execution: Execution = "unknown"  # Where the watched op ran.
     is_idle: bool = False  # The program gave a compiler nothing to run.
+    node: str = RESULT  # The last that began.
+    values: dict[str, Any] = field(default_factory=dict)  # Of each output, as it is on the device.
+
+    @property
+    def returned(self) -> Returned:
+        copies = (output.on_host.resolve_conj().resolve_neg() for output in self.outputs)
+        return {
+            name: [
+                (x, next(copies) if helpers.results_in(x) else None) for x in helpers.leaves_of(v)
+            ]
+            for name, v in self.values.items()
+        }
 
 
 class InputCache:
@@ -102,6 +123,14 @@ class Executor:
             True: {Place.CARD: second, Place.OTHER_CARD: first, Place.HOST: "cpu"},
         }
         self._placement_assertions: dict[Hashable, tuple[Node, ...]] = {}
+
+    @contextmanager
+    def ready_for(self, program: Program) -> Iterator[Scope]:
+        """Enters the program's modes and uploads its inputs, for a caller that runs it unjudged."""
+        scope = self.new_scope(program)
+        with self.on_device(), _entered(program.modes, scope):
+            self._upload(program, scope, Observation())
+            yield scope
 
     def prepare(self, program: Program) -> Program:
         """The program as this executor runs it, and as a script must."""
@@ -162,7 +191,7 @@ class Executor:
     ) -> None:
         scope = self.new_scope(program)
         with _entered(program.modes, scope) if program.modes else nullcontext():
-            self.upload(program, scope, seen, cache)
+            self._upload(program, scope, seen, cache)
             seen.phase = Phase.WATCH
             if watcher := self.watch(watched_op):
                 with watcher as watch:
@@ -181,7 +210,7 @@ class Executor:
                 self.adapter.synchronize()  # An asynchronous device may raise only now.
                 seen.phase = Phase.BOOKKEEPING
 
-    def upload(
+    def _upload(
         self, program: Program, scope: Scope, seen: Observation, cache: InputCache | None = None
     ) -> None:
         uploaded: dict[int, torch.Tensor] = {}
@@ -194,7 +223,7 @@ class Executor:
             else:
                 seen.phase = Phase.UPLOAD
                 if id(spec.storage) not in uploaded:
-                    uploaded[id(spec.storage)] = _upload(spec.storage, card)
+                    uploaded[id(spec.storage)] = _copy_to(spec.storage, card)
                 storage = uploaded[id(spec.storage)]
                 seen.phase = Phase.VIEW
                 tensor = spec.view_of(storage)
@@ -209,8 +238,13 @@ class Executor:
             function, args, kwargs = bind(node, scope)
             # The harness adds calls such as `synchronize`, so their errors are not the op's.
             seen.phase = Phase.BOOKKEEPING if type(node.function) is InTorch else Phase.CALL
+            seen.node = node.name
             scope[node.name] = function(*args, **kwargs)
             seen.phase = Phase.BOOKKEEPING
+        if program.synchronizes:
+            seen.phase = Phase.DOWNLOAD
+            finish_pending_work(self.adapter)
+        seen.values = {output.name: scope[output.name] for output in program.outputs}
         for tensor in helpers.results_in(*[scope[output.name] for output in program.outputs]):
             seen.phase = Phase.DOWNLOAD
             on_host = _download(tensor, program.read_as)
@@ -225,16 +259,12 @@ class Executor:
                 guards += _guards(program, name)
         return [*guards, *self._placement(program), *program.assertions]
 
-    def stray_writes(self, program: Program, scope: Scope) -> list[Violation]:
-        """Looks at the memory around the inputs that a program was meant to write to."""
-        guards = [guard for name in program.written for guard in _guards(program, name)]
-        return _violations(guards, scope)
-
     def _placement(self, program: Program) -> tuple[Node, ...]:
         """The result is on the right card, and the current card is still current."""
         key = program.result_place, self.cards(program)[program.current_card]
         if key not in self._placement_assertions:
-            nodes = [Node(helpers.assert_on, (Ref(RESULT), program.result_place))]
+            place = program.result_place
+            nodes = [Node(helpers.assert_on, (Ref(RESULT), place))] if place else []
             if "current_card" in self.adapter.features:
                 current = Node(InTorch(f"{self.adapter.type}.current_device"))
                 arguments = "state changed", "the current card", current, torch.device(key[1]).index
@@ -251,7 +281,12 @@ def _entered(modes: tuple[Node, ...], scope: Scope) -> Iterator[None]:
         yield
 
 
-def _upload(storage: torch.Tensor, card: str) -> torch.Tensor:
+def finish_pending_work(adapter: Adapter) -> None:
+    run_pending_graph(adapter.type)  # Or each result of a random op would get its own draw.
+    adapter.synchronize()  # A non-blocking copy may still be on its way.
+
+
+def _copy_to(storage: torch.Tensor, card: str) -> torch.Tensor:
     return storage.to(card, copy=True)
 
 
@@ -294,3 +329,83 @@ def _is_the_devices(error: Exception) -> bool:
     module = str(frame.f_globals.get("__name__"))
     is_raised_here = module.startswith(("conformance.engine", "conformance.program"))
     return isinstance(error, RuntimeError) or not is_raised_here
+
+
+class GraphExecutor(Executor):
+    """Each call of a function that the program defines goes through `run`."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._functions: dict[Hashable, Function] = {}  # Those that `run` has compiled already.
+
+    def prepare(self, program: Program) -> Program:
+        limits = graph_limits(self.adapter)
+        if program.written and not limits.writes_inputs and forward_of(program):
+            raise Unjudgeable(
+                "the gradient of a call that writes needs the feature `graph_in_place`",
+                Gap.HARMLESS,
+            )
+        program = as_graph(program, limits)
+        graphs = {Ref(node.name) for node in program.definitions}
+        return program._replace(nodes=tuple(_through_run(node, graphs) for node in program.nodes))
+
+    def new_scope(self, program: Program) -> Scope:
+        return {**super().new_scope(program), _RUN.name: self.adapter.run}
+
+    def call(self, function: Function, args: Any, kwargs: Any) -> Any:
+        """It needs the feature `graph_arguments`."""
+        return self.adapter.run(lambda args, kwargs: function(*args, **kwargs), args, kwargs)
+
+    @contextmanager
+    def watch(self, aten_op: str) -> Iterator[Watch]:
+        with self.adapter.watch_graph() as graph, super().watch(aten_op) or nullcontext() as op:
+            yield graph
+        if op and graph.execution == "unknown":
+            graph.execution = op.execution
+
+    def has_compiled(self, program: Program) -> bool:
+        """Whether running it costs no compilation."""
+        program = self.prepare(program)
+        return all(
+            self._source(node, program)[1] in self._functions for node in program.definitions
+        )
+
+    def _runnable(self, program: Program, *, may_reuse: bool) -> Program:
+        # A function that meets several shapes gets a history, which no later program could repeat.
+        is_called_once = not program.definitions
+        keeps = may_reuse and is_called_once and "graph_reuse" in self.adapter.features
+        program, nodes = self.prepare(program), []
+        for node in program.nodes:
+            if node in program.definitions:
+                source, key = self._source(node, program)
+                if keeps and key not in self._functions:
+                    self._functions[key] = source.function()
+                node = replace(node, args=(self._functions[key] if keeps else source.function(),))
+            nodes.append(node)
+        return program._replace(nodes=tuple(nodes))
+
+    def _source(self, definition: Node, program: Program) -> tuple[FunctionSource, Hashable]:
+        """With a key that is the same only if all but the inputs' values are."""
+        source = FunctionSource(definition.name, definition.args[0], self.cards(program))
+        around = FunctionSource("around", Subprogram((), (program.call,)), self.cards(program))
+        storages = [id(spec.storage) for spec in program.inputs.values()]
+        layouts = tuple(
+            (spec.storage.dtype, spec.storage.shape, spec.view, spec.lazy, storages.index(storage))
+            for spec, storage in zip(program.inputs.values(), storages, strict=True)
+        )
+        return source, (source.key, around.key, layouts)
+
+
+def _through_run(value: Any, graphs: set[Ref]) -> Any:
+    """The call of a graph is a node of the program, or of the function that it differentiates."""
+    if isinstance(value, Subprogram):
+        return replace(value, nodes=tuple(_through_run(node, graphs) for node in value.nodes))
+    if not isinstance(value, Node):
+        return value
+    if isinstance(value.function, Ref) and value.function in graphs:
+        return replace(value, function=_RUN, args=(value.function, *value.args))
+    return replace(value, args=tuple(_through_run(each, graphs) for each in value.args))
+
+
+def executor_for(adapter: Adapter) -> Executor:
+    return Executor(adapter) if "eager" in adapter.features else GraphExecutor(adapter)

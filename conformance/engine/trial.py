@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from conformance.call import Call
-from conformance.engine.compare import Difference
 from conformance.engine.executors import Executor, InputCache, Observation
 from conformance.engine.judge import Judgement, judge
-from conformance.oracles.core import CoreOracle
-from conformance.oracles.expected import Expected, Gap, InvalidCall, Unjudgeable
+from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief
+from conformance.formats.results import Kind
+from conformance.oracles.call import Call
+from conformance.oracles.expected import Difference
 from conformance.program.data import Place, Program
-from conformance.results import Kind
 from conformance.variations.axes import NO_VALID_CALL, vary
-from conformance.variations.variation import Variation
+from conformance.variations.variation import PLAIN, Variation
 
 POISONED = "an earlier call left the device unusable"
 NOTHING_COMPILED = "the call leaves the compiler nothing to do"
@@ -49,11 +48,13 @@ class Trial(NamedTuple):
     @property
     def right_result(self) -> torch.Tensor | None:
         """Its first result, on the CPU, if that was judged and found right."""
-        expected = self.judgement.expected
-        is_judged = isinstance(expected, Expected) and not expected.why_unjudged
-        if is_judged and self.judgement.is_convincing and not self.has_failed and self.seen.outputs:
+        if not (self.judgement.unjudged or self.has_failed) and self.seen.outputs:
             return self.seen.outputs[0].on_host
         return None
+
+    @property
+    def error_in_brief(self) -> str:
+        return self.call.without_data(in_brief(self.seen.error)) if self.seen.error else ""
 
     def fails_like(self, other: "Trial") -> bool:
         """Whether this shows all that is wrong with the other, and in the same way."""
@@ -78,8 +79,14 @@ class TrialRunner:
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
         """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
         call, program = self.varied(call, variation)
-        watched_op = "" if variation else core_overload(call)
+        watched_op = "" if variation else call.oracle.kernel(call.program)
         seen = self.observe(call, variation, program, cache, watched_op)
+        return self.judged(call, variation, program, seen)
+
+    def judged(
+        self, call: Call, variation: Variation, program: Program, seen: Observation
+    ) -> Trial:
+        """Makes a trial of a run that is over, whoever made it."""
         judgement = judge(call, variation, seen, self.adapter.declarations)
         if seen.is_idle and call.is_valid and not judgement.difference:
             raise Unjudgeable(NOTHING_COMPILED, Gap.HARMLESS)
@@ -116,19 +123,12 @@ class TrialRunner:
         self.is_poisoned = seen.is_poisoned
         return seen
 
-    def try_to_run(self, call: Call, variation: Variation) -> Trial | None:
-        """For a trial that triage would like, and can do without."""
+    def try_to_run(self, call: Call | None, variation: Variation = PLAIN) -> Trial | None:
+        """Makes a trial that triage would like, and can do without."""
         try:
-            return self.run(call, variation)
+            return self.run(call, variation) if call else None
         except (Unjudgeable, InvalidCall):
             return None
-
-
-def core_overload(call: Call) -> str:
-    """The ATen overload that a call of a core op ends in, or "" for any other call."""
-    if not isinstance(call.oracle, CoreOracle):
-        return ""
-    return call.oracle.op.overload(call.oracle.arguments(call.program))
 
 
 def _uses_the_other_card(program: Program) -> bool:

@@ -1,7 +1,7 @@
 """The gate: whether anything got worse, given a run's results and a baseline."""
 
 from conformance.gate.baseline import Baseline, Entry, load_baseline
-from conformance.gate.evaluation import Policy, evaluate_run
+from conformance.gate.evaluation import evaluate_run
 from conformance.gate.matching import BaselineIndex
 from conformance.gate.update import finalize
 
@@ -9,7 +9,6 @@ __all__ = [
     "Baseline",
     "BaselineIndex",
     "Entry",
-    "Policy",
     "evaluate_run",
     "finalize",
     "load_baseline",

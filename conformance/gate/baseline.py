@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from conformance.declarations import dtype_named
 from conformance.errors import SetupError
 from conformance.files import explaining
+from conformance.files.toml import TomlFile
+from conformance.formats.migration import release_of_unsigned_entries
+from conformance.formats.results import DeviceInfo, Kind, Level, Run, Severity
 from conformance.gate import inventory
 from conformance.gate.inventory import SuiteInventory
 from conformance.gate.patterns import matcher
 from conformance.gate.templates import Subject, subjects_of
-from conformance.gate.unchecked import Share
-from conformance.results import DeviceInfo, Kind, Level, Run, Severity
-from conformance.toml import TomlFile
+from conformance.gate.unjudged import Share
 
 FORMAT = 1
 
@@ -47,7 +48,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     run: bool = True
     level: Level | None = None  # This and `seed` default to the baseline's.
     seed: int | None = None
-    harness: str = ""  # The release that wrote it. Empty is the first, which did not say.
+    harness: str = ""  # The release that wrote it. Empty if a person did.
     counterexamples: dict[str, str] = {}  # By case id.
     severity: tuple[CaseSeverity, ...] = ()
 
@@ -67,6 +68,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @cached_property
     def severity_by_case(self) -> dict[str, CaseSeverity]:
         return {each.case: each for each in self.severity}
+
+    def is_of_another_release(self, harness: str) -> bool:
+        """Such a release may pick other variations and draw other inputs, as another seed does."""
+        return self.harness not in ("", harness)
 
     def applies_to(self, device: DeviceInfo) -> bool:
         facts = facts_of(device)
@@ -161,7 +166,9 @@ def parse_baseline(file: TomlFile) -> Baseline:
     baseline = file.convert(data, Baseline)
     if excess := inventory.exceeded_limit(baseline.inventory):
         raise file.error(("inventory",), f"more than the limit of {excess}")
-    return baseline
+    release = release_of_unsigned_entries(baseline.inventory)
+    known = (replace(entry, harness=entry.harness or release) for entry in baseline.known)
+    return replace(baseline, known=tuple(known))
 
 
 def facts_of(device: DeviceInfo) -> dict[str, str]:

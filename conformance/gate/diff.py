@@ -2,13 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+from conformance.formats.results import Case, Results
 from conformance.gate.evaluation import run_findings
 from conformance.gate.matching import Comparison
 from conformance.gate.rules import Verdict
-from conformance.gate.unchecked import JUDGED_LESS
-from conformance.gate.unjudged import ops_without_a_case
+from conformance.gate.unjudged import JUDGED_LESS, ops_without_a_case
 from conformance.gate.update import baseline_of
-from conformance.results import Case, Results
 
 Direction = Literal["regression", "failure in a new case", "fix", "other"]
 

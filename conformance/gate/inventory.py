@@ -11,9 +11,9 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import asdict, astuple
 
+from conformance.formats.results import LEVELS, Case, Level, Run
 from conformance.gate.patterns import split
-from conformance.gate.unchecked import Unchecked
-from conformance.results import LEVELS, Case, Level, Run
+from conformance.gate.unjudged import Unchecked
 
 # Every id is held in memory. These limits keep that to about a gigabyte.
 MOST_CASES = 2_000_000
@@ -105,8 +105,7 @@ def standing_of(case: Case) -> Standing | None:
     """None for a case that failed, or did not work at all."""
     if case.status not in ("pass", "deviation"):
         return None
-    # Results of release 0.1.0 count refusals among the checks that were not made.
-    if case.refused or any(" is refused for some " in reason for reason in case.unchecked):
+    if case.refused:
         return "partly_refused"
     return "passed" if case.status == "pass" else "deviated"
 

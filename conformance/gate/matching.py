@@ -3,18 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import product
 
 from msgspec.structs import replace
 
+from conformance.formats.results import DEFAULT_SUITES, Case, DeviceInfo, Kind, Results, Run
 from conformance.gate import inventory
 from conformance.gate.baseline import Baseline, Entry, Skip
 from conformance.gate.inventory import Section, Standing
 from conformance.gate.patterns import matcher, matching, stem, suite_of
-from conformance.gate.rules import KNOWN, Context, Verdict, classify_case
+from conformance.gate.rules import KNOWN, UPDATE, Context, Verdict, classify_case
 from conformance.gate.skips import SkipIndex
-from conformance.gate.unchecked import how_much_less
-from conformance.gate.unjudged import cases_of_unjudged_ops, lost_its_checks, why_unjudged
-from conformance.results import CORE_SUITES, Case, DeviceInfo, Results, Run
+from conformance.gate.unjudged import (
+    cases_of_unjudged_ops,
+    how_much_less,
+    lost_its_checks,
+    why_unjudged,
+)
 
 _ANY_STEM = "*"
 
@@ -126,13 +131,39 @@ class Comparison:
             same_inputs=self.index.same_inputs(entry),
             inventoried=inventoried,
             standing=self.standings.get(case.id),
-            harness=self.results.run.harness,
+            same_release=not self._is_of_another_release(case, entry),
             is_audit=bool(self.results.run.audit),
         )
+
+    def _is_of_another_release(self, case: Case, entry: Entry | None) -> bool:
+        run = self.results.run
+        if entry:
+            return entry.is_of_another_release(run.harness)
+        suite = self.baseline.inventory.get(case.suite)
+        return suite is not None and run.counts_unjudged and suite.harness != run.harness
+
+    @cached_property
+    def _listed_by_another_release(self) -> dict[str, set[tuple[str, Kind]]]:
+        """Holds the variations in which each op is listed as failing, with how it fails."""
+        listed: dict[str, set[tuple[str, Kind]]] = defaultdict(set)
+        for case in self.cases:
+            entry = self.entry_for(case)
+            if entry and entry.is_of_another_release(self.results.run.harness):
+                listed[case.op].update(product(set(entry.variations) - {"plain"}, entry.kinds))
+        return listed
+
+    def _meets_a_listed_bug(self, case: Case) -> bool:
+        """Tells whether a case may have passed only because another release picked otherwise."""
+        if not (case.failing and self._is_of_another_release(case, None)):
+            return False
+        seen = {(each.name, kind) for each in case.failing for kind in each.kinds}
+        return seen <= self._listed_by_another_release[case.op]
 
     def classify(self, case: Case, entry: Entry | None) -> Verdict:
         is_skipped = self.index.skip_for(case, entry)
         verdict = KNOWN if is_skipped else classify_case(case, entry, self.context(case, entry))
+        if verdict.category == "new failure" and self._meets_a_listed_bug(case):
+            verdict = Verdict("ok", f"it now meets a bug that other cases are listed for. {UPDATE}")
         # A listed bug is not fixed if the checks that showed it are no longer made.
         may_hide = verdict.passes or verdict.category == "unexpected pass"
         reason = self._how_much_less(case, entry) if may_hide else ""
@@ -175,7 +206,7 @@ class Comparison:
         run = self.results.run
         section = Section(suite_of(name), entry.level or self.baseline.level or run.level)
         if "*" in section.suite:
-            section = section._replace(suite=CORE_SUITES[0])
+            section = section._replace(suite=DEFAULT_SUITES[0])
             if run.why_partial:
                 return False
         return self.covers(section) and not any(matching(name, self.ids))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.results import Results
+from conformance.formats.results import Results
 
 Named = tuple[str, Results]  # A shard, and what to call it in an error.
 

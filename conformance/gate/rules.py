@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from packaging.version import Version
-
+from conformance.formats.results import Case, Category, Severity
 from conformance.gate.baseline import Entry
 from conformance.gate.inventory import STANDINGS, Standing, standing_of
-from conformance.gate.unchecked import Unchecked, how_much_less
-from conformance.results import FIRST_RELEASE, Case, Category, Severity
+from conformance.gate.unjudged import Unchecked, how_much_less
 
 
 class Context(NamedTuple):
@@ -17,8 +15,13 @@ class Context(NamedTuple):
     same_inputs: bool = True  # The run is at the entry's level and seed.
     inventoried: bool | None = None  # The baseline saw it judged. None if there is no inventory.
     standing: Standing | None = None  # How well it worked in the baseline's run, if it did.
-    harness: str = ""  # The release that made this run.
+    same_release: bool = True  # This release wrote the entry, or with none, the inventory.
     is_audit: bool = False  # A script's data may differ from one run to the next.
+
+    @property
+    def is_exact(self) -> bool:
+        """Tells whether the case has met the very checks that the baseline speaks of."""
+        return self.same_inputs and self.same_release
 
 
 class Verdict(NamedTuple):
@@ -34,6 +37,7 @@ class Verdict(NamedTuple):
 
 OK = Verdict("ok")
 KNOWN = Verdict("known")
+UPDATE = "Run with --update-baseline"
 
 
 class _Margin(NamedTuple):
@@ -86,7 +90,7 @@ def _of_an_unjudged_case(case: Case, entry: Entry | None, context: Context) -> V
     if not entry or entry.outcome != "unjudged":
         return Verdict("unjudged", case.message)
     if listed := entry.severity_by_case.get(case.id):
-        is_exact = context.same_inputs and entry.harness == context.harness and not context.is_audit
+        is_exact = context.is_exact and not context.is_audit
         # The inventory holds the other figures.
         before = Unchecked(unjudged=listed.unjudged, open=1, free_elements=case.free_elements)
         if reason := how_much_less(case, before, on_the_same_inputs=is_exact):
@@ -102,7 +106,7 @@ def _of_lost_ground(case: Case, context: Context) -> Verdict | None:
     if now is None:
         return Verdict("stopped working", f"it worked, and is now unsupported: {case.message}")
     # Whether a case meets a deviation or a refusal depends on its inputs.
-    if context.same_inputs and STANDINGS.index(now) > STANDINGS.index(before):
+    if context.is_exact and STANDINGS.index(now) > STANDINGS.index(before):
         if now == "deviated":
             return Verdict("stopped working", f"it passed, and now deviates {case.message}")
         return Verdict("stopped working", f"it worked, and now {min(case.refused, default='')}")
@@ -114,9 +118,11 @@ def _of_a_pass(entry: Entry | None, context: Context) -> Verdict:
         return OK
     if entry.outcome == "flaky":
         return Verdict("ok", "it is listed as flaky, and passed. Remove its entry if it is fixed")
+    if not context.same_release:
+        return Verdict("ok", f"release {entry.harness} listed it, and it passed. {UPDATE}")
     if context.inventoried is False:  # A pattern has caught a case that is newer than it.
         return OK
-    return Verdict("unexpected pass", f"was {entry.outcome}. Run with --update-baseline")
+    return Verdict("unexpected pass", f"was {entry.outcome}. {UPDATE}")
 
 
 def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
@@ -126,37 +132,34 @@ def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
     if case.status != entry.outcome:
         return Verdict("changed outcome", f"was {entry.outcome}, now {case.status}: {case.message}")
 
-    # The entry cannot have spoken of variations that its release did not have.
-    release = Version(entry.harness or FIRST_RELEASE)
-    later = [each.name for each in case.failing if Version(each.since) > release]
-    kinds = set(case.kinds)
-    if later:
-        kinds = {kind for each in case.failing if each.name not in later for kind in each.kinds}
-    warnings = []
+    kinds, warnings = set(case.kinds), []
+    if not context.same_release and entry.variations and case.failing:
+        # It cannot have spoken of how the variations fail that it did not pick.
+        kinds = {
+            kind for each in case.failing if each.name in entry.variations for kind in each.kinds
+        }
+    here = "at this level and seed" if context.same_release else "with this release of the harness"
 
     if entry.kinds and not kinds <= set(entry.kinds):
         was, now = " and ".join(entry.kinds), " and ".join(case.kinds)
         reason = f"was {was}, now {now} ({case.message})"
-        if context.same_inputs or listed:
+        if context.is_exact or listed:
             return Verdict("changed kind", reason)
-        warnings.append(f"at this level and seed it {reason}")
+        warnings.append(f"{here} it {reason}")
 
     if entry.variations and (new := _new_variations(case.variations, entry.variations)):
         reason = f"now fails with {'; '.join(new)} too"
-        if not context.same_inputs:  # Other inputs are put through other variations.
-            warnings.append(f"at this level and seed it {reason}")
-        elif set(new) <= set(later):
-            warnings.append(f"it {reason}, which release {release} of the harness did not try")
-        else:
+        if context.is_exact:
             return Verdict("new variation", reason)
+        warnings.append(f"{here} it {reason}")  # Other inputs are put through other variations.
 
     if listed and case.status == "unsupported" and not case.checks:
         return Verdict(
             "worse failure", f"only some calls were refused, and now all are ({case.message})"
         )
     if listed and case.severity:
-        is_exact = context.same_inputs and entry.harness == context.harness
-        if reason := how_worse(case.severity, listed, on_the_same_inputs=is_exact):
+        reason = how_worse(case.severity, listed, on_the_same_inputs=context.is_exact)
+        if reason:
             return Verdict("worse failure", f"{reason} ({case.message})")
     return Verdict("known", "; ".join(warnings))
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from conformance.declarations import DTYPES, short_name
+from conformance.formats.results import MISSING_SPELLING, Case, DeviceInfo, Kind, Results, Run
 from conformance.gate.baseline import Skip
 from conformance.gate.patterns import stem
 from conformance.gate.templates import Subject
-from conformance.results import MISSING_SPELLING, Case, DeviceInfo, Kind, Results, Run
 
 # What a test that compares results would notice. It would miss a stray write, for example.
 _WRONG_RESULTS: set[Kind] = {

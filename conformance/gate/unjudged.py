@@ -2,9 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Annotated, NamedTuple
 
+import msgspec
+
+from conformance.formats.results import DEFAULT_SUITES, Case, Finding, Results
 from conformance.gate.patterns import stem
-from conformance.results import CORE_SUITES, Case, Finding, Results
+
+JUDGED_LESS = "less was judged than in the baseline's run"  # How the reason for growth begins.
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+# Figures are recorded coarsely, so that many cases share a line and noise changes none.
+_STEPS = 20
+_FEW_ELEMENTS = 8
 
 
 def cases_of_unjudged_ops(results: Results) -> set[str]:
@@ -15,7 +24,7 @@ def cases_of_unjudged_ops(results: Results) -> set[str]:
     by_option: dict[str, list[Case]] = defaultdict(list)
     for case in results.cases:
         # A test that names no op has the name of its suite, whose other tests are about other ops.
-        is_unnamed = case.op == case.suite and case.suite not in CORE_SUITES
+        is_unnamed = case.op == case.suite and case.suite not in DEFAULT_SUITES
         by_op[stem(case.id) if is_unnamed else case.op].append(case)
         for option in case.selected_by:
             by_option[option].append(case)
@@ -48,7 +57,7 @@ def why_unjudged(case: Case) -> str:
 def ops_without_a_case(results: Results) -> Iterator[Finding]:
     """Yield a finding for each op that `--op` names, and whose cases the run all left out."""
     selecting = {option for case in results.cases for option in case.selected_by}
-    # `--case` overrides `--op`, and earlier releases did not say what selected a case.
+    # `--case` overrides `--op`, and a stored run may not say what selected a case.
     if not _sees_whole_ops(results) or not any(each.startswith("--op=") for each in selecting):
         return
     for option in results.run.filters:
@@ -63,3 +72,76 @@ def _sees_whole_ops(results: Results) -> bool:
     """Another shard may judge an op. The ranks of an audit each make calls of their own."""
     run = results.run
     return not results.why_incomplete and (bool(run.audit) or not run.is_shard)
+
+
+class Unchecked(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Says how much of a case went unchecked."""
+
+    unjudged: Share = 0.0  # The share of its checks that had a right answer, and were not made.
+    open: Share = 0.0  # The share that PyTorch leaves open, or that were no valid call.
+    free_elements: Annotated[int, msgspec.Meta(ge=0)] = 0
+    other_inputs: bool = False  # It was measured at another level or seed than the baseline's.
+
+
+class _Margin(NamedTuple):
+    """Says how far a share may grow by chance."""
+
+    of_the_share: float  # It may grow by `of_the_share * share + offset`,
+    offset: float
+    of_the_rest: float  # and by no more than this part of what was checked.
+    fewest_checks: int  # Fewer unchecked ones than this are never growth.
+
+
+_ON_THE_SAME_INPUTS = _Margin(of_the_share=0.5, offset=0.05, of_the_rest=0.5, fewest_checks=1)
+# Other inputs go through other variations, and in a small case a few checks are a large share.
+_ON_OTHER_INPUTS = _Margin(of_the_share=1, offset=0.3, of_the_rest=0.75, fewest_checks=4)
+
+
+def measure(case: Case) -> Unchecked:
+    """Return the case's figures, rounded as a baseline records them."""
+    total, free = _total(case), case.free_elements
+    return Unchecked(
+        unjudged=round(case.unjudged_checks / total * _STEPS) / _STEPS,
+        open=round(case.open_checks / total * _STEPS) / _STEPS,
+        free_elements=1 << (free - 1).bit_length() if free >= _FEW_ELEMENTS else 0,
+    )
+
+
+def how_much_less(case: Case, before: Unchecked, *, on_the_same_inputs: bool) -> str:
+    """Say in what clearly less of the case was judged than before, or return ""."""
+    margin = _ON_THE_SAME_INPUTS if on_the_same_inputs else _ON_OTHER_INPUTS
+    for count, listed, why in (
+        (case.unjudged_checks, before.unjudged, why_unjudged(case)),
+        (case.open_checks, before.open, "more checks were left open, or were no valid call"),
+    ):
+        share = count / _total(case)
+        if share > _most(listed, margin) and (count >= margin.fewest_checks or not case.checks):
+            figures = f"{share:.0%} of the checks of {case.id}, up from {listed:.0%}"
+            return f"{JUDGED_LESS}: {why}; {figures}"
+    # Other inputs may be of any size, so their counts of elements cannot be compared.
+    if on_the_same_inputs and case.free_elements > _most_elements(before.free_elements):
+        figures = f"{case.free_elements:,} in {case.id}, up from about {before.free_elements:,}"
+        return f"{JUDGED_LESS}: more elements could hold any value; {figures}"
+    return ""
+
+
+def is_clearly_less(now: Unchecked, before: Unchecked) -> bool:
+    """Tell whether so much less went unchecked that a baseline should record it."""
+    return (
+        before.unjudged > _most(now.unjudged, _ON_THE_SAME_INPUTS)
+        or before.open > _most(now.open, _ON_THE_SAME_INPUTS)
+        or before.free_elements > _most_elements(now.free_elements)
+    )
+
+
+def _total(case: Case) -> int:
+    return case.checks + case.unjudged_checks + case.open_checks + sum(case.refused.values()) or 1
+
+
+def _most(share: float, margin: _Margin) -> float:
+    growth = min(margin.of_the_share * share + margin.offset, margin.of_the_rest * (1 - share))
+    return share + max(growth, 1 / _STEPS)  # Rounding alone must never look like growth.
+
+
+def _most_elements(count: int) -> int:
+    return 2 * (count + _FEW_ELEMENTS)

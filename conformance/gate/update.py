@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import asdict, replace
 
+from conformance.formats.results import LEVELS, Case, DeviceInfo, Gate, Policy, Results
 from conformance.gate import editing, inventory
 from conformance.gate.baseline import (
     Baseline,
@@ -16,13 +17,12 @@ from conformance.gate.baseline import (
     Skip,
     load_baseline,
 )
-from conformance.gate.evaluation import LENIENT, Policy, evaluate_run, run_findings
+from conformance.gate.evaluation import LENIENT, evaluate_run, run_findings
 from conformance.gate.inventory import Section, SuiteInventory
 from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
 from conformance.gate.rules import classify_case, how_worse
-from conformance.gate.unchecked import Unchecked, how_much_less, is_clearly_less, measure
-from conformance.results import FIRST_RELEASE, LEVELS, Case, DeviceInfo, Gate, Results
+from conformance.gate.unjudged import Unchecked, how_much_less, is_clearly_less, measure
 
 
 def finalize(
@@ -209,7 +209,7 @@ class _Reviser:
         )
         if not (same_inputs and members and members == staying.keys()):
             return kept
-        if self.run.harness != (old.harness or FIRST_RELEASE):  # It has seen all of the cases.
+        if self.run.harness != old.harness:  # It has seen all of the cases.
             kept = replace(kept, harness=self.run.harness)
         seen_whole = all(self._sees_all_of(suite_of(name)) for name in names)
         return _tightened(kept, staying.values()) if seen_whole and old.outcome == "fail" else kept

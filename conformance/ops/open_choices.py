@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from conformance.devices.torch_private import call_by_name, name_of, out_names, tensors_in
-from conformance.dtypes import is_inexact
+from conformance.errors import Gap
 from conformance.ops.spec import AtenCall, Opening, OpenResults, Options, UnsettledOperand
-from conformance.oracles.expected import Gap
+from conformance.torchapi.dtypes import is_inexact
 
 RANDOM = OpenResults("the result is random", Gap.HARMLESS)
 UNINITIALISED = OpenResults("the result is uninitialised", Gap.HARMLESS)

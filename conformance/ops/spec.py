@@ -1,21 +1,135 @@
-"""`OpSpec`: the facts that can be stated about an op."""
+"""The facts that can be stated about an op: its accuracy, its forms, and the rest of `OpSpec`."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from conformance.devices import torch_private
 from conformance.devices.torch_private import Op
-from conformance.dtypes import Array
-from conformance.ops.accuracy import Accuracy, Cancellation
-from conformance.ops.forms import Forms, usual_forms
+from conformance.errors import Gap
 from conformance.ops.independence import Split
-from conformance.oracles.expected import ExpectedTensor, Gap
+from conformance.program.data import Function, Method, Node, Program, Ref
+from conformance.program.printing import path_of
+from conformance.torchapi.dtypes import Array
 
+# A program's call in each form but the plain one, by the form's name.
+Forms = Callable[[Program], dict[str, Node]]
+OUT = Ref("out")  # The tensor, or the tuple of tensors, that a form writes its result to.
+_CAST_METHODS = {
+    torch.bool: "bool",
+    torch.uint8: "byte",
+    torch.int8: "char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex32: "chalf",
+    torch.complex64: "cfloat",
+    torch.complex128: "cdouble",
+}
 Arguments = Mapping[str, Any]  # By the names of the op's parameters.
+
+
+@dataclass(frozen=True, eq=False)
+class Accuracy:
+    """The errors that a class of kernels makes. `oracles/reference` turns them into bounds."""
+
+    rounds: bool = True
+    ulps: int = 16  # In float32 or float64. OpenCL allows no math function more.
+    is_nearest: bool = False  # A 16-bit result is rounded once, from float32. Else it is off too.
+    is_conditioned: bool = True  # It may give the result of slightly different operands.
+    adds_up: bool = False  # Its error grows with the number of terms.
+    is_atomic: bool = False  # Each partial sum may be rounded to the result's dtype.
+    is_normwise: bool = False  # Small elements may be as far off as large ones.
+    mixes_operand: bool = False  # It may act as if small operands were as far off as large ones.
+    keeps_sign_of_zero: bool = False
+    takes_any_values: bool = True  # What NaN, infinity and zero give is settled.
+
+
+MOVES = Accuracy(rounds=False, keeps_sign_of_zero=True)
+SELECTS = Accuracy(rounds=False)
+ROUNDED = Accuracy(ulps=0, is_nearest=True, is_conditioned=False, keeps_sign_of_zero=True)
+DIVIDES = Accuracy(ulps=3, is_nearest=True, is_conditioned=False, keeps_sign_of_zero=True)
+ELEMENTARY = Accuracy(is_conditioned=False)
+FORMULA = Accuracy()
+COUNTS = Accuracy(rounds=False, takes_any_values=False)
+SERIES = Accuracy(takes_any_values=False)
+SUM = Accuracy(adds_up=True)
+ATOMIC = Accuracy(adds_up=True, is_atomic=True)
+ALGORITHM = Accuracy(adds_up=True, is_normwise=True, takes_any_values=False)
+# Reflections and rotations spread each error over the whole matrix. LAPACK promises no better.
+ORTHOGONAL = Accuracy(adds_up=True, is_normwise=True, mixes_operand=True, takes_any_values=False)
+ATOMIC_ALGORITHM = Accuracy(adds_up=True, is_atomic=True, is_normwise=True, takes_any_values=False)
+
+
+class Cancellation(Enum):
+    """How an op's usual formula subtracts nearly equal terms, so that small results err more."""
+
+    NONE = auto()
+    FROM_ONE = auto()  # It takes something from 1, as exp(x) - 1 does.
+    GATE = auto()  # The same, and then it multiplies by x, as gelu does.
+    GRADIENT = auto()  # The gradient of such an op, which PyTorch makes of ops that each round.
+    MEAN = auto()  # It takes the mean off, and returns its result, the mean and 1 / deviation.
+    MEAN_GRADIENT = auto()  # The gradient of such an op, which takes a mean off too.
+    PRODUCTS = auto()  # It takes differences of products of its first two operands.
+    SQUARES = auto()  # It finds a squared distance as |x|² + |y|² - 2 x·y, and takes the root.
+    COORDINATES = auto()  # It takes the whole part off a pixel's coordinate, to leave a weight.
+
+
+def usual_forms(program: Program) -> dict[str, Node]:
+    """Those that one of PyTorch's functions may have. The CPU is asked whether each is valid."""
+    call = program.call
+    path = path_of(call.function) if callable(call.function) else ""
+    if not path:
+        return {}
+    namespace, _, name = path.rpartition(".")
+    forms = {}
+    if namespace in ("torch", "torch.Tensor") and call.args and isinstance(call.args[0], Ref):
+        if namespace == "torch" and hasattr(torch.Tensor, name):
+            forms["method"] = replace(call, function=Method(name))
+        if hasattr(torch.Tensor, f"{name}_"):
+            forms["in_place"] = replace(call, function=Method(f"{name}_"))
+    if namespace != "torch.Tensor" and "out" not in call.kwargs and _takes_out(call.function):
+        forms["out"] = forms["empty_out"] = replace(call, kwargs={**call.kwargs, "out": OUT})
+    return forms
+
+
+@lru_cache(maxsize=4096)  # Room for all of torch's functions.
+def _takes_out(function: Function) -> bool:
+    if inspect.isfunction(function):
+        return "out" in inspect.signature(function).parameters
+    return inspect.isbuiltin(function) and bool(torch_private.out_overloads(function.__name__))
+
+
+def bucketize_forms(program: Program) -> dict[str, Node]:
+    """It takes no `out` when its input is a number."""
+    return usual_forms(program) if isinstance(program.call.args[0], Ref) else {}
+
+
+def cast_forms(program: Program) -> dict[str, Node]:
+    input, dtype = program.call.args
+    forms = {
+        "out": Node(Method("copy_"), (OUT, input)),
+        "type": Node(Method("type"), (input, dtype)),
+        "copy": Node(Method("to"), (input, dtype), {"copy": True}),
+    }
+    if method := _CAST_METHODS.get(dtype):
+        forms["method"] = Node(Method(method), (input,))
+        if legacy := getattr(torch, f"_cast_{method.title()}", None):
+            forms["_cast"] = Node(legacy, (input,))
+    if dtype == program.inputs[input.name].values.dtype:
+        forms["clone"] = Node(Method("clone"), (input,))
+        forms["contiguous"] = Node(Method("contiguous"), (input,))
+        forms["resolve"] = Node(Method("resolve_neg"), (Node(Method("resolve_conj"), (input,)),))
+    return forms
 
 
 class AtenCall(NamedTuple):
@@ -59,26 +173,6 @@ class OpenResults(NamedTuple):
 Opening = Options | UnsettledOperand | OpenResults
 
 
-@dataclass(frozen=True, kw_only=True)
-class CoreOp:
-    """What a core op has besides: an oracle in numpy, since the CPU has bugs of its own."""
-
-    function: Callable[..., Any]  # As a suite gives it to `check`.
-    oracle: Callable[..., ExpectedTensor]  # Its parameters name the op's arguments.
-    simplest: Callable[[Arguments], Arguments]  # A tiny valid call with the same dtypes.
-    positional: int  # How many arguments go by position. The others go by keyword.
-    overload: Callable[[Arguments], str]  # The ATen overload, for telling a fallback.
-    method: str = ""  # The tensor method that spells the plain call, if no function does.
-
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.oracle)
-
-    @cached_property
-    def parameters(self) -> list[str]:
-        return list(self.signature.parameters)
-
-
 @dataclass(frozen=True)
 class OpSpec:
     """All that is known of one op. The defaults suit an op of which nothing is."""
@@ -119,4 +213,3 @@ class OpSpec:
     forms: Forms = usual_forms
     is_transfer: bool = False  # It moves data between devices, so copies are its own business.
     reads_storage: bool = False  # Its result rightly depends on its input's layout.
-    core: CoreOp | None = None

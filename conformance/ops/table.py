@@ -2,14 +2,14 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 
 from conformance.devices import torch_private
-from conformance.ops import core, forms, independence, open_choices, terms
-from conformance.ops.accuracy import (
+from conformance.ops import independence, open_choices, terms
+from conformance.ops.rules import draws, identities
+from conformance.ops.spec import (
     ALGORITHM,
     ATOMIC,
     ATOMIC_ALGORITHM,
@@ -24,10 +24,12 @@ from conformance.ops.accuracy import (
     SERIES,
     SUM,
     Accuracy,
+    AtenCall,
     Cancellation,
+    OpSpec,
+    bucketize_forms,
+    cast_forms,
 )
-from conformance.ops.rules import draws, identities
-from conformance.ops.spec import AtenCall, OpSpec
 
 
 def _exact_if_same_dtype(call: AtenCall) -> Accuracy | None:
@@ -54,12 +56,8 @@ _STATISTICS = frozenset({"running_mean", "running_var"})
 
 # Each key holds the names of one or more ops.
 _ROWS = {
-    # The core ops.
-    "bincount": OpSpec(core=core.BINCOUNT),
-    "bucketize": OpSpec(core=core.BUCKETIZE, forms=forms.bucketize_forms),
-    "histc": OpSpec(core=core.HISTC),
-    "searchsorted": OpSpec(core=core.SEARCHSORTED),
-    "to": OpSpec(core=core.CAST, forms=forms.cast_forms, is_transfer=True),
+    "bucketize": OpSpec(forms=bucketize_forms),
+    "to": OpSpec(forms=cast_forms, is_transfer=True),
     # Ops that only move values.
     """_chunk_cat _conj_physical _unsafe_masked_index _unsafe_view
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
@@ -441,13 +439,6 @@ def spec_of(name: str) -> OpSpec:
 def writable_names(op: torch_private.Op) -> frozenset[str]:
     """Names the arguments that an op may write to, whether or not its schema marks them."""
     return torch_private.written_names(op) | spec_of(torch_private.name_of(op)).also_writes
-
-
-def core_op_of(function: Any) -> str:
-    """The name of the core op that a suite means by this function, or ""."""
-    name = getattr(function, "__name__", "")
-    known = spec_of(name).core
-    return name if known and known.function is function else ""
 
 
 @cache

@@ -2,29 +2,46 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from conformance.declarations import DeviationName
-from conformance.dtypes import Array, from_numbers, is_inexact, numbers, numpy_dtype
+from conformance.declarations import Declarations, DeviationName
+from conformance.errors import Gap, InvalidCall, Unjudgeable
+from conformance.ops.table import spec_of
+from conformance.oracles.call import Call
 from conformance.oracles.exact.cast import cast
 from conformance.oracles.expected import (
     ACTUAL,
+    MUST_RAISE,
     USUAL,
     Arithmetic,
     Bounds,
     Expected,
     ExpectedTensor,
-    Gap,
-    InvalidCall,
+    MustRaise,
     Oracle,
 )
-from conformance.oracles.rounding import format_of
-from conformance.program.data import Node, Program, arguments_in, evaluate, host_scope, run_nodes
+from conformance.program.data import (
+    Node,
+    Program,
+    arguments_in,
+    evaluate,
+    host_scope,
+    run_nodes,
+    substituted,
+    with_arguments,
+)
 from conformance.program.helpers import flush_subnormals
-from conformance.program.transforms import substituted, with_arguments
+from conformance.torchapi.dtypes import (
+    Array,
+    format_of,
+    from_numbers,
+    is_inexact,
+    numbers,
+    numpy_dtype,
+)
 
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}
 
@@ -38,7 +55,7 @@ class DeviationRule:
     """The meaning of one deviation's name."""
 
     # Whether it can concern a call, given the name of its core op, or "" for any other function.
-    concerns: Callable[[str, Program], bool] = lambda core_op, program: True
+    concerns: Callable[[str, Program], bool] = lambda exact_op, program: True
     # The declared result, given the oracle that it wraps. `InvalidCall` declares an error.
     expect: Callable[[Oracle, Program, Arithmetic], Expected] = _unchanged
     accepts_invalid: Callable[[Program], bool] = lambda program: False
@@ -48,7 +65,7 @@ class DeviationRule:
 
 
 @dataclass(frozen=True)
-class DeviatingOracle:
+class DeviatingOracle(Oracle):
     """An oracle, as one deviation changes it."""
 
     inner: Oracle
@@ -59,7 +76,7 @@ class DeviatingOracle:
 
 
 def _only(name: str) -> Callable[[str, Program], bool]:
-    return lambda core_op, program: core_op == name
+    return lambda exact_op, program: exact_op == name
 
 
 def _keywords(program: Program) -> Mapping[str, Any]:
@@ -98,8 +115,8 @@ def _either(first: ExpectedTensor, second: ExpectedTensor) -> ExpectedTensor:
     return replace(first.with_values(values), running_totals=None)
 
 
-def _may_cast_to_float64(core_op: str, program: Program) -> bool:
-    if not core_op:
+def _may_cast_to_float64(exact_op: str, program: Program) -> bool:
+    if not exact_op:
         return True
     return any(value is torch.float64 for value in arguments_in(program.nodes))
 
@@ -300,3 +317,81 @@ def with_tolerance(expected: Expected, ulp: int) -> Expected:
         return replace(part.with_values(replace(bounds, low=low, high=high)), running_totals=None)
 
     return _with_parts(expected, widen)
+
+
+class Declared(NamedTuple):
+    names: tuple[str, ...]  # The declarations that change what the call must give.
+    expected: Expected | MustRaise
+    if_accepted: Expected | None = None  # What will do as well as an error.
+
+
+@dataclass(frozen=True)
+class _Loosest(Oracle):
+    """A call's oracle, at its full bound. Most deviations leave most calls as they are."""
+
+    call: Call
+
+    def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        if program is self.call.program and not _matters(arithmetic, self.call):
+            return self.call.expected.loosest()
+        return self.call.oracle.expect(program, arithmetic).loosest()
+
+
+def _matters(arithmetic: Arithmetic, call: Call) -> bool:
+    """Whether it can change the call's result, whose bounds may take seconds to work out again."""
+    if call.oracle.is_exact:
+        return arithmetic != USUAL
+    ops = call.expected.aten
+    has_a_scan = any(spec_of(op).is_scan for op in ops)
+    return (arithmetic.casts_to_float32 and "_to_copy" in ops) or (
+        arithmetic.rounds_partial_sums and has_a_scan
+    )
+
+
+def as_declared(call: Call, declarations: Declarations, *, is_copy: bool) -> Declared | None:
+    """None if no declaration changes what this call must give."""
+    key = as_declared, is_copy
+    if key not in call.memo or call.memo[key][0] is not declarations:
+        try:
+            call.memo[key] = declarations, _as_declared(call, declarations, is_copy)
+        except Unjudgeable:
+            call.memo[key] = declarations, None
+    declared: Declared | None = call.memo[key][1]
+    return declared
+
+
+def _as_declared(call: Call, declarations: Declarations, is_copy: bool) -> Declared | None:
+    rules = _rules_for(call, declarations)
+    rules = {name: rule for name, rule in rules.items() if not (is_copy and rule.spares_copies)}
+    tolerance = next((t for t in declarations.tolerances if t.covers(call.op, call.dtypes)), None)
+    if not (rules or tolerance):
+        return None
+    oracle: Oracle = _Loosest(call)
+    expected, names = oracle.expect(call.program), []
+    for name, rule in rules.items():
+        oracle = DeviatingOracle(oracle, rule)
+        try:
+            before, expected = expected, oracle.expect(call.program)
+        except InvalidCall:
+            if_accepted = rule.if_accepted(expected) if rule.if_accepted else None
+            return Declared((name,), MUST_RAISE, if_accepted)
+        if not expected.same_as(before):
+            names.append(name)
+    if tolerance:
+        expected = with_tolerance(expected, tolerance.ulp)
+        names.append(f"tolerance: {tolerance.name}")
+    return Declared(tuple(names), expected) if names else None
+
+
+def accepting_invalid(call: Call, declarations: Declarations) -> list[str]:
+    """The deviations by which the device accepts this invalid call."""
+    rules = _rules_for(call, declarations).items()
+    return [name for name, rule in rules if rule.accepts_invalid(call.program)]
+
+
+def _rules_for(call: Call, declarations: Declarations) -> dict[str, DeviationRule]:
+    names = {deviation.name for deviation in declarations.deviations}
+    exact_op = call.op if call.oracle.is_exact else ""
+    return {
+        n: rule for n, rule in RULES.items() if n in names and rule.concerns(exact_op, call.program)
+    }

@@ -1,43 +1,17 @@
-"""The set of acceptable results of one call."""
+"""An oracle gives the set of acceptable results of a call. A difference says how one is missed."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, from_numbers, is_inexact
+from conformance.errors import Gap, InvalidCall
+from conformance.formats.results import Element, Kind
 from conformance.program.data import Node, Program, Ref
-
-
-class InvalidCall(ValueError):
-    """The call has no result: a device must raise."""
-
-
-class TooLarge(InvalidCall):
-    """Its result would fit in no memory, so to run out of memory is one way to reject it."""
-
-
-class Gap(Enum):
-    """What it means for a run that a check was not made."""
-
-    # Nothing is lost. PyTorch leaves the result open, or there is no such call on this device.
-    HARMLESS = auto()
-    # The harness has met a limit of its own. Such checks are counted, and an op must have others.
-    COUNTED = auto()
-    # A wrong device could hide behind it, so the case cannot pass.
-    INCONCLUSIVE = auto()
-
-
-class Unjudgeable(Exception):
-    """The check cannot be made, and the device is not at fault. The message says why."""
-
-    def __init__(self, reason: str, gap: Gap = Gap.COUNTED) -> None:
-        super().__init__(reason)
-        self.gap = gap
+from conformance.torchapi.dtypes import Array, from_numbers, is_inexact
 
 
 class Ranges(NamedTuple):
@@ -269,8 +243,91 @@ class Arithmetic:
 USUAL = Arithmetic()
 
 
-class Oracle(Protocol):
+@dataclass(frozen=True)
+class Difference:
+    """How what the device did differs from what it should have."""
+
+    kind: Kind
+    detail: str
+    dtype: str = ""
+    elements: list[Element] = field(default_factory=list)
+    share_wrong: float = 0.0  # Of the elements.
+    relative_error: float | None = None  # That of a typical wrong element, and at most 1.
+    assertion: Node | None = None  # The one that did not hold, if that is how it showed.
+    part: int | None = None  # Which of the expected tensors it is in.
+    is_of_all_elements: bool = False  # No one element is wrong, but their errors together are.
+    item: int | None = None  # Its position in the lists of an op on lists.
+    # Words for how the values are wrong, in place of `detail`. They are slow to work out.
+    pattern: Callable[[], str] | None = None
+
+
+class Settled(NamedTuple):
+    """A piece of a call is right, and needs no bounds to show it."""
+
+    note: str = ""  # What was left out of judging it.
+
+
+class Piece(NamedTuple):
+    """A small call whose results are some of those of a large one, and stand for them."""
+
+    op: str
+    program: Program
+    oracle: "Oracle"
+    outputs: list[torch.Tensor]
+    inputs_after: Mapping[str, torch.Tensor]
+    in_the_whole: Callable[[Difference, Expected], Difference]  # Finds a difference's true place.
+    note: str = ""
+
+
+Pieces = Iterator[Piece | Settled | Difference]
+# For each output of a program: each of its leaves on the device, with its copy if it is no None.
+Returned = Mapping[str, list[tuple[Any, torch.Tensor | None]]]
+
+
+class Oracle:
     """Says what a program must give, without a device."""
+
+    is_exact: ClassVar[bool] = False  # It knows every form of its op, and never asks the CPU.
+    # The call may be too large to bound, so `expect` gives no parts, and `pieces` must be judged.
+    judges_in_pieces: ClassVar[bool] = False
+
+    @property
+    def is_the_cpu(self) -> bool:
+        """Tells whether the CPU runs the call itself, so that it can judge any variation too."""
+        return False
+
+    @property
+    def takes_any_values(self) -> bool:
+        """Tells whether it may be asked about NaN and infinity that the test did not choose."""
+        return False
 
     def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
         """Raises `InvalidCall` if it has no result, and `Unjudgeable` if nothing is known of it."""
+        raise NotImplementedError
+
+    def accepts(self, program: Program) -> bool:
+        try:
+            self.expect(program)
+        except InvalidCall:
+            return False
+        return True
+
+    def pieces(self, program: Program, returned: Returned) -> Pieces:
+        """Cuts the call up, around the elements that are furthest off."""
+        raise NotImplementedError
+
+    def confirm_valid(self, program: Program) -> None:
+        """Raises `Unjudgeable` if the device's error may be right, though `expect` found none."""
+
+    def kernel(self, program: Program) -> str:
+        """Names the one ATen overload that the call ends in, if that is known."""
+        return ""
+
+    def on_the_cpu(self, program: Program) -> Program:
+        """Gives the program that the CPU would run in this one's place."""
+        return program
+
+    def simplest(self, program: Program) -> Program:
+        """Makes a tiny call with the same dtypes. That of an exact oracle is always valid."""
+        tensors = program.values.items()
+        return program.with_values({name: t[(slice(1),) * t.ndim] for name, t in tensors})

@@ -14,12 +14,12 @@ from conformance import __version__
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
 from conformance.files import check_writable
+from conformance.formats.results import Run
+from conformance.formats.settings import Settings, resolve
+from conformance.formats.workload import Workload, read_workload
 from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
 from conformance.reports.text import one_line
-from conformance.results import Run
-from conformance.settings import Settings, resolve
-from conformance.workload import Workload, read_workload
 
 SUITES = Path(find_spec("conformance.suites").origin).parent  # type: ignore[union-attr, arg-type]
 

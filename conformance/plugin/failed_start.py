@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from conformance.formats.project import project_settings
+from conformance.formats.settings import report_folder
 from conformance.plugin import options
-from conformance.project import project_settings
-from conformance.settings import report_folder
 
 HAS_STARTED = pytest.StashKey[bool]()
 

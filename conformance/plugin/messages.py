@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from conformance.formats.results import AtenOps, Case, DeviceInfo, Failure
 from conformance.plugin.assignment import Assignment
-from conformance.results import AtenOps, Case, DeviceInfo, Failure
 
 
 class _Message(msgspec.Struct, tag=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from conformance.project import project_settings
+from conformance.formats.project import project_settings
 
 _PREFIX = "conformance_"
 _REPEATABLE = {"--device-import", "--suite", "--op", "--case", "--fault", "--workload"}

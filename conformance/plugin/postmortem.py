@@ -12,7 +12,7 @@ import execnet
 import pytest
 from xdist.workermanage import Marker  # type: ignore[import-untyped]
 
-from conformance.results import Failure
+from conformance.formats.results import Failure
 
 Ending = Literal["crash", "timeout"]
 # No kernel raises these. One that does not come again says nothing about the device.

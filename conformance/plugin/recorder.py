@@ -11,13 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
+from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.gate import finalize
 from conformance.plugin.assignment import Assignment, usage_errors
 from conformance.plugin.failed_start import HAS_STARTED
 from conformance.plugin.messages import Finished, Message, Ready
 from conformance.reports import Journal, terminal
 from conformance.reports.claim import FolderClaim
-from conformance.results import Case, DeviceInfo, Results
 
 _LETTERS = {"deviation": "d", "unsupported": "u"}
 

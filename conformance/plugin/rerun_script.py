@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import pytest
 
 from conformance.devices import Adapter
+from conformance.formats.results import Failure
 from conformance.plugin.assignment import Assignment
-from conformance.repro.frame import comment
-from conformance.results import Failure
+from conformance.repro.scripts import comment
 
 _FLAKY_RUNS = 10  # Each starts pytest afresh.
 

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 import pytest
 from msgspec.structs import replace
 
+from conformance.cases.examples import configure_hypothesis
 from conformance.errors import SetupError
+from conformance.formats.results import DEFAULT_SUITES, FAILING, Case, DeviceInfo, in_words
+from conformance.formats.settings import SETTINGS, WORKLOADS
 from conformance.gate import BaselineIndex, Entry
 from conformance.gate.rules import Context, classify_case
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
 from conformance.plugin.messages import Calling, Finished, Message, Probing, Ready, Started
-from conformance.results import CORE_SUITES, FAILING, Case, DeviceInfo
-from conformance.settings import SETTINGS, WORKLOADS
-from conformance.versions import check_versions
-from conformance.wording import in_words
+from conformance.torchapi.versions import check_versions
 
 # Whatever needs torch is imported late: a worker arms its watchdog first.
 if TYPE_CHECKING:
+    from conformance.cases.case_run import CaseRun, Conditions
+    from conformance.cases.device import Device
     from conformance.devices import Adapter
-    from conformance.engine.case_run import CaseRun, Conditions
-    from conformance.engine.device import Device
 
 
 class Runner:
@@ -61,11 +61,10 @@ class Runner:
         import torch
 
         from conformance.devices.adapter import describe
-        from conformance.engine import properties
-        from conformance.recorded.validation import validate_workloads
+        from conformance.sources.recorded.workloads import validate_workloads
 
         torch.set_num_threads(1)  # The CPU's half-precision results vary with the count.
-        properties.configure(self._settings.level)
+        configure_hypothesis(self._settings.level)
         with usage_errors():
             validate_workloads(self.assignment.workloads)
             self.adapter = self._open()
@@ -149,15 +148,15 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._has_chosen:  # pytest calls this after a usage error, too.
             return
-        from conformance.engine.coverage import aten_ops
+        from conformance.torchapi.opinfo import aten_ops
 
-        is_wide = not set(self.assignment.run.suites) <= set(CORE_SUITES)
+        is_wide = not set(self.assignment.run.suites) <= set(DEFAULT_SUITES)
         ops = aten_ops() if is_wide else None
         self._send(Ready(self.info, len(session.items), ops, self._version_warning))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        from conformance.engine.case_run import CaseRun
+        from conformance.cases.case_run import CaseRun
         from conformance.plugin.selection import CASE
 
         case = item.stash[CASE]
@@ -175,7 +174,7 @@ class Runner:
         return result
 
     def _conditions(self, case: Case, item: pytest.Item) -> Conditions:
-        from conformance.engine.case_run import Conditions
+        from conformance.cases.case_run import Conditions
 
         entry, settings = self._entry, self._settings
         is_suspect = case.id in self._suspects or (entry and entry.outcome in ("crash", "timeout"))
@@ -252,7 +251,9 @@ class Runner:
             return
         context = Context(
             same_inputs=self._index is None or self._index.same_inputs(self._entry),
-            harness=self.assignment.run.harness,
+            same_release=not (
+                self._entry and self._entry.is_of_another_release(self.assignment.run.harness)
+            ),
         )
         is_listed = self._entry and classify_case(case, self._entry, context).category == "known"
         skip = self._index.skip_for(case, self._entry) if self._index else None

@@ -10,11 +10,11 @@ import torch
 
 from conformance.declarations import short_name
 from conformance.devices import torch_private
-from conformance.dtypes import FLOAT8_DTYPES, name_of
 from conformance.errors import SetupError, unknown
+from conformance.formats.results import LEVELS, Case, Level
+from conformance.formats.settings import meanings_of, ops_with_main_kernel
 from conformance.plugin.assignment import Assignment, suite_of
-from conformance.results import LEVELS, Case, Level
-from conformance.settings import meanings_of, ops_with_main_kernel
+from conformance.torchapi.dtypes import FLOAT8_DTYPES, name_of
 
 CASE = pytest.StashKey[Case]()
 

@@ -12,13 +12,13 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
+from conformance.formats.results import Case, Severity
 from conformance.gate import BaselineIndex
 from conformance.plugin import options, postmortem
 from conformance.plugin.assignment import Assignment
 from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
 from conformance.plugin.recorder import Recorder
 from conformance.reports.text import one_line
-from conformance.results import Case, Severity
 
 
 @dataclass

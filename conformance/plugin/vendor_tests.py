@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
+from conformance.formats.results import LENIENCY
 from conformance.plugin.assignment import SUITES
 from conformance.plugin.runner import Runner
-from conformance.results import LENIENCY
 
 
 class VendorTests:

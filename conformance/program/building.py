@@ -4,7 +4,7 @@ import dataclasses
 import keyword
 import re
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +13,16 @@ import torch
 from conformance.devices import torch_private
 from conformance.program import helpers
 from conformance.program.data import RESULT, Function, Node, Place, Program, Ref, TensorSpec
-from conformance.program.naming import path_of, short_name_of
+from conformance.program.printing import path_of, short_name_of
 
-# An input with one of these names gets an underscore after it. Baselines hold the names of
-# inputs, as in "high_=strided", so none may be taken off the list.
-_RESERVED = {
-    *("actual", "card", "earlier", "recast", "reference", "result", "results", "rng_state", "run"),
-    *("complex", "high", "len", "low", "print", "reproduce", "slice", "tuple"),
-    *("form", "read", "route", "special", "state"),
+# An input gets an underscore after a name that a script needs, or that a variation's label has.
+_TAKEN = {
+    *("actual", "complex", "earlier", "result", "rng_state", "run", "slice"),
+    *("form", "layout", "precision", "read", "reuse", "route", "special", "state"),
     *vars(helpers),
     *keyword.kwlist,
 }
-_RESERVED_PATTERN = re.compile(r".*_(data|buffer)|out_\d+")
+_TAKEN_PATTERN = re.compile(r".*_(data|buffer)|out_\d+")
 
 
 @dataclass(frozen=True)
@@ -81,24 +79,37 @@ class ProgramBuilder:
         is_named = isinstance(value, str | torch.device) and str(value) in self._card_names
         return is_named or name == "device"
 
-    def _input(self, name: str, value: torch.Tensor | Misplaced) -> Ref:
-        given = value if isinstance(value, Misplaced) else Misplaced(value, Place.CARD)
+    def add(self, name: str, spec: TensorSpec) -> Ref:
+        """Makes it an input, under a name like this one that is free."""
         name = re.sub(r"\W+", "_", name).lstrip("_") if not name.isidentifier() else name
         name = name if name.isidentifier() else f"item_{name}"
         while (
-            name in _RESERVED
+            name in _TAKEN
             or name in self.inputs
             or name in self._function_names
-            or _RESERVED_PATTERN.fullmatch(name)
+            or _TAKEN_PATTERN.fullmatch(name)
         ):
             name += "_"
+        self.inputs[name] = spec
+        return Ref(name)
+
+    def add_each(
+        self, name: str, value: Any, kind: type, spec_of: Callable[[Any], TensorSpec]
+    ) -> Any:
+        """Adds an input for an ATen argument of this kind, or for each one in its list."""
+        if isinstance(value, list | tuple):
+            return [self.add_each(f"{name}_{at}", v, kind, spec_of) for at, v in enumerate(value)]
+        return self.add(name, spec_of(value)) if isinstance(value, kind) else value
+
+    def _input(self, name: str, value: torch.Tensor | Misplaced) -> Ref:
+        given = value if isinstance(value, Misplaced) else Misplaced(value, Place.CARD)
         if not given.tensor.is_cpu:
             where = given.tensor.device
             raise TypeError(f"`{name}` is on {where}: give CPU tensors, and they are moved")
+        ref = self.add(name, TensorSpec.contiguous(given.tensor.detach(), given.place))
         if given.tensor.requires_grad:
-            self.requiring_grad.append(name)
-        self.inputs[name] = TensorSpec.contiguous(given.tensor.detach(), given.place)
-        return Ref(name)
+            self.requiring_grad.append(ref.name)
+        return ref
 
     def _container(self, name: str, value: Any, shared: dict[int, Ref] | None) -> Any:
         """Any pytree. One that is no plain list, tuple or dict becomes the call that makes it."""

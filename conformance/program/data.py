@@ -1,17 +1,21 @@
 """A program: the tensors that go to a device, and the calls that are made with them there.
 
-The same data is run by an executor and printed into a repro script, so the two cannot differ.
+The same data is run by an executor and printed into a repro script, so the two cannot differ. The
+functions at the end turn one program into another.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from conformance.program import helpers
+
 Function = Callable[..., Any]
+Predicate = Callable[[Any], bool]
 Shape = tuple[int, ...]
 
 RESULT = "result"  # The name of what the call under test returns.
@@ -32,6 +36,16 @@ class View(NamedTuple):
     strides: Shape
     offset: int
 
+    @property
+    def span(self) -> int:
+        """Counts the elements that its storage needs."""
+        last = sum((size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True))
+        return self.offset + (last + 1 if all(self.sizes) else 0)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "View":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
 
 class TensorSpec(NamedTuple):
     """How one input is made on the device. Two inputs alias if they have the same `storage`."""
@@ -41,6 +55,7 @@ class TensorSpec(NamedTuple):
     view: View | None = None
     lazy: Literal["", "conj", "_neg_view"] = ""  # The method that sets the view's lazy bit.
     place: Place = Place.CARD
+    maker: "Node | None" = None  # A script makes the storage by this call, and holds no values.
 
     @classmethod
     def contiguous(cls, values: torch.Tensor, place: Place = Place.CARD) -> "TensorSpec":
@@ -49,6 +64,16 @@ class TensorSpec(NamedTuple):
         if 1 in storage.shape:  # Such an axis may have any stride, and a script gives it the usual.
             storage = storage.reshape(-1).view(storage.shape)
         return cls(values, storage, place=place)
+
+    def laid_out_like(
+        self, tensor: torch.Tensor, storage: torch.Tensor, view: View
+    ) -> "TensorSpec":
+        """Makes it this view of that storage, with the tensor's lazy bit."""
+        if tensor.is_conj():
+            return self._replace(storage=storage, view=view, lazy="conj")
+        return self._replace(
+            storage=storage, view=view, lazy="_neg_view" if tensor.is_neg() else ""
+        )
 
     def view_of(self, storage: torch.Tensor) -> torch.Tensor:
         """The input, given a copy of its storage."""
@@ -138,11 +163,12 @@ class Program(NamedTuple):
     written: tuple[str, ...] = ()  # The inputs that may change. All others must not.
     modes: tuple[Node, ...] = ()  # Each makes a context manager, inside which all the rest runs.
     assertions: tuple[Node, ...] = ()  # Each runs at the end, and raises `Mismatch` if untrue.
-    result_place: Place = Place.CARD
+    result_place: Place | None = Place.CARD  # With None, the oracle judges where results lie.
     current_card: Place = Place.CARD
     swaps_cards: bool = False  # `Place.CARD` is the second card, and `Place.OTHER_CARD` the first.
     read_as: torch.dtype | None = None  # The result is cast to this before it is downloaded.
     needs_fresh_inputs: bool = False  # It cannot use tensors that another program has uploaded.
+    synchronizes: bool = False  # The device finishes all its work before a result is read.
     result_names: tuple[str, ...] = ()  # What a message calls each tensor of the outputs.
 
     @property
@@ -157,6 +183,10 @@ class Program(NamedTuple):
     @property
     def values(self) -> dict[str, torch.Tensor]:
         return {name: spec.values for name, spec in self.inputs.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.storage.nbytes for spec in self.inputs.values())
 
     def storage_name(self, name: str) -> str:
         """What a `Ref` calls the uploaded storage of an input."""
@@ -222,18 +252,22 @@ def _as_function(subprogram: Subprogram, outer: Scope) -> Function:
     return function
 
 
-def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value`, with `change` applied to each argument in it that is no container and no node."""
+def map_arguments(
+    change: Callable[[Any], Any], value: Any, stops_at: Predicate | None = None
+) -> Any:
+    """Applies `change` to each argument that is no container and no node, or that it `stops_at`."""
     kind = type(value)
+    if stops_at and stops_at(value):
+        return change(value)
     if kind is list or kind is tuple:
-        return kind([map_arguments(change, item) for item in value])
+        return kind([map_arguments(change, item, stops_at) for item in value])
     if kind is dict:
-        return {key: map_arguments(change, item) for key, item in value.items()}
+        return {key: map_arguments(change, item, stops_at) for key, item in value.items()}
     if kind is Node:
-        parts = map_arguments(change, (value.function, value.args, dict(value.kwargs)))
+        parts = map_arguments(change, (value.function, value.args, dict(value.kwargs)), stops_at)
         return replace(value, function=parts[0], args=parts[1], kwargs=parts[2])
     if kind is Subprogram:
-        return replace(value, nodes=map_arguments(change, value.nodes))
+        return replace(value, nodes=map_arguments(change, value.nodes, stops_at))
     return change(value)
 
 
@@ -256,3 +290,85 @@ def make_inputs(
 def host_scope(program: Program) -> Scope:
     """For running a program on the CPU, on copies of its inputs."""
     return {**make_inputs(program.inputs, torch.clone), **dict.fromkeys(Place, "cpu")}
+
+
+def differentiated(program: Program, leaves: Sequence[str], upstream: list[Ref | None]) -> Program:
+    """The program that returns the gradient of each leaf, given that of each result."""
+    forward = Subprogram(tuple(leaves), program.nodes)
+    arguments = forward, [Ref(name) for name in leaves], upstream
+    return program._replace(nodes=(Node(helpers.gradients, arguments, name=RESULT),))
+
+
+def forward_of(program: Program) -> Subprogram | None:
+    """What `differentiated` made this program of, if it did."""
+    call = program.call
+    return call.args[0] if call.function is helpers.gradients else None
+
+
+def forward_call(program: Program) -> Node:
+    """The call that the test made: in a gradient's program, the one that is differentiated."""
+    forward = forward_of(program)
+    return forward.nodes[-1] if forward else program.call
+
+
+def with_forward_call(program: Program, call: Node) -> Program:
+    if (forward := forward_of(program)) is None:
+        return program.with_call(call)
+    forward = replace(forward, nodes=(*forward.nodes[:-1], call))
+    return program.with_call(replace(program.call, args=(forward, *program.call.args[1:])))
+
+
+def with_arguments(program: Program, change: Callable[[Any], Any]) -> Program:
+    return program._replace(nodes=map_arguments(change, program.nodes))
+
+
+def substituted(value: Any, replacements: Mapping[str, Any]) -> Any:
+    """Replaces each `Ref` to one of these names, in nodes or in arguments."""
+
+    def change(each: Any) -> Any:
+        if isinstance(each, Subprogram):  # Its parameters hide the names outside.
+            outer = {name: new for name, new in replacements.items() if name not in each.parameters}
+            return replace(each, nodes=substituted(each.nodes, outer))
+        return replacements.get(each.name, each) if isinstance(each, Ref) else each
+
+    return map_arguments(change, value, stops_at=lambda each: isinstance(each, Subprogram))
+
+
+def names_in(value: Any) -> list[str]:
+    """Those that nodes or arguments refer to, each once and in order."""
+    return list(dict.fromkeys(each.name for each in arguments_in(value) if isinstance(each, Ref)))
+
+
+def without_unused_inputs(program: Program) -> Program:
+    used = names_in(program.nodes)
+    return program._replace(inputs={n: spec for n, spec in program.inputs.items() if n in used})
+
+
+def given_layouts(program: Program, *, whole_storage: bool = False) -> dict[str, TensorSpec]:
+    """Lays out the inputs that the test gave as views or as aliases, just as it gave them.
+
+    A storage ends where its last view does, unless the call needs the `whole_storage`.
+    """
+    groups: dict[tuple[object, ...], dict[str, TensorSpec]] = {}
+    for name, spec in program.inputs.items():
+        if spec.view is None and spec.values.numel():
+            address = spec.values.untyped_storage().data_ptr()
+            groups.setdefault((address, spec.values.dtype, spec.place), {})[name] = spec
+    laid_out: dict[str, TensorSpec] = {}
+    for group in groups.values():
+        first, *others = tensors = [spec.values for spec in group.values()]
+        memory = first.untyped_storage()
+        has_more = whole_storage and memory.nbytes() > first.nbytes
+        if others or has_more or not _is_plain(first):
+            span = max(View.of(tensor).span for tensor in tensors)
+            length = memory.nbytes() // first.itemsize if whole_storage else span
+            storage = torch.empty(0, dtype=first.dtype).set_(memory, 0, (length,), (1,))
+            for name, spec in group.items():
+                if not (spec.values.is_conj() and spec.values.is_neg()):  # No method sets both.
+                    laid_out[name] = spec.laid_out_like(spec.values, storage, View.of(spec.values))
+    return laid_out
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_contiguous() and not tensor.storage_offset() and not is_lazy

@@ -6,10 +6,17 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from conformance.program import helpers
-from conformance.program.data import RESULT, Node, Operator, Program, Ref, Subprogram, define
-from conformance.program.transforms import (
+from conformance.program.data import (
+    RESULT,
+    Node,
+    Operator,
+    Program,
+    Ref,
+    Subprogram,
+    define,
     forward_call,
     forward_of,
+    map_arguments,
     names_in,
     substituted,
     with_forward_call,
@@ -45,19 +52,18 @@ def as_graph(
 
 
 def _without_modules(value: Any, modules: dict[str, Any]) -> Any:
-    """Each node that makes a module moves to `modules`, and leaves its name there behind."""
-    if isinstance(value, Node) and value.function is helpers.rebuild_module:
-        name = f"_module{len(modules)}"
-        modules[name] = value
+    """Moves each node that makes a module to `modules`, and leaves its name there behind."""
+
+    def is_a_module(each: Any) -> bool:
+        return isinstance(each, Node) and each.function is helpers.rebuild_module
+
+    def move(each: Any) -> Any:
+        if not is_a_module(each):
+            return each
+        modules[name := f"_module{len(modules)}"] = each
         return Ref(name)
-    if isinstance(value, Node):
-        parts = _without_modules((value.function, value.args, dict(value.kwargs)), modules)
-        return replace(value, function=parts[0], args=parts[1], kwargs=parts[2])
-    if type(value) in (list, tuple):
-        return type(value)(_without_modules(item, modules) for item in value)
-    if type(value) is dict:
-        return {key: _without_modules(item, modules) for key, item in value.items()}
-    return value
+
+    return map_arguments(move, value, stops_at=is_a_module)
 
 
 class Pack(NamedTuple):

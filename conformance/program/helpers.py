@@ -25,12 +25,34 @@ class Mismatch(AssertionError):
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two CPU tensors are the same, but for the payloads of NaNs."""
+    """Tells whether two CPU tensors are the same, but for the payloads of NaNs."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    dense = [t.resolve_conj().resolve_neg().contiguous() for t in (first, second)]
-    bits = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense if t.is_cpu and t.data_ptr()]
-    return (len(bits) == 2 and bits[0] == bits[1]) or repr(first.tolist()) == repr(second.tolist())
+    dense = [t.resolve_conj().resolve_neg() for t in (first, second)]
+    # This is quickest for a small tensor, and makes no call that a backend's modes could break.
+    if first.numel() <= 2**20 and all(t.is_cpu and t.data_ptr() for t in dense):
+        dense = [t.contiguous() for t in dense]
+        ours, theirs = (ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense)
+        return ours == theirs or not differences(*dense).any()
+    return torch.equal(*map(as_integers, dense)) or not differences(*dense).any()
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Views the bits of each number, whatever the strides."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(
+        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize]
+    )
+
+
+def differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Masks the numbers that have other bits, and are not both NaN."""
+    if first.is_complex():
+        return differences(torch.view_as_real(first), torch.view_as_real(second)).any(-1)
+    if first.dtype == torch.bool:
+        return (as_integers(first) != 0) != (as_integers(second) != 0)
+    are_nan = first.float().isnan() & second.float().isnan()
+    return (as_integers(first) != as_integers(second)) & ~are_nan
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -151,9 +173,8 @@ def assert_untouched(
     now, then = (t.as_strided(*view) if view else t for t in (after, before))
     if not same_values(now, then):
         raise Mismatch("input changed", f"`{name}` was {then} and is now {now}")
-    pairs = enumerate(zip(after.tolist(), before.tolist(), strict=True))
-    changed = [at for at, (new, old) in pairs if repr(new) != repr(old)]
-    detail = f"elements {changed[:10]} of the buffer changed, which are not part of `{name}`"
+    changed = differences(after, before).nonzero().flatten()[:10].tolist()
+    detail = f"elements {changed} of the buffer changed, which are not part of `{name}`"
     raise Mismatch("write out of bounds", detail)
 
 

@@ -17,8 +17,7 @@ import torch
 
 from conformance.devices import standins, torch_private
 from conformance.program import helpers
-from conformance.program.literals import can_be_spelled_out, literal
-from conformance.program.naming import path_of
+from conformance.program.printing import can_be_spelled_out, literal, path_of
 
 Scope = Mapping[str, Any]  # A module's globals.
 

@@ -1,32 +1,95 @@
 """Writes the script that shows a failure with no harness: exit 1 while it is there, else 0."""
 
 import inspect
+import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from conformance.call import Call
+from conformance import __version__
 from conformance.devices import Adapter
-from conformance.dtypes import Array
 from conformance.engine.check_results import Explanation
 from conformance.engine.executors import Executor, Phase
 from conformance.engine.judge import part_names
 from conformance.engine.trial import Trial
+from conformance.formats.results import Failure, in_words
+from conformance.oracles.call import Call
 from conformance.oracles.expected import ACTUAL, Bounds, Expected, TypicalBounds
 from conformance.program import helpers
 from conformance.program.data import Function, Node, Program
-from conformance.program.literals import has_literal
-from conformance.program.naming import short_name_of
-from conformance.program.rendering import Renderer
+from conformance.program.printing import Renderer, has_literal, short_name_of
 from conformance.repro.extraction import Extract, NoSource
-from conformance.repro.frame import Frame, block, comment
-from conformance.results import Failure
+from conformance.torchapi.dtypes import Array
 from conformance.variations.variation import DETERMINISTIC, Variation
 
 _USAGE = "Exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot run."
 _LONGEST_INLINE = 60  # Characters. A longer tensor gets a name, and goes below the steps.
+_FLAKY_RUNS = 200  # A bug that strikes one call in forty shows in 99 scripts of a hundred.
+_SECONDS_TO_START = 20  # For a child process to import torch and open the device.
+_REST = "# The rest readies the device, holds the data and the helpers, and calls `reproduce`."
+_BEFORE_THE_SETUP = """\
+def set_up_failed(kind, error, traceback):
+    print(f"NOT RUN: the set-up failed with {error!r}")
+    sys.exit(2)
+
+
+sys.excepthook = set_up_failed  # Until `reproduce` is called, an error is not the bug."""
+_ISOLATION = """\
+if "--here" not in sys.argv:  # The bug kills or hangs its process, so that is a child.
+    command = [sys.executable, "-X", "faulthandler", __file__, "--here"]
+    try:
+        child = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout={seconds})
+    except subprocess.TimeoutExpired:
+        sys.exit("FAILED: expected the call to return, but it hung for {seconds} s")
+    print(child.stdout, end="")
+    if child.returncode == 2 and "NOT RUN" in child.stdout:
+        sys.exit(2)
+    has_passed = child.returncode == 0 and child.stdout.endswith("passed\\n")
+    sys.exit(0 if has_passed else f"FAILED: the process ended with status {{child.returncode}}")"""
+_ENDING = """\
+sys.excepthook = sys.__excepthook__
+try:
+    {run}
+except AssertionError as mismatch:
+    if not hasattr(mismatch, "kind"):
+        raise
+    raise SystemExit(f"FAILED ({{mismatch.kind}}): {{mismatch}}") from None{refusal}
+print("passed")"""
+_MAY_REFUSE = """
+except RuntimeError as error:
+    if not refuses_determinism(error):
+        raise"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """How a script runs its `reproduce` function."""
+
+    is_flaky: bool = False  # It makes many attempts.
+    hang_limit: float = 0  # If the call may never return: how many seconds a child process gets.
+    may_refuse_determinism: bool = False
+
+    def around(self, heading: str, first: list[str], adapter: Adapter, extract: Extract) -> str:
+        """`first` holds the definitions that show the bug, of which one is `reproduce`."""
+        run = "reproduce()"
+        if self.is_flaky:
+            run = f"for _ in range({_FLAKY_RUNS}):\n        reproduce()"
+        if self.may_refuse_determinism:
+            extract.add_helper("refuses_determinism")
+        ending = _ENDING.format(run=run, refusal=_MAY_REFUSE if self.may_refuse_determinism else "")
+        isolation = ""
+        if self.hang_limit:
+            isolation = _ISOLATION.format(seconds=round(self.hang_limit + _SECONDS_TO_START))
+            extract.imports.add("import subprocess")
+        imports = {"import sys", *extract.imports} - {"import torch"}
+        in_order = sorted(imports, key=lambda line: (line.startswith("from"), line))
+        top = f"{heading}\nfrom __future__ import annotations\n\nimport torch"
+        rest = "\n".join(filter(None, [_REST, *in_order, isolation]))
+        setup = f"{_BEFORE_THE_SETUP}\n{adapter.script_setup()}".strip()
+        return "\n\n\n".join([top, *first, rest, setup, *extract.definitions, ending]) + "\n"
 
 
 class _ScriptRenderer(Renderer):
@@ -37,6 +100,9 @@ class _ScriptRenderer(Renderer):
         self.extract = Extract()
         self._taken = {*program.inputs, "reproduce", ACTUAL.name}
         self._names: dict[int, tuple[str, object]] = {}  # By id, and held so that no id recurs.
+        for spec in program.inputs.values():
+            if spec.maker:
+                self._names[id(spec.storage)] = self.expression(spec.maker), spec.storage
 
     def shorten(self, node: Node) -> str:
         return ""
@@ -57,10 +123,6 @@ class _ScriptRenderer(Renderer):
             name = self._new_name(hint.upper(), tensor)
             self.extract.definitions.append(f"{name} = {source}")
         return self._names[id(tensor)][0]
-
-    def make_with(self, tensor: torch.Tensor, maker: Node) -> None:
-        """Have the script make this tensor by a call, in place of holding its values."""
-        self._names[id(tensor)] = self.expression(maker), tensor
 
     def constant(self, value: Any) -> str:
         if has_literal(value):
@@ -97,7 +159,8 @@ class ScriptWriter:
         if trial.difference.assertion:
             steps.append(renderer.expression(trial.difference.assertion))
         elif isinstance(expected, Expected):
-            steps += _expectations(trial, program, expected.loosest(), renderer)
+            if not trial.call.oracle.judges_in_pieces:
+                steps += _expectations(trial, program, expected.loosest(), renderer)
             may_be_in_an_assertion = trial.seen.error and trial.seen.phase is Phase.BOOKKEEPING
             if trial.kind == "input changed" or may_be_in_an_assertion:
                 steps += map(renderer.expression, self._executor.assertions(program))
@@ -123,26 +186,6 @@ class ScriptWriter:
         frame = Frame(hang_limit=hang_limit, may_refuse_determinism=DETERMINISTIC in variation)
         steps = _in_modes(steps, program, renderer)
         return self._explanation(failure, steps, frame, renderer.extract).script
-
-    def of_made_up_call(
-        self,
-        failure: Failure,
-        program: Program,
-        makers: Mapping[str, Node],
-        assertions: Sequence[Node],
-        frame: Frame,
-    ) -> Explanation:
-        """For a call of any size. `makers` make the storages of its inputs, by name."""
-        program = self._executor.prepare(program)
-        renderer = _ScriptRenderer(program, self._executor)
-        for name, maker in makers.items():
-            renderer.make_with(program.inputs[name].storage, maker)
-        steps = [*renderer.uploads(program), *renderer.statements(program.nodes)]
-        if not assertions:  # The call raises or crashes, which may show only when it is read.
-            results = renderer.expression(Node(helpers.results_in, program.outputs))
-            steps.append(f"{ACTUAL.name} = [tensor.cpu() for tensor in {results}]")
-        steps += map(renderer.expression, assertions)
-        return self._explanation(failure, steps, frame, renderer.extract)
 
     def of_test(
         self,
@@ -305,3 +348,21 @@ def _stand_in(adapter: Adapter) -> str:
         f"draw=lambda f, *args, **kw: {run}",
     ]
     return "\n".join(["device = SimpleNamespace(", *(f"    {field}," for field in fields), ")"])
+
+
+def comment(case_id: str, failure: Failure, adapter: Adapter, usage: str) -> str:
+    """What the bug is, and where it was seen. `usage` says what the script's exit status means."""
+    where = f"an EMULATED {adapter.name}, not hardware" if adapter.emulated else adapter.name
+    versions = {**adapter.versions, "harness": __version__}
+    seen_with = [] if adapter.emulated or not adapter.chip else [adapter.chip]
+    seen_with += [f"{name} {version}" for name, version in versions.items()]
+    # Python reads an encoding from the first two lines, so they hold no one else's text.
+    text = f"{usage}\n\n{in_words(failure, wrong_shown=1)}\n"
+    text += f"Seen in {case_id}, on {where}, with {', '.join(seen_with)}."
+    # Escaped, so that a device's message cannot end the comment.
+    lines = (line.encode("unicode_escape").decode() for line in text.split("\n"))
+    return "\n".join(f"# {line}".rstrip() for line in lines)
+
+
+def block(opening: str, lines: list[str]) -> list[str]:
+    return [opening, *(textwrap.indent(line, "    ") for line in lines)]

@@ -8,27 +8,16 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
-from conformance.call import Call
 from conformance.devices import Adapter, Feature
 from conformance.devices.precision import switched
-from conformance.ops.forms import OUT
+from conformance.errors import Gap, Unjudgeable
+from conformance.ops.spec import OUT
 from conformance.ops.table import spec_of
-from conformance.oracles.expected import Gap, Unjudgeable
-from conformance.oracles.reference import ReferenceOracle
+from conformance.oracles.call import Call
+from conformance.oracles.reference import ReferenceOracle, has_a_recurrent_layer
 from conformance.program import helpers
-from conformance.program.data import (
-    RESULT,
-    InTorch,
-    Method,
-    Node,
-    Place,
-    Program,
-    Ref,
-    arguments_in,
-)
+from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref, substituted
 from conformance.program.graphs import GraphLimits
-from conformance.program.transforms import substituted
-from conformance.results import FIRST_RELEASE
 from conformance.variations import reuse
 from conformance.variations.layouts import TRAITS, VIEWS, broadcastable, destination, lay_out
 from conformance.variations.variation import (
@@ -55,10 +44,6 @@ class Axis:
     subject: ClassVar[str]  # Its choices are named "subject=value".
     phrases: ClassVar[Mapping[str, str]] = {}  # For each value, words that follow "fails when".
     needs: ClassVar[tuple[Feature, ...]] = ("eager",)  # The device must have one of these, if any.
-    since: ClassVar[str] = FIRST_RELEASE  # Baselines of earlier releases get only a warning.
-    # The planner samples these choices, and pairs them. One more such axis would change which
-    # variations a case runs, and so vendors' baselines. Any other choice always runs, alone.
-    is_sampled: ClassVar[bool] = True
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         """Those that a valid call allows."""
@@ -121,7 +106,9 @@ class FormAxis(Axis):
         if choice not in call.memo:
             spelled = self._spelled(program, choice, call)
             # A core op's forms are known. For any other, the CPU is the judge of what is valid.
-            is_valid = not (call.is_valid and call.runs_on_cpu) or call.oracle.accepts(spelled)
+            is_valid = not (call.is_valid and call.oracle.is_the_cpu) or call.oracle.accepts(
+                spelled
+            )
             call.memo[choice] = spelled if is_valid else None
         if call.memo[choice] is None:
             raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS)
@@ -184,7 +171,7 @@ class SpecialValuesAxis(Axis):
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         # Not for core ops, whose suites choose such values. Nor for gradients, which PyTorch
         # does not settle there.
-        is_defined = call.is_defined_for_any_values and not call.is_gradient
+        is_defined = call.oracle.takes_any_values and not call.is_gradient
         takes_them = is_defined and call.expected.takes_any_values
         if takes_them and any(t.is_floating_point() for t in call.program.values.values()):
             yield from (Choice(self.subject, name) for name in self._VALUES)
@@ -243,7 +230,7 @@ class LayoutAxis(Axis):
     @staticmethod
     def _traits_for(call: Call, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> list[str]:
         # The CPU's `copy_` negates after it casts, so only a copy in one dtype is settled.
-        may_cast = (call.spec.is_transfer or not call.is_core) and len(call.dtypes) > 1
+        may_cast = (call.spec.is_transfer or not call.oracle.is_exact) and len(call.dtypes) > 1
         return [
             name
             for name, trait in TRAITS.items()
@@ -269,7 +256,7 @@ class LayoutAxis(Axis):
             return program.with_inputs(laid_out)
         if name in program.written and any(TRAITS[each].kind == "expanded" for each in traits):
             raise Unjudgeable(NO_VALID_CALL, Gap.HARMLESS)
-        is_custom = not (call.is_core or call.runs_on_cpu)
+        is_custom = not (call.oracle.is_exact or call.oracle.is_the_cpu)
         if is_custom and name in program.written and traits & {"conj", "neg"}:
             raise Unjudgeable(
                 "PyTorch cannot give a custom op a lazy view to write to", Gap.HARMLESS
@@ -289,8 +276,6 @@ class GivenLayoutAxis(Axis):
     subject = "layout"
     needs = ("eager", "graph_layouts")
     phrases: ClassVar = {"as_given": "the tensors have the strides and aliasing that the test gave"}
-    since = "0.2.0"
-    is_sampled = False
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         return [AS_GIVEN] if call.given_layouts else []
@@ -481,7 +466,6 @@ class ReuseAxis(Axis):
 
     subject = "reuse"
     needs = ("graph_reuse",)
-    since = "0.2.0"
     phrases: ClassVar = {
         "other_values": "the compiled function is called on other values before and after",
         "other_shapes": "the compiled function has been called with other shapes",
@@ -524,19 +508,17 @@ class PrecisionAxis(Axis):
         "matmul": "reduced precision, such as TF32, is allowed for matrix products",
         "convolution": "reduced precision, such as TF32, is allowed for convolutions",
     }
-    since = "0.3.0"
-    is_sampled = False
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         # The bounds allow for the switches in float32 alone, and cuBLAS applies them to complex64.
-        if call.is_core or "float32" not in call.dtypes or "complex64" in call.dtypes:
+        if call.oracle.is_exact or "float32" not in call.dtypes or "complex64" in call.dtypes:
             return []
         kind_of = {name: spec_of(name).precision_switch for name in call.expected.aten}
         if any("linalg" in name and not kind for name, kind in kind_of.items()):
             return []  # A factorization may use products inside, at a loss that nothing bounds.
         kinds = set(kind_of.values())
-        if "matmul" in kinds and _has_a_recurrent_layer(call.program):
-            kinds.add("convolution")  # The library that has the convolutions runs such a layer.
+        if "matmul" in kinds and has_a_recurrent_layer(call.program):
+            kinds.add("convolution")
         return [Choice(self.subject, kind) for kind in adapter.precision_switches if kind in kinds]
 
     def changes_values(self, choice: Choice) -> bool:
@@ -556,11 +538,6 @@ class PrecisionAxis(Axis):
     def _setting(choice: Choice, adapter: Adapter) -> tuple[str, bool | str, bool | str]:
         switch = adapter.precision_switches[choice.value]
         return switch.path, switch.on, switch.read()
-
-
-def _has_a_recurrent_layer(program: Program) -> bool:
-    classes = (each for each in arguments_in(program.nodes) if isinstance(each, type))
-    return any(issubclass(each, torch.nn.RNNBase) for each in classes)
 
 
 def graph_limits(adapter: Adapter) -> GraphLimits:
@@ -664,7 +641,7 @@ def _with_other_values(call: Call, choices: tuple[Choice, ...], adapter: Adapter
     return kept[choices]
 
 
-def diagnosis(variation: Variation) -> str:
+def diagnosis_of(variation: Variation) -> str:
     """In words, for a variation that fails where every simpler one passes."""
     if not variation:
         return "fails in the plainest form, with contiguous tensors"

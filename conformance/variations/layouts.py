@@ -8,14 +8,8 @@ from functools import cache, lru_cache
 import numpy as np
 import torch
 
-from conformance.dtypes import (
-    COMPLEX_DTYPES,
-    FLOAT_DTYPES,
-    Array,
-    from_bytes,
-    raw_bytes,
-)
 from conformance.program.data import Shape, TensorSpec, View
+from conformance.torchapi.dtypes import COMPLEX_DTYPES, FLOAT_DTYPES, Array, from_bytes, raw_bytes
 
 _GUARD = 32  # Elements after the last one: a whole vector of them, on the widest units.
 _HIGHEST_RANK = 5  # That of a batch of volumes.
@@ -117,8 +111,7 @@ def _view_trait(kind: str, dim: int, phrase: str) -> Trait:
     return Trait("view", phrase.format(dim), fits, kind=kind, dim=dim)
 
 
-# These go on top of a memory format. Only the pairwise planner offers them, since the other
-# planner's choices must stay as they are.
+# These go on top of a memory format. There are many, so only the pairwise planner offers them.
 VIEWS = {
     f"{kind}_{dim}": _view_trait(kind, dim, phrase)
     for kind, phrase in {

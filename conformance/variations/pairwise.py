@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 
-from conformance.call import Call
-from conformance.covering import CoveringArray
-from conformance.program.transforms import forward_call, forward_of
-from conformance.results import Level
-from conformance.variations.axes import axis_of, with_views
+from conformance.formats.results import Level
+from conformance.inputs.covering import CoveringArray
+from conformance.oracles.call import Call
+from conformance.program.data import forward_call, forward_of
+from conformance.variations.axes import with_views
 from conformance.variations.layouts import FORMATS, TRAITS
 from conformance.variations.variation import (
     DETERMINISTIC,
@@ -21,6 +21,7 @@ from conformance.variations.variation import (
 
 _VARIATIONS_OF_A_CALL: dict[Level, int] = {"smoke": 2, "standard": 2, "exhaustive": 8}
 _UNCHANGED = ""
+_TRIED_ALONE = ("layout", "precision")  # They set the layouts themselves, or widen the bounds.
 
 
 class PairwisePlanner:
@@ -35,7 +36,7 @@ class PairwisePlanner:
 
     def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
         given, layouts = _features_of(call), [c for c in with_views(call, choices) if c.is_layout]
-        variations = [combined(choice) for choice in choices if not axis_of(choice).is_sampled]
+        variations = [combined(choice) for choice in choices if choice.subject in _TRIED_ALONE]
         # Images have kernels for channels-last, and the most dimensions to take a view of.
         is_image = any(values.ndim in (4, 5) for values in call.program.values.values())
         for turn in range(self._count + is_image):

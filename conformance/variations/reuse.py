@@ -7,9 +7,17 @@ from typing import Any
 
 import torch
 
-from conformance.program.data import Method, Node, Place, Program, Ref
+from conformance.program.data import (
+    Method,
+    Node,
+    Place,
+    Program,
+    Ref,
+    forward_call,
+    substituted,
+    with_forward_call,
+)
 from conformance.program.graphs import GraphLimits, as_graph
-from conformance.program.transforms import forward_call, substituted, with_forward_call
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -10,12 +10,7 @@ from torch.nn import functional
 
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel
-from conformance.devices.faults.tools.tensors import (
-    is_channels_last,
-    misread,
-    positions,
-    widened,
-)
+from conformance.devices.faults.tools.tensors import is_channels_last, misread, positions, widened
 
 _MOST_CHANNELS = 2**16
 

@@ -12,11 +12,7 @@ from conformance.devices.emulation.dtypes import INTEGERS
 from conformance.devices.faults.fault import PYTORCH, TT_METAL, Fault, Step
 from conformance.devices.faults.tools import addressing
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel
-from conformance.devices.faults.tools.tensors import (
-    HALVES,
-    is_permuted,
-    misread,
-)
+from conformance.devices.faults.tools.tensors import HALVES, is_permuted, misread
 from conformance.devices.torch_private import Op
 
 _UNARY = ("neg", "exp", "log", "sqrt", "sin", "cos", "tanh")

@@ -9,10 +9,7 @@ from torch.nn import functional
 
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel
-from conformance.devices.faults.tools.tensors import (
-    misread,
-    positions,
-)
+from conformance.devices.faults.tools.tensors import misread, positions
 
 _NO_REDUCTION, _MEAN = 0, 1
 _DEFAULT_IGNORE_INDEX = -100

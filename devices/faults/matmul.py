@@ -9,10 +9,7 @@ from torch.nn import functional
 
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault, Step
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel, rewrites
-from conformance.devices.faults.tools.tensors import (
-    HALVES,
-    positions,
-)
+from conformance.devices.faults.tools.tensors import HALVES, positions
 
 _LONG_K, _TILE = 32767, 16
 

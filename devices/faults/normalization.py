@@ -8,12 +8,7 @@ from torch import Tensor
 
 from conformance.devices.faults.fault import FLAGGEMS, PYTORCH, Fault
 from conformance.devices.faults.tools.kernels import Call, overrides_kernel
-from conformance.devices.faults.tools.tensors import (
-    is_permuted,
-    misread,
-    positions,
-    widened,
-)
+from conformance.devices.faults.tools.tensors import is_permuted, misread, positions, widened
 
 _LEAST_VARIANCE = 1e-6
 _STALE_MEMORY = 0.75

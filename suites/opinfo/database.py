@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from conformance.api import STANDARD_DTYPES, function_named
-from conformance.opinfo import database
 from conformance.suites.common.families import first_result
+from conformance.torchapi.opinfo import database
 
 # The database wraps these so that the tensor under test comes first.
 _SWAPS_ARGUMENTS = {"einsum", "polygamma", "special.polygamma", "where"}

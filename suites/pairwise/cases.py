@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from conformance.api import FLOAT_DTYPES, STANDARD_DTYPES, InvalidCall, function_named
-from conformance.covering import CoveringArray
+from conformance.inputs.covering import CoveringArray
 from conformance.suites.opinfo.database import entries_named
 from conformance.suites.opinfo.exceptions import NO_UNIQUE_GRADIENT
 from conformance.suites.pairwise import (  # noqa: F401  (Importing registers their recipes.)

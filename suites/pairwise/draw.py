@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import random_tensor
-from conformance.covering import CoveringArray
+from conformance.inputs.covering import CoveringArray
 
 Shape = tuple[int, ...]
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from conformance.api import Device, function_named, is_asked_for
-from conformance.covering import CoveringArray
+from conformance.inputs.covering import CoveringArray
 from conformance.suites.common.families import check
 from conformance.suites.pairwise import pointwise
 from conformance.suites.pairwise.cases import Plan, names_of, op_of

@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional
 
 from conformance.api import CastPolicy, Device, function_named
-from conformance.opinfo import ops_that_autocast
 from conformance.suites.opinfo.database import Sample, entries
 from conformance.suites.opinfo.exceptions import for_any_device
 from conformance.suites.training.common import Function, away_from_zero
+from conformance.torchapi.opinfo import ops_that_autocast
 
 _LISTS: dict[CastPolicy, str] = {
     "lower-precision": """

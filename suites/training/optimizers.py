@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from conformance.api import Device
-from conformance.opinfo import optimizer_database
 from conformance.suites.training.common import Shape, away_from_zero
+from conformance.torchapi.opinfo import optimizer_database
 
 Options = dict[str, Any]
 OptimizerClass = Any

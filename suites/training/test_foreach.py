@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from conformance.api import Device, InvalidCall, is_asked_for, random_tensor
-from conformance.opinfo import foreach_database
 from conformance.suites.common.families import standard
 from conformance.suites.opinfo.database import Sample
 from conformance.suites.training.common import Function, Shape, away_from_zero, requiring_grad
+from conformance.torchapi.opinfo import foreach_database
 
 pytestmark = pytest.mark.sweep
 

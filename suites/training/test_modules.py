@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from conformance.api import Device, InvalidCall, is_asked_for
-from conformance.opinfo import module_database
 from conformance.suites.common.families import FLOATS, standard
 from conformance.suites.opinfo.database import Sample
 from conformance.suites.training.common import (
@@ -20,6 +19,7 @@ from conformance.suites.training.common import (
     some_of,
     with_random_state,
 )
+from conformance.torchapi.opinfo import module_database
 
 pytestmark = pytest.mark.sweep
 

@@ -8,16 +8,16 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from conformance.call import call_of
 from conformance.devices import Adapter, mps, open_device, precision, xpu
 from conformance.devices.cuda import real
 from conformance.errors import SetupError
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import bind
+from conformance.torchapi.versions import check_versions
 from conformance.variations.axes import vary
 from conformance.variations.variation import Choice
-from conformance.versions import check_versions
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import tensor
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import open_device
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.results import Case
+from conformance.formats.results import Case
 
 IPU = open_device("ipu")
 NAN = float("nan")

@@ -9,22 +9,21 @@ import pytest
 import torch
 
 from conformance.api import ALL_DTYPES, edge_values, random_tensor
-from conformance.call import call_of
+from conformance.cases.case_run import CaseRun, Conditions
+from conformance.cases.examples import decode_example, encode_example
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import Adapter
-from conformance.dtypes import raw_bytes
-from conformance.engine import properties
-from conformance.engine.case_run import CaseRun, Conditions
+from conformance.formats.results import Case
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import TensorSpec
-from conformance.program.literals import literal
-from conformance.results import Case
+from conformance.program.printing import literal
+from conformance.torchapi.dtypes import raw_bytes
 from conformance.variations.axes import choices_for
 from conformance.variations.layouts import TRAITS, broadcastable, lay_out
-from conformance.variations.planner import SamplingPlanner
-from conformance.variations.variation import combined, is_coherent
+from conformance.variations.variation import SamplingPlanner, combined, is_coherent
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -250,7 +249,7 @@ def test_layouts_and_literals_keep_every_bit(dtype):
             values.shape,
             raw_bytes(values).tobytes(),
         )
-        example = properties.decode_example(properties.encode_example("f", {"x": values}))[1]
+        example = decode_example(encode_example("f", {"x": values}))[1]
         assert raw_bytes(example["x"]).tobytes() == raw_bytes(values).tobytes()
 
 
@@ -268,7 +267,7 @@ def remembered(device, x):
 
 
 def test_a_counterexample_is_replayed_and_is_never_code():
-    example = properties.encode_example("remembered", {"x": X})
+    example = encode_example("remembered", {"x": X})
     assert run(lambda device: None, counterexample=example).case.status == "fail"
     for text in ('{"run":{}}', '{"subprocess":{"x":1}}', "__import__('os')", '{"a":{"$dtype":1}}'):
         case = run(lambda device: None, counterexample=text).case

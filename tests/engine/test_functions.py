@@ -10,14 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.api import InvalidCall
-from conformance.call import call_of
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter, open_device
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.shrink import shrink
-from conformance.oracles.reference import ReferenceOracle
-from conformance.program.building import ProgramBuilder
-from conformance.program.naming import path_of
-from conformance.results import Case
+from conformance.formats.results import Case
+from conformance.program.printing import path_of
 from conformance.suites.common.canonical import CANONICAL
 from conformance.variations.axes import NO_VALID_CALL
 
@@ -338,15 +334,13 @@ def test_a_call_that_never_reaches_the_device_is_not_judged():
 
 
 def test_shrinking_keeps_a_vector_as_long_as_its_axis():
-    def fails_with_two_channels(call):
-        x, weights = call.program.values.values()
+    def fails_with_two_channels(x, weights):
         if x.ndim == 2:
             lengths.append((x.shape[1], len(weights)))
-        return x.ndim == 2 and x.shape[1] >= 2
+        return x * weights + (x.ndim == 2 and x.shape[1] >= 2)
 
     lengths = []
-    call = call_of(torch.mul, (X, X[0]), {}, "mul", ReferenceOracle(), ProgramBuilder())
-    shrink(call, fails_with_two_channels)
+    run(lambda device: device.check(fails_with_two_channels, X, X[0], reference=torch.mul))
     assert (2, 2) in lengths
     assert all(channels == length for channels, length in lengths)
 

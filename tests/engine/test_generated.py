@@ -5,27 +5,26 @@ import random
 import pytest
 import torch
 
-from conformance.call import call_of
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.declarations import Declarations, Unsupported
 from conformance.devices import Adapter
 from conformance.devices.adapter import GRAPH_FEATURES
 from conformance.devices.torch_private import Intercept, name_of
-from conformance.dtypes import numbers
-from conformance.engine.case_run import CaseRun, Conditions
 from conformance.engine.executors import Executor
-from conformance.generated.building import CallBuilder
-from conformance.generated.data import Behaviour, Generated, Step
-from conformance.generated.drawing import call
-from conformance.generated.generator import Generator
-from conformance.generated.soundness import Unsound, traces_of
-from conformance.generated.themes import THEMES
+from conformance.formats.results import Case
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import Node, Operator, Program, Ref, TensorSpec
-from conformance.program.rendering import Renderer
-from conformance.results import Case
+from conformance.program.printing import Renderer
+from conformance.sources.generated import CallBuilder
+from conformance.sources.generated.data import Behaviour, Generated, Step
+from conformance.sources.generated.drawing import call
+from conformance.sources.generated.generator import THEMES, Generator
+from conformance.sources.generated.soundness import Unsound, traces_of
 from conformance.suites import test_programs as suite
+from conformance.torchapi.dtypes import numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, V = Ref("x"), Ref("v")

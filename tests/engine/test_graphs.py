@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.declarations import Declarations, Unsupported
 from conformance.devices import Adapter, CannotCompile
 from conformance.devices.adapter import GRAPH_FEATURES
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.results import Case
+from conformance.formats.results import Case
 from conformance.suites.device import test_graphs as semantics
 
 X = torch.arange(2.0, 50.0).reshape(6, 8) / 8

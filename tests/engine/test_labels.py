@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.results import Case
+from conformance.formats.results import Case
 
 
 class OperatorNotFound(Exception):

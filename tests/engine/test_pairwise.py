@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from conformance.covering import CoveringArray
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.results import Case
+from conformance.formats.results import Case
+from conformance.inputs.covering import CoveringArray
 from conformance.suites.pairwise.draw import MANY, Draw, arguments
 from conformance.suites.pairwise.options import with_options
 from conformance.variations.layouts import lay_out

@@ -7,30 +7,27 @@ import enum
 import subprocess
 import sys
 import textwrap
-import zlib
 
 import pytest
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from conformance.call import Call, call_of
-from conformance.devices import Adapter
-from conformance.engine.case_run import CaseRun, Conditions
-from conformance.engine.explanation import failure_of
-from conformance.engine.graph_executor import executor_for
+from conformance.cases.case_run import CaseRun, Conditions
+from conformance.devices import Adapter, open_device
+from conformance.engine.executors import executor_for
 from conformance.engine.trial import TrialRunner
+from conformance.formats.results import Case, Failure
 from conformance.ops.spec import OpSpec
 from conformance.ops.table import NAMES
+from conformance.oracles.call import Call, call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import Method, Node, Program, Ref, TensorSpec
-from conformance.repro.frame import Frame
-from conformance.repro.scripts import ScriptWriter
-from conformance.results import Case, Failure
-from conformance.variations.example_seed import seed_of_example
-from conformance.variations.variation import PLAIN
+from conformance.repro.scripts import Frame, ScriptWriter
+from conformance.variations.axes import choices_for
+from conformance.variations.variation import PLAIN, SamplingPlanner
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -229,8 +226,7 @@ def test_a_program_of_several_nodes_is_run_and_rendered_alike(features):
     assert not TrialRunner(executor).run(call, PLAIN).has_failed
     with WrongNeg():
         trial = TrialRunner(executor).run(call, PLAIN)
-    failure = failure_of(trial, executor, trial, None, is_flaky=False)
-    script = ScriptWriter("suite/case", executor).of_trial(failure, trial).script
+    script = ScriptWriter("suite/case", executor).of_trial(Failure(), trial).script
     assert (exit_status(script, WRONG_NEG), exit_status(script)) == (1, 0)
 
 
@@ -307,24 +303,17 @@ def test_the_run_warns_of_a_custom_op_that_no_script_can_load():
     assert "cannot load the op acme_d.double" in running.case.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("call", "kwargs", "text"),
-    [
-        ((torch.histc, X, 4, -1.5), {}, "torch.histc(input, bins=4, min=-1.5)"),
-        ((torch.Tensor.to, X, torch.int8), {}, "input.to(torch.int8)"),
-        ((torch.cat, (X,)), {"dim": 0}, "torch.cat((input_0,), dim=0)"),
-        (
-            (torch.full_like, X, torch.inf),
-            {"device": "cpu"},
-            "torch.full_like(input, torch.inf, device=card)",
-        ),
-        ((lambda high: high, X), {}, "function(high_)"),
-    ],
-)
-def test_an_examples_seed_is_that_of_the_first_release(call, kwargs, text):
-    """Baselines of that release hold counterexamples that must meet the same variations."""
-    made = call_of(call[0], call[1:], kwargs, "op", ReferenceOracle(), ProgramBuilder())
-    assert seed_of_example(made.program) == zlib.crc32(text.encode() + X.numpy().tobytes())
+def test_a_drawn_example_gets_the_same_variations_whatever_came_before():
+    """A baseline's counterexample must meet the variations that it failed in."""
+
+    def planned(*inputs):
+        planner = SamplingPlanner("suite/case", "standard", by_input=True)
+        calls = [
+            call_of(torch.neg, (x,), {}, "op", ReferenceOracle(), ProgramBuilder()) for x in inputs
+        ]
+        return [planner.plan(call, choices_for(call, open_device("cpu"))) for call in calls]
+
+    assert planned(X)[0] == planned(X + 1, X)[1] != planned(X + 1)[0]
 
 
 def test_each_op_has_one_row_and_is_one_of_atens():

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
-from conformance.engine.case_run import CaseRun, Conditions
 from conformance.engine.trial import TrialRunner
+from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.gate import evaluate_run
 from conformance.gate.update import baseline_of
-from conformance.results import Case, DeviceInfo, Results
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -2,28 +2,29 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from snapshots import judged, snapshot_of, verdict
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import open_device, torch_private
 from conformance.engine.check_results import Errored, NotChecked, Passed
 from conformance.engine.executors import Executor
-from conformance.errors import SetupError
-from conformance.recorded import parts
-from conformance.recorded.attempts import AttemptRunner
-from conformance.recorded.checker import RecordedChecker
-from conformance.recorded.description import describe, with_ranges
-from conformance.recorded.explanation import Explainer
-from conformance.recorded.judging import judge_snapshot
-from conformance.recorded.pattern import pattern_of
-from conformance.recorded.sizes import Outcome, Shrinker
-from conformance.recorded.snapshot import Snapshot, download, take_snapshot
-from conformance.recorded.validation import validate_workloads, why_invalid
-from conformance.recorded.wrong import Wrong
-from conformance.workload import RecordedCall, Tensor, read_workload
+from conformance.engine.trial import TrialRunner
+from conformance.errors import SetupError, Unjudgeable
+from conformance.formats.results import Case
+from conformance.formats.workload import RecordedCall, Tensor, read_workload
+from conformance.oracles.kernel import parts
+from conformance.oracles.kernel.snapshot import Snapshot
+from conformance.sources.recorded import Origin, made_up_call
+from conformance.sources.recorded.description import describe, with_ranges
+from conformance.sources.recorded.workloads import outline_of, validate_workloads
+from conformance.triage.shrinking import Shrinker
+from conformance.variations.variation import PLAIN
 
 aten = torch.ops.aten
 CPU = open_device("cpu")
@@ -32,12 +33,6 @@ MODELS = sorted((Path(__file__).parents[2] / "suites" / "models").glob("*.json")
 
 def r(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def snapshot_of(op, *args, **kwargs):
-    arguments = torch_private.by_name(op, args, kwargs)
-    before = {name: download(value) for name, value in arguments.items()}
-    return take_snapshot(op, before, arguments, op(*args, **kwargs), CPU)
 
 
 def statistics(x, dims, keepdim):
@@ -109,7 +104,7 @@ LARGE_CALLS = {
 @pytest.mark.parametrize("name", LARGE_CALLS)
 def test_one_wrong_element_anywhere_in_any_output_is_found(name):
     snapshot = snapshot_of(*LARGE_CALLS[name]())
-    assert isinstance(judge_snapshot(snapshot, CPU), Passed)
+    assert verdict(snapshot) == "right"
     for key, tensors in snapshot.outputs.items():
         if key in snapshot.spec.free_results:
             continue
@@ -119,25 +114,25 @@ def test_one_wrong_element_anywhere_in_any_output_is_found(name):
             )
             right = tensors[-1][place].clone()
             tensors[-1][place] += 0.05 * tensors[-1].abs().mean()
-            assert isinstance(judge_snapshot(snapshot, CPU), Wrong), (key, share)
+            assert verdict(snapshot) == "wrong", (key, share)
             tensors[-1][place] = right
 
 
 def test_a_small_bias_in_16_bits_is_found():
     snapshot = snapshot_of(aten.mm.default, r(5, 3072).bfloat16(), r(3072, 768).bfloat16())
     biased = replace(snapshot, results=[(snapshot.results[0].float() * 1.01).bfloat16()])
-    assert isinstance(judge_snapshot(snapshot, CPU), Passed)
-    assert isinstance(judge_snapshot(biased, CPU), Wrong)
+    assert verdict(snapshot) == "right"
+    assert verdict(biased) == "wrong"
 
 
 def test_a_wrong_element_in_any_row_of_a_huge_product_is_found(monkeypatch):
     monkeypatch.setattr(parts, "_MOST_PRODUCTS", 2**20)
     snapshot = snapshot_of(aten.mm.default, r(900, 64), r(64, 300))
-    assert "random sum" in str(judge_snapshot(snapshot, CPU).notes.observed)
+    assert "random sum" in judged(snapshot).note
     for row, error in (17, 1), (333, math.nan), (650, -1), (-1, 1):
         (wrong,) = map(torch.clone, snapshot.results)
         wrong[row, 7] += error
-        assert isinstance(judge_snapshot(replace(snapshot, results=[wrong]), CPU), Wrong), row
+        assert verdict(replace(snapshot, results=[wrong])) == "wrong", row
 
 
 @pytest.mark.parametrize(
@@ -153,55 +148,46 @@ def test_a_wrong_element_in_any_row_of_a_huge_product_is_found(monkeypatch):
 )
 def test_the_pattern_of_an_error_is_named(bend, words):
     snapshot = snapshot_of(aten.mm.default, r(100, 30), r(30, 100).flip(1))
-    wrong = judge_snapshot(replace(snapshot, results=[bend(snapshot.results[0])]), CPU)
-    assert pattern_of(wrong).startswith(words)
+    wrong = judged(replace(snapshot, results=[bend(snapshot.results[0])]))
+    assert wrong.difference.pattern().startswith(words)
 
 
-def test_a_changed_input_a_dtype_and_a_shape_are_wrong():
+def test_a_dtype_and_a_shape_are_wrong():
     snapshot = snapshot_of(aten.exp.default, r(100, 100))
     (result,) = snapshot.results
-    bent = {
-        "input changed": replace(snapshot, after={"self": result}),
-        "dtype": replace(snapshot, results=[result.double()]),
-        "shape": replace(snapshot, results=[result[:-1]]),
-    }
-    assert {kind: judge_snapshot(each, CPU).kind for kind, each in bent.items()} == {
-        k: k for k in bent
-    }
+    for kind, bent in ("dtype", result.double()), ("shape", result[:-1]):
+        assert judged(replace(snapshot, results=[bent])).difference.kind == kind
 
 
 def test_of_tied_elements_any_index_will_do_that_leads_to_its_value():
     snapshot = snapshot_of(aten.topk.default, torch.tensor([5.0, 1, 5, 3]), 2)
 
-    def verdict(*indices):
-        return judge_snapshot(
-            replace(snapshot, results=[snapshot.results[0], torch.tensor(indices)]), CPU
-        )
+    def with_indices(*indices):
+        return verdict(snapshot, 1, lambda _: torch.tensor(indices))
 
-    assert verdict(0, 2) == verdict(2, 0) == Passed()
-    assert all(isinstance(verdict(0, other), Wrong) for other in (0, 3, 9))
+    assert with_indices(0, 2) == with_indices(2, 0) == "right"
+    assert all(with_indices(0, other) == "wrong" for other in (0, 3, 9))
 
 
 def test_an_accelerators_own_conventions_are_not_blamed():
     x = r(40, 64).bfloat16()
     norm = snapshot_of(aten.native_layer_norm.default, x, [64], None, None, 1e-5)
     in_float32 = replace(norm, results=[norm.results[0], *statistics(x.float(), [1], True)])
-    assert isinstance(judge_snapshot(in_float32, CPU), Passed)
+    assert verdict(in_float32) == "right"
 
     arguments = dict(zip(("query", "key", "value"), r(3, 2, 4, 50, 32), strict=True))
     right = aten.scaled_dot_product_attention(**arguments, is_causal=True)
     arguments |= {"dropout_p": 0.0, "is_causal": True}
     op = aten._scaled_dot_product_flash_attention.default
-    assert isinstance(
-        judge_snapshot(Snapshot(op, arguments, arguments, [right, r(3)]), CPU), Passed
-    )
-    assert isinstance(judge_snapshot(Snapshot(op, arguments, arguments, [right * 1.1]), CPU), Wrong)
+    assert verdict(Snapshot(op, arguments, arguments, [right, r(3)])) == "right"
+    assert verdict(Snapshot(op, arguments, arguments, [right * 1.1])) == "wrong"
 
     gradients = snapshot_of(*LARGE_CALLS["batch norm's gradients"]())
     gradients.before["save_invstd"].fill_(7)
-    assert isinstance(judge_snapshot(gradients, CPU), Passed)
+    assert verdict(gradients) == "right"
     by_the_script = replace(gradients, follows_its_forward=False)
-    assert "other statistics" in judge_snapshot(by_the_script, CPU).reason
+    with pytest.raises(Unjudgeable, match="other statistics"):
+        judged(by_the_script)
 
 
 def test_a_range_gives_no_value_away():
@@ -221,7 +207,7 @@ def test_each_shipped_workload_is_valid_and_has_both_dtypes_and_a_training_step(
         "float32",
         "bfloat16",
     }
-    assert [call.op for call in workload.calls if why_invalid(call)] == []
+    assert all(outline_of(call).size < 2**33 for call in workload.calls)
 
 
 def tensor(*shape, **more):
@@ -257,6 +243,37 @@ def workload_of(folder, op, arguments, **more):
         ("os.system", {}, {}, "no ATen op 'os.system'"),
         ("save.default", {}, {}, "no ATen op"),
         ("__class__", {}, {}, "no ATen op"),
+        (
+            "_reshape_alias.default",
+            {"self": tensor(4), "size": [9], "stride": [10**8]},
+            {},
+            "reach outside",
+        ),
+        (
+            "_reshape_alias.default",
+            {"self": tensor(4), "size": [2], "stride": [-9]},
+            {},
+            "reach outside",
+        ),
+        (
+            "bincount.default",
+            {"self": tensor(9, dtype="int64", range=[0, 10**12])},
+            {},
+            "1e+12 bins",
+        ),
+        ("bincount.default", {"self": tensor(9, dtype="int64", fill=1e12)}, {}, "1e+12 bins"),
+        (
+            "bincount.default",
+            {"self": tensor(9, dtype="int64"), "minlength": 10**12},
+            {},
+            "1e+12 bins",
+        ),
+        (
+            "one_hot.default",
+            {"self": tensor(9, dtype="int64", range=[0, 10**12])},
+            {},
+            "1e+12 bins",
+        ),
         ("gelu.default", {"self": tensor(2), "approximate": "../x"}, {}, "matching regex"),
     ],
 )
@@ -271,6 +288,7 @@ def test_a_bad_workload_gets_a_clear_error(tmp_path, op, arguments, more, words)
     [
         ("mm.default", {"self": tensor(2, 3), "mat2": tensor(2, 3)}, Errored),
         ("ones.default", {"size": [2**20, 2**20]}, Errored),
+        ("histogram.bin_ct", {"self": tensor(2), "bins": 10**12}, Errored),
         (
             "max_unpool2d.default",
             {
@@ -289,8 +307,10 @@ def test_a_bad_workload_gets_a_clear_error(tmp_path, op, arguments, more, words)
 )
 def test_no_kernel_gets_sizes_or_indices_that_it_might_trust(tmp_path, op, arguments, kind):
     (call,) = workload_of(tmp_path, op, arguments).calls
-    runner = AttemptRunner(Executor(CPU), lambda *_: None)
-    assert isinstance(RecordedChecker(runner, Explainer(runner, "case", 0)).check(call), kind)
+    case = Case(id="workload/calls", suite="workload", op=call.name, status="skipped")
+    running = CaseRun(case, CPU, Conditions(level="standard", seed=0))
+    running.device.check_recorded([call])
+    assert [type(result) for result in running.results] == [kind]
 
 
 def sized(rows, inner, strides=None):
@@ -311,13 +331,28 @@ def sized(rows, inner, strides=None):
         ),
         (lambda left, right: left.shape[0] > 70, ["size 0 of `self` is at least 71"]),
         (lambda left, right: left.shape[0] % 8, ["size 0 of `self` is no multiple of 8"]),
-        (lambda left, right: right.strides, ["`mat2` is not contiguous"]),
+        (lambda left, right: right.stride(0) == 1 < right.stride(1), ["`mat2` is not contiguous"]),
     ],
 )
 def test_shrinking_finds_the_sizes_and_layouts_that_matter(fails, conditions):
     call = sized(100, 768, strides=(1, 768))
-    shrinker = Shrinker(call, lambda c: Outcome.FAILS if fails(*c.tensors) else Outcome.PASSES)
-    shrinker.shrink()
-    assert shrinker.conditions == conditions
-    assert fails(*shrinker.smallest.tensors)
-    assert shrinker.smallest.tensors[1].shape[1] == 1
+    runner = TrialRunner(Executor(CPU))
+    with torch_private.Intercept(wrong_product_if(fails)):
+        trial = runner.run(made_up_call(call, Origin(CPU, seed=0)), PLAIN)
+        shrinker = Shrinker(trial, runner)
+        smallest = shrinker.smallest()
+        diagnosis = trial.call.diagnose(smallest.call, shrinker.attempt).text
+    assert re.findall("only when (.*);", diagnosis) == conditions
+    assert smallest.has_failed
+    assert smallest.call.recorded.tensors[1].shape[1] == 1
+
+
+def wrong_product_if(fails):
+    def kernel(op, *args, **kwargs):
+        return (
+            op(*args, **kwargs) + 1
+            if op is aten.mm.default and fails(*args)
+            else op(*args, **kwargs)
+        )
+
+    return kernel

@@ -5,39 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from snapshots import judged, snapshot_of, verdict
 
-from conformance.devices import open_device, torch_private
-from conformance.engine.check_results import NotChecked, Passed
-from conformance.oracles.expected import Gap
-from conformance.recorded import parts
-from conformance.recorded.judging import judge_snapshot
-from conformance.recorded.snapshot import Snapshot, download, take_snapshot
-from conformance.recorded.wrong import Wrong
+from conformance.devices import torch_private
+from conformance.engine.check_results import NotChecked, not_checked
+from conformance.errors import Gap, Unjudgeable
+from conformance.oracles.kernel import parts
+from conformance.oracles.kernel.snapshot import Snapshot
 
 aten = torch.ops.aten
-CPU = open_device("cpu")
 r = torch.randn
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def snapshot_of(op, *args, **kwargs):
-    arguments = torch_private.by_name(op, args, kwargs)
-    before = {name: download(value) for name, value in arguments.items()}
-    return take_snapshot(op, before, arguments, op(*args, **kwargs), CPU)
-
-
-def verdict(snapshot, key=None, bend=None):
-    """With `bend` applied to the output of that position or name."""
-    if isinstance(key, int):
-        results = [bend(t.clone()) if at == key else t for at, t in enumerate(snapshot.results)]
-        snapshot = replace(snapshot, results=results)
-    elif key:
-        snapshot = replace(snapshot, after={**snapshot.after, key: bend(snapshot.after[key])})
-    return type(judge_snapshot(snapshot, CPU))
 
 
 def one_nan(tensor):
@@ -49,8 +31,8 @@ def test_the_gradient_of_stable_diffusions_group_norm_is_judged():
     _, *saved = aten.native_group_norm(x, weight, None, *sizes, 1e-5)
     op = aten.native_group_norm_backward.default
     snapshot = snapshot_of(op, r(x.shape), x, *saved, weight, *sizes, [True, False, False])
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 0, one_nan) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 0, one_nan) == "wrong"
 
 
 def test_a_large_result_that_cannot_be_cut_is_judged_by_some_elements(monkeypatch):
@@ -58,27 +40,27 @@ def test_a_large_result_that_cannot_be_cut_is_judged_by_some_elements(monkeypatc
     written = snapshot_of(aten.index_add_.default, r(300, 90), 0, torch.arange(50), r(50, 90))
     in_complex = snapshot_of(aten._fft_c2c.default, r(300, 64, dtype=torch.cfloat), [1], 0, True)
     for snapshot, key in (written, "self"), (in_complex, 0):
-        assert verdict(snapshot) is Passed
+        assert verdict(snapshot) == "right"
         for bend in one_nan, torch.zeros_like, lambda y: y * 1.001:
-            assert verdict(snapshot, key, bend) is Wrong
+            assert verdict(snapshot, key, bend) == "wrong"
 
 
 def test_a_saved_result_whose_meaning_is_fixed_is_judged():
     loss = snapshot_of(aten.nll_loss_forward.default, r(6, 5), torch.arange(6) % 5, None, 1, -100)
     norm = snapshot_of(aten.native_batch_norm.default, r(8, 4) + 1, *[None] * 4, True, 0.1, 1e-5)
-    assert verdict(loss) is verdict(norm) is Passed
-    assert verdict(loss, 1, lambda total_weight: total_weight * 2) is Wrong
-    assert verdict(norm, 1, torch.zeros_like) is Wrong
-    assert verdict(norm, 2, lambda inverse: inverse**-2) is Passed  # Some save the variance.
+    assert verdict(loss) == verdict(norm) == "right"
+    assert verdict(loss, 1, lambda total_weight: total_weight * 2) == "wrong"
+    assert verdict(norm, 1, torch.zeros_like) == "wrong"
+    assert verdict(norm, 2, lambda inverse: inverse**-2) == "right"  # Some save the variance.
 
 
 def test_any_other_saved_result_is_judged_by_the_backward_pass():
     x = r(8, 4)
     _, mean, inverse = aten.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5)
-    for factor, expected in (1, Passed), (1.02, Wrong):
+    for factor, expected in (1, "right"), (1.02, "wrong"):
         arguments = r(8, 4), x, None, None, None, mean, inverse * factor, True, 1e-5
         op = aten.native_batch_norm_backward.default
-        assert verdict(snapshot_of(op, *arguments, [True, False, False])) is expected
+        assert verdict(snapshot_of(op, *arguments, [True, False, False])) == expected
 
 
 def test_the_gradients_of_a_vendors_batch_norm_are_judged():
@@ -90,8 +72,8 @@ def test_the_gradients_of_a_vendors_batch_norm_are_judged():
     op = aten.cudnn_batch_norm_backward.default
     given = torch_private.by_name(op, (x, upstream, weight, None, None, *saved, 1e-5, r(0)), {})
     snapshot = Snapshot(op, given, given, list(right))
-    assert verdict(snapshot) is Passed
-    assert [verdict(snapshot, at, lambda y: y * 1.01) for at in range(3)] == [Wrong] * 3
+    assert verdict(snapshot) == "right"
+    assert [verdict(snapshot, at, lambda y: y * 1.01) for at in range(3)] == ["wrong"] * 3
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
@@ -106,10 +88,10 @@ def test_fused_attention_and_its_gradients_are_judged(dropout):
     given = {"grad_out": upstream, "out": r(1), "logsumexp": r(1), **given}
     op = aten._scaled_dot_product_flash_attention_backward.default
     backward = Snapshot(op, given, given, list(gradients))
-    assert verdict(forward) is verdict(backward) is Passed
+    assert verdict(forward) == verdict(backward) == "right"
     for snapshot, at in (forward, 0), (backward, 0), (backward, 1), (backward, 2):
-        assert verdict(snapshot, at, lambda y: y * 0.8) is Wrong
-        assert verdict(snapshot, at, one_nan) is Wrong
+        assert verdict(snapshot, at, lambda y: y * 0.8) == "wrong"
+        assert verdict(snapshot, at, one_nan) == "wrong"
 
 
 def symmetric():
@@ -135,35 +117,35 @@ FACTORS = {
 @pytest.mark.parametrize("name", FACTORS)
 def test_a_factor_is_judged_by_its_identity(name):
     snapshot = snapshot_of(*FACTORS[name]())
-    assert verdict(snapshot) is Passed
+    assert verdict(snapshot) == "right"
     for at, result in enumerate(snapshot.results):
         if result.numel() and (result.is_floating_point() or result.is_complex()):
-            assert verdict(snapshot, at, lambda y: y * math.nan) is Wrong, at
-            assert verdict(snapshot, at, lambda y: y * 1.01) is Wrong, at
+            assert verdict(snapshot, at, lambda y: y * math.nan) == "wrong", at
+            assert verdict(snapshot, at, lambda y: y * 1.01) == "wrong", at
 
 
 def test_other_signs_of_the_factors_are_as_good():
     snapshot = snapshot_of(aten.linalg_qr.default, r(7, 5))
-    assert verdict(replace(snapshot, results=[-each for each in snapshot.results])) is Passed
+    assert verdict(replace(snapshot, results=[-each for each in snapshot.results])) == "right"
 
 
 def test_an_unsorted_result_may_have_any_order_and_no_other_values():
     snapshot = snapshot_of(aten.topk.default, r(5, 9), 3, -1, True, False)
-    assert verdict(replace(snapshot, results=[t.flip(1) for t in snapshot.results])) is Passed
-    assert verdict(snapshot, 0, lambda values: values.flip(1)) is Wrong
+    assert verdict(replace(snapshot, results=[t.flip(1) for t in snapshot.results])) == "right"
+    assert verdict(snapshot, 0, lambda values: values.flip(1)) == "wrong"
     assert (
         verdict(replace(snapshot, results=list(snapshot.before["self"].topk(3, -1, False))))
-        is Wrong
+        == "wrong"
     )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dropout_is_exact_given_its_mask(dtype):
     snapshot = snapshot_of(aten.native_dropout.default, r(100, 100).to(dtype), 0.1, True)
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 0, lambda y: y * 0.9) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 0, lambda y: y * 0.9) == "wrong"
     keeps_all = [snapshot.before["input"] / 0.9, torch.ones(100, 100, dtype=torch.bool)]
-    assert verdict(replace(snapshot, results=keeps_all)) is Wrong
+    assert verdict(replace(snapshot, results=keeps_all)) == "wrong"
 
 
 N = 5000
@@ -198,22 +180,25 @@ DRAWS = {
 def test_a_random_op_is_judged_by_its_distribution(name, dtype):
     snapshot = snapshot_of(*DRAWS[name](dtype))
     key = next(iter(snapshot.outputs))
-    assert verdict(snapshot) is Passed
+    assert verdict(snapshot) == "right"
     for bend in torch.zeros_like, lambda y: y * 3, lambda y: y[:-1]:
-        assert verdict(snapshot, key, bend) is Wrong
+        assert verdict(snapshot, key, bend) == "wrong"
 
 
 def test_an_allocation_has_only_its_shape_judged():
     snapshot = snapshot_of(aten.empty_like.default, r(4, 4))
-    assert judge_snapshot(snapshot, CPU).gap is Gap.HARMLESS
-    assert verdict(snapshot, 0, lambda y: y[:1]) is Wrong
+    with pytest.raises(Unjudgeable) as raised:
+        judged(snapshot)
+    assert raised.value.gap is Gap.HARMLESS
+    assert verdict(snapshot, 0, lambda y: y[:1]) == "wrong"
 
 
 def test_a_call_that_the_cpu_lacks_is_inconclusive():
     given = {"input_gates": r(2, 12), "hidden_gates": r(2, 12), "hx": r(2, 4)}
     snapshot = Snapshot(aten._thnn_fused_gru_cell.default, given, given, [r(2, 4), r(2, 20)])
-    result = judge_snapshot(snapshot, CPU)
-    assert (type(result), result.gap) == (NotChecked, Gap.INCONCLUSIVE)
+    with pytest.raises(Unjudgeable) as raised:
+        judged(snapshot)
+    assert not_checked(raised.value, is_of_a_model=True).gap is Gap.INCONCLUSIVE
 
 
 @pytest.mark.parametrize(
@@ -226,13 +211,13 @@ def test_a_call_that_the_cpu_lacks_is_inconclusive():
 )
 def test_a_tied_index_must_lie_in_its_own_window(op, options):
     snapshot = snapshot_of(op, torch.zeros(1, 2, 9, 9), *options)
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 1, torch.zeros_like) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 1, torch.zeros_like) == "wrong"
 
 
 def test_any_tied_index_of_a_window_will_do():
     snapshot = snapshot_of(aten.max_pool2d_with_indices.default, torch.zeros(1, 8, 8), [2, 2])
-    assert verdict(snapshot, 1, lambda indices: indices + 9) is Passed
+    assert verdict(snapshot, 1, lambda indices: indices + 9) == "right"
 
 
 @pytest.mark.parametrize(
@@ -247,8 +232,8 @@ def test_any_tied_index_of_a_window_will_do():
 )
 def test_draws_that_are_right_only_on_the_whole_fail(op, arguments, bend):
     snapshot = snapshot_of(op, *arguments())
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 0, bend) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 0, bend) == "wrong"
 
 
 def test_a_gradient_whose_terms_cancel_is_judged():
@@ -258,17 +243,17 @@ def test_a_gradient_whose_terms_cancel_is_judged():
     options = [8], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, True]
     op = aten.convolution_backward.default
     snapshot = snapshot_of(op, upstream, r(4, 3, 16, 16), r(8, 3, 3, 3), *options)
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 2, lambda gradient: gradient + 1e-5) is Passed
-    assert verdict(snapshot, 2, lambda gradient: gradient + upstream[0, :, 0, 0]) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 2, lambda gradient: gradient + 1e-5) == "right"
+    assert verdict(snapshot, 2, lambda gradient: gradient + upstream[0, :, 0, 0]) == "wrong"
 
 
 def test_the_distance_of_a_point_from_itself_may_be_the_root_of_a_rounding():
     points = r(40, 5)
     snapshot = snapshot_of(aten._euclidean_dist.default, points, points)
     assert snapshot.results[0].diagonal().max() > 1e-4
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, 0, lambda distances: distances * 1.001) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, 0, lambda distances: distances * 1.001) == "wrong"
 
 
 @pytest.mark.parametrize("last", [1.0, math.inf])
@@ -276,14 +261,14 @@ def test_the_kernels_of_gradient_scaling_are_judged_though_they_lack_float64(las
     gradients, flag = [r(5), torch.tensor([3.0, last])], torch.zeros(1)
     op = aten._amp_foreach_non_finite_check_and_unscale_.default
     snapshot = snapshot_of(op, gradients, flag, torch.tensor([0.125]))
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, "found_inf", lambda found: 1 - found) is Wrong
-    assert verdict(snapshot, "self", lambda each: [each[0], each[1] * 8]) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, "found_inf", lambda found: 1 - found) == "wrong"
+    assert verdict(snapshot, "self", lambda each: [each[0], each[1] * 8]) == "wrong"
 
     scale, steps = torch.tensor([1024.0]), torch.tensor([2], dtype=torch.int32)
     snapshot = snapshot_of(aten._amp_update_scale_.default, scale, steps, flag, 2.0, 0.5, 3)
-    assert verdict(snapshot) is Passed
-    assert verdict(snapshot, "self", lambda _: torch.tensor([1024.0])) is Wrong
+    assert verdict(snapshot) == "right"
+    assert verdict(snapshot, "self", lambda _: torch.tensor([1024.0])) == "wrong"
 
 
 def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
@@ -291,8 +276,8 @@ def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
         offsets = torch.tensor(ends, dtype=torch.int32)
         return snapshot_of(aten._grouped_mm.default, r(16, 16), r(2, 16, 16), offsets)
 
-    assert verdict(product(8, 16)) is Passed
-    assert verdict(product(8, 16), 0, lambda result: result * 1.01) is Wrong
+    assert verdict(product(8, 16)) == "right"
+    assert verdict(product(8, 16), 0, lambda result: result * 1.01) == "wrong"
     assert (
         verdict(product(4, 8), 0, lambda result: result.index_fill(0, torch.tensor(9), 5))
         is NotChecked

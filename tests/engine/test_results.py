@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from conformance.cases.case_run import CaseRun, Conditions
 from conformance.declarations import Declarations, Deviation, Unsupported
 from conformance.devices import Adapter
 from conformance.engine import executors, judge
-from conformance.engine.case_run import CaseRun, Conditions
 from conformance.engine.check_results import (
     PASSED,
     Deviated,
@@ -18,10 +18,10 @@ from conformance.engine.check_results import (
     Failed,
     NotChecked,
     Refused,
+    summarize,
 )
-from conformance.engine.summary import summarize
-from conformance.oracles.expected import Gap
-from conformance.results import Case
+from conformance.errors import Gap
+from conformance.formats.results import Case
 from conformance.suites.common.canonical import CANONICAL
 
 X = torch.arange(2.0, 50.0).reshape(6, 8)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.results import CORE_SUITES, Case, DeviceInfo, Results, Run
+from conformance.formats.results import DEFAULT_SUITES, Case, DeviceInfo, Results, Run
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def results_of():
             made.append(Case(id=case_id, suite=suite, **{"op": suite, **fields}))
         return Results(
             device=DeviceInfo(**{"name": "npu", "emulated": False, **(device or {})}),
-            run=Run(**{"suites": list(CORE_SUITES), "selected": len(made), **run}),
+            run=Run(**{"suites": list(DEFAULT_SUITES), "selected": len(made), **run}),
             cases=made,
         )
 

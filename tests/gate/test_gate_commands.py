@@ -10,12 +10,12 @@ import tomli
 
 from conformance.cli import main
 from conformance.declarations import load_declarations
+from conformance.formats.results import AtenOps
+from conformance.formats.settings import resolve
 from conformance.gate import load_baseline
 from conformance.gate.inventory import unpack
 from conformance.gate.patterns import matching
 from conformance.reports import Journal, read_results, write_reports
-from conformance.results import AtenOps
-from conformance.settings import resolve
 
 CASES = {"cast/a": "pass", "cast/b": "fail", "histc/c": "pass", "histc/d": "crash"}
 REPORT = Path("conformance-report")

@@ -6,9 +6,9 @@ import pytest
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import torch_private
 from conformance.errors import SetupError
+from conformance.formats.results import DEFAULT_SUITES
 from conformance.gate import Baseline, BaselineIndex, Policy, evaluate_run, finalize, load_baseline
 from conformance.reports import read_results
-from conformance.results import CORE_SUITES
 
 CASES = {
     "cast/a": "pass",
@@ -110,7 +110,7 @@ def test_warns_of_untrue_declarations(results_of):
 
 
 CORE_OPS = ("bincount/bincount", "bucketize/bucketize", "cast/to", "device/add", "histc/histc")
-ALL = {"suites": [*CORE_SUITES, "opinfo"]}
+ALL = {"suites": [*DEFAULT_SUITES, "opinfo"]}
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_warns_of_a_misspelt_op(warnings_of, op, meant, run):
         {"filters": ["--op=sin"]},
         {"shard": (1, 2)},
         {"incomplete": "interrupted"},
-        {"suites": [*CORE_SUITES, "elementwise"]},
+        {"suites": [*DEFAULT_SUITES, "elementwise"]},
         {"suites": []},
     ],
 )

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from conformance.formats.results import FAILING, STATUSES, Case
 from conformance.gate import Entry
 from conformance.gate.baseline import ListedStatus
 from conformance.gate.rules import Context, classify_case
-from conformance.results import FAILING, STATUSES, Case
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 kinds = st.lists(st.sampled_from(["value", "shape"]), unique=True)

@@ -5,9 +5,9 @@ import pytest
 import tomli
 
 from conformance.cli import import_skips, main
+from conformance.formats.results import MISSING_SPELLING, FailingVariation, Failure, Severity
 from conformance.gate import Policy, finalize, load_baseline
 from conformance.gate.skip_lists import ListedTest, NameMapper, Unmapped, read_skip_list
-from conformance.results import MISSING_SPELLING, FailingVariation, Failure, Severity
 
 OPS = ["add", "index_add", "empty", "log", "t", "T", "nn.functional.gelu", "_foreach_add", "histc"]
 OPS = {name: name for name in OPS} | {"div.floor_rounding": "div"}

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.errors import SetupError
+from conformance.formats.results import SAMPLED_OUT
 from conformance.gate import evaluate_run, finalize, load_baseline
 from conformance.gate.diff import changes
 from conformance.gate.merge import merge
-from conformance.results import SAMPLED_OUT
 
 MEMORY = "the device ran out of memory"
 NOW = {"harness": "0.3.0"}

@@ -3,9 +3,9 @@
 import pytest
 
 from conformance.errors import SetupError
+from conformance.formats.results import FailingVariation, Severity
 from conformance.gate import finalize, load_baseline
 from conformance.gate.diff import changes
-from conformance.results import FailingVariation, Severity
 
 NOW = "0.2.0"
 MILD = Severity(checks=0.2, elements=0.01, error=-4)

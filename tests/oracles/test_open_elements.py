@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from conformance.call import call_of
 from conformance.declarations import Declarations
 from conformance.engine.executors import Observation, Output
 from conformance.engine.judge import judge
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder

@@ -18,18 +18,18 @@ from conformance.api import (
     rounding_ties,
     tensors,
 )
-from conformance.call import call_of
-from conformance.dtypes import numbers
-from conformance.engine.compare import Actual, compare
+from conformance.engine.judge import Actual, compare
+from conformance.errors import InvalidCall
 from conformance.oracles import deviations
+from conformance.oracles.call import call_of
 from conformance.oracles.exact.bincount import bincount
 from conformance.oracles.exact.cast import cast
 from conformance.oracles.exact.histc import histc
 from conformance.oracles.exact.searchsorted import bucketize, searchsorted
-from conformance.oracles.expected import Expected, InvalidCall
+from conformance.oracles.expected import Expected
 from conformance.oracles.reference import ReferenceOracle
-from conformance.oracles.rounding import format_of
 from conformance.program.building import ProgramBuilder
+from conformance.torchapi.dtypes import format_of, numbers
 
 T = torch.tensor
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from conformance.api import FLOAT8_DTYPES, FLOAT_DTYPES, InvalidCall
-from conformance.call import call_of
-from conformance.dtypes import numbers, numpy_dtype
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
-from conformance.oracles.rounding import format_of
 from conformance.program.building import ProgramBuilder
 from conformance.suites.common.canonical import CANONICAL
+from conformance.torchapi.dtypes import format_of, numbers, numpy_dtype
 
 GENERATOR = torch.Generator().manual_seed(0)
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from conformance.call import call_of, gradient_call_of
-from conformance.dtypes import numbers
-from conformance.engine.compare import Actual, compare
+from conformance.engine.judge import Actual, compare
+from conformance.oracles.call import call_of, gradient_call_of
 from conformance.oracles.reference import ReferenceOracle
-from conformance.oracles.reference.typical import most_outside
+from conformance.oracles.reference.bounds import most_outside
 from conformance.program.building import ProgramBuilder
 from conformance.suites.common.families import exactly_summable
+from conformance.torchapi.dtypes import numbers
 
 BF16 = torch.bfloat16
 

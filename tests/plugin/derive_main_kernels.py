@@ -1,4 +1,4 @@
-"""Prints the table in `conformance/plugin/main_kernels.json`, as the installed torch gives it.
+"""Prints the table in `conformance/formats/main_kernels.json`, as the installed torch gives it.
 
 It watches the CPU run the samples of each OpInfo entry and each module, forwards and backwards.
 """
@@ -13,9 +13,9 @@ from itertools import islice
 
 import torch
 
-from conformance import opinfo
 from conformance.devices import torch_private
 from conformance.devices.torch_private import name_of, tensors_in
+from conformance.torchapi import opinfo
 
 MOST_SAMPLES = 60
 # Any op may make these on its way, so they are never what it is about.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance.settings import ops_with_main_kernel
+from conformance.formats.settings import ops_with_main_kernel
 
 NPU = "--device=npu", "--emulate=always", "--suite=all", "-q", "-n0"
 

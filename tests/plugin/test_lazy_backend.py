@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from conformance.engine.coverage import aten_ops
 from conformance.reports import read_results
 from conformance.reports.coverage import coverage
+from conformance.torchapi.opinfo import aten_ops
 
 BASELINE = Path(__file__).parents[2] / "examples" / "backends" / "lazy" / "baseline.toml"
 

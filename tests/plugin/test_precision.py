@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from conformance.call import call_of
 from conformance.devices import Adapter, precision
+from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import ProgramBuilder
 from conformance.variations.axes import choices_for, vary

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from conformance.formats.results import STATUSES, AtenOps, Case, DeviceInfo, Failure, Results, Run
 from conformance.reports import markdown, terminal
 from conformance.reports.coverage import coverage, lines
-from conformance.results import STATUSES, AtenOps, Case, DeviceInfo, Failure, Results, Run
 
 OPS = AtenOps(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_size": "no kernel"})
 

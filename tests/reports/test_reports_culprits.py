@@ -4,10 +4,19 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.errors import abridged, in_brief, in_full
+from conformance.formats.results import (
+    AtenOps,
+    Case,
+    DeviceInfo,
+    Failure,
+    Gate,
+    Known,
+    Results,
+    Run,
+)
 from conformance.reports import markdown, read_results, terminal, write_reports
 from conformance.reports.causes import causes
 from conformance.reports.culprits import culprits_of, rank
-from conformance.results import AtenOps, Case, DeviceInfo, Failure, Gate, Known, Results, Run
 
 OPS = AtenOps(other=["add", "addr", "kron", "mul", "sigmoid", "view"])
 NO_VIEW = "RuntimeError: The operator aten::view has no implementation"

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.cli import main
+from conformance.formats.results import CATEGORIES, STATUSES, Case, Failure, Gate, Known, Run
 from conformance.reports import page, write_reports
 from conformance.reports.causes import causes
-from conformance.results import CATEGORIES, STATUSES, Case, Failure, Gate, Known, Run
 
 
 def failing(name, op, *variations, kind="value", detail=""):

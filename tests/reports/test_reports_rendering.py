@@ -4,8 +4,8 @@ import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from conformance.formats.results import CATEGORIES, Failure, Finding, Gate, Known
 from conformance.reports import junit, markdown, read_results, terminal, write_reports
-from conformance.results import CATEGORIES, Failure, Finding, Gate, Known
 
 HOSTILE = "<img src=x> ]]> `a` ``b [c](javascript:d) | \x1b[2J\x00\ud800\u202e\n# e"
 

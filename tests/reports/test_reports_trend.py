@@ -6,10 +6,10 @@ from typing import get_args
 import pytest
 
 from conformance.devices.adapter import Feature
+from conformance.formats.results import Case, DeviceInfo, Results, Run
 from conformance.reports import badge, features
 from conformance.reports.lineup import Lineup
 from conformance.reports.trend import Episode, Onset, Trend
-from conformance.results import Case, DeviceInfo, Results, Run
 
 
 def run_with(status="pass", name="acme", emulated=False, **run):

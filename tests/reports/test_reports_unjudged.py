@@ -4,10 +4,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from conformance.formats.results import SAMPLED_OUT, AtenOps, Case, DeviceInfo, Results, Run
 from conformance.reports import model_summary, read_results, terminal, unjudged, write_reports
 from conformance.reports.coverage import coverage
 from conformance.reports.trend import Trend
-from conformance.results import SAMPLED_OUT, AtenOps, Case, DeviceInfo, Results, Run
 
 MEMORY = "the device ran out of memory"
 

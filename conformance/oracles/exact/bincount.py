@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, is_inexact, numbers, numpy_dtype
-from conformance.oracles.expected import Bounds, ExpectedTensor, InvalidCall, TooLarge
-from conformance.oracles.rounding import Format, format_of
+from conformance.errors import InvalidCall, TooLarge
+from conformance.oracles.expected import Bounds, ExpectedTensor
+from conformance.torchapi.dtypes import Array, Format, format_of, is_inexact, numbers, numpy_dtype
 
 _MOST_BINS = 2**45  # Of 8 bytes each, they fill the 48 bits that processors have for addresses.
 

@@ -3,9 +3,15 @@
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, is_inexact, numbers, numpy_dtype
 from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom
-from conformance.oracles.rounding import format_of, roundings
+from conformance.torchapi.dtypes import (
+    Array,
+    format_of,
+    is_inexact,
+    numbers,
+    numpy_dtype,
+    roundings,
+)
 
 _Converted = tuple[Bounds, tuple[Freedom, ...]]
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, is_inexact, numbers, numpy_dtype
-from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom, InvalidCall
-from conformance.oracles.rounding import Format, format_of
+from conformance.errors import InvalidCall
+from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom
+from conformance.torchapi.dtypes import Array, Format, format_of, is_inexact, numbers, numpy_dtype
 
 # (x - low) * bins / (high - low), in any order or by a reciprocal, rounds at most six times.
 _ROUNDINGS = 6

@@ -6,9 +6,9 @@ import math
 import numpy as np
 import torch
 
-from conformance.dtypes import Array, numbers, numpy_dtype
-from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom, InvalidCall
-from conformance.oracles.rounding import roundings
+from conformance.errors import InvalidCall
+from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom
+from conformance.torchapi.dtypes import Array, numbers, numpy_dtype, roundings
 
 
 def bucketize(

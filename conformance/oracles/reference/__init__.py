@@ -15,22 +15,31 @@ import numpy as np
 import torch
 
 from conformance.devices.torch_private import is_view, writes_to
-from conformance.dtypes import Array, bits_of, numbers
+from conformance.errors import Gap
 from conformance.ops.open_choices import RANDOM
 from conformance.ops.spec import OpenResults, UnsettledOperand
-from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected, Gap
-from conformance.oracles.reference import bounds, freedom, non_finite
-from conformance.oracles.reference.dependencies import Dependencies, Source
+from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected, Oracle
+from conformance.oracles.reference import bounds, freedom
 from conformance.oracles.reference.replay import (
+    FINITE_STAND_INS,
     Both,
     Edit,
     NoReplay,
     OtherTerms,
     RoundingPerturbation,
     replay,
+    ways_to_overflow,
     widened,
 )
-from conformance.oracles.reference.tape import Slot, Step, Tape, record, safe_cpu_kernels
+from conformance.oracles.reference.tape import (
+    Dependencies,
+    Slot,
+    Source,
+    Step,
+    Tape,
+    record,
+    safe_cpu_kernels,
+)
 from conformance.program.data import (
     Function,
     Node,
@@ -38,10 +47,14 @@ from conformance.program.data import (
     Program,
     arguments_in,
     evaluate,
+    forward_call,
+    forward_of,
     host_scope,
     run_nodes,
+    substituted,
+    with_forward_call,
 )
-from conformance.program.transforms import forward_call, forward_of, substituted, with_forward_call
+from conformance.torchapi.dtypes import Array, bits_of, numbers
 
 # How many perturbed replays each stage has made in all. The bound is that of the last stage, and
 # each lies within the next, so a result that one accepts needs no later one. Most results need
@@ -68,7 +81,7 @@ class ReferenceForAnyValues:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReferenceOracle:
+class ReferenceOracle(Oracle):
     """Expects what the CPU gives for the call, but for rounding."""
 
     reference: Function | None = None  # Runs on the CPU in place of the call's own function.
@@ -76,6 +89,15 @@ class ReferenceOracle:
     # For "matmul" and "convolution", the precision that the device may cut float32 operands to.
     operand_bits: Mapping[str, int] = field(default_factory=dict)
     allows_rewriting: bool = False  # As a compiler may do to a program of several ops.
+
+    @property
+    def is_the_cpu(self) -> bool:
+        return self.reference is None
+
+    @property
+    def takes_any_values(self) -> bool:
+        """A vendor's own kernel need not take them, unless its reference says so."""
+        return self.reference is None or isinstance(self.reference, ReferenceForAnyValues)
 
     def on_the_cpu(self, program: Program) -> Program:
         if self.reference is None:
@@ -122,7 +144,8 @@ class ReferenceOracle:
             free = tuple(map(bounds.anything, native))
             outline = replace(outline, parts=free, canonical=self.canonical_of(program))
             return self._bounded(outline, _Replayer(self, program, tape, slots, outline))
-        open_results = freedom.open_results(tape, slots)
+        is_open = bool(tape.unwritten) or any(step.opening for step in tape.steps)
+        open_results = freedom.open_results(tape, slots) if is_open else {}
         if tape.rounding_steps:
             in_python = (at for at, slot in enumerate(slots) if slot in tape.python_floats)
             open_results = dict.fromkeys(in_python, _PYTHON_FLOAT) | open_results
@@ -132,7 +155,7 @@ class ReferenceOracle:
         limits = (each.reason for each in open_results.values() if each.gap is not Gap.HARMLESS)
         outline = replace(outline, uncompared=(*outline.uncompared, *dict.fromkeys(limits)))
         replayer = _Replayer(self, program, tape, slots, outline)
-        open_elements = freedom.OpenElements(tape, slots, replayer)
+        open_elements = freedom.OpenElements(tape, slots, replayer) if is_open else None
         if not (open_results or open_elements):
             return self._bounded(outline, replayer)
 
@@ -176,11 +199,15 @@ class ReferenceOracle:
 
 
 def _operand_bits(bits: Mapping[str, int], program: Program) -> Mapping[str, int]:
-    """A recurrent layer runs in the library that has the convolutions, at their precision."""
-    classes = (each for each in arguments_in(program.nodes) if isinstance(each, type))
-    if "convolution" in bits and any(issubclass(each, torch.nn.RNNBase) for each in classes):
+    if "convolution" in bits and has_a_recurrent_layer(program):
         return {"matmul": bits["convolution"], **bits}
     return bits
+
+
+def has_a_recurrent_layer(program: Program) -> bool:
+    """Such a layer runs in the library that has the convolutions, at their precision."""
+    classes = (each for each in arguments_in(program.nodes) if isinstance(each, type))
+    return any(issubclass(each, torch.nn.RNNBase) for each in classes)
 
 
 def _was_written(name: str, program: Program, tape: Tape) -> bool:
@@ -288,6 +315,8 @@ class _Stages:
         return True
 
     def _freed(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
+        if not any(mask.any() for mask in masks):
+            return expected
         unchanged = [np.zeros(part.free.shape, bool) for part in self._outline.parts]
         return freedom.with_free_elements(expected, [*unchanged, *masks], reason, Gap.COUNTED)
 
@@ -326,14 +355,14 @@ class _Stages:
     def _add_other_answers(self) -> None:
         """Finds what else a correct device may give where an infinity or a NaN arises."""
         envelopes = self._envelopes
-        for overflowing in non_finite.ways_to_overflow(self._tape):
+        for overflowing in ways_to_overflow(self._tape):
             with suppress(NoReplay):
                 for envelope, values in zip(envelopes, self._replay(overflowing), strict=True):
                     envelope.add_answer(values)
         if not any(envelope.has_non_finite for envelope in envelopes):
             return
         with suppress(NoReplay):
-            first, second = map(self._replay, non_finite.FINITE_STAND_INS)
+            first, second = map(self._replay, FINITE_STAND_INS)
             for envelope, one, other in zip(envelopes, first, second, strict=True):
                 envelope.add_limit(one, other)
         if any(step.dtype.itemsize == 2 for step in self._tape.rounding_steps):

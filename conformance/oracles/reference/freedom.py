@@ -13,15 +13,14 @@ import numpy as np
 import torch
 
 from conformance.devices.torch_private import is_view, storage_id, tensors_in
-from conformance.dtypes import Array, is_inexact, numbers
-from conformance.ops.accuracy import MOVES
+from conformance.errors import Gap
 from conformance.ops.open_choices import UNINITIALISED
-from conformance.ops.spec import OpenResults, Options, UnsettledOperand
-from conformance.oracles.expected import Bounds, Expected, ExpectedTensor, Gap, Ranges
+from conformance.ops.spec import MOVES, OpenResults, Options, UnsettledOperand
+from conformance.oracles.expected import Bounds, Expected, ExpectedTensor, Ranges
 from conformance.oracles.reference.bounds import anything
 from conformance.oracles.reference.replay import Edit, NoReplay
 from conformance.oracles.reference.tape import Slot, Step, Tape
-from conformance.oracles.rounding import format_of
+from conformance.torchapi.dtypes import Array, format_of, is_inexact, numbers
 
 # It replays the tape with an edit, and gives the numbers of each tensor that is compared.
 Replay = Callable[[Edit | None], list[Array]]

@@ -1,9 +1,10 @@
-"""Replays a tape in float64, as it is or with each op's rounding errors imitated."""
+"""Replays a tape in float64: as it is, with rounding errors imitated, or with overflows."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,17 @@ from conformance.devices.torch_private import (
     tensors_in,
     written_names,
 )
-from conformance.dtypes import is_inexact
 from conformance.ops.table import is_elementwise, works_on_lists, writable_names
-from conformance.oracles.reference.cancellation import cancelled
-from conformance.oracles.reference.dependencies import Source
 from conformance.oracles.reference.error_model import (
+    cancelled,
     cancelled_drift,
     drift,
     relative_error,
     working_dtype,
 )
-from conformance.oracles.reference.exact_sums import EXACT_INTEGERS
-from conformance.oracles.reference.tape import Slot, Step, Tape, dense_copy
-from conformance.oracles.rounding import format_of
+from conformance.oracles.reference.tape import EXACT_INTEGERS, Slot, Source, Step, Tape, dense_copy
 from conformance.program.data import TensorSpec, make_inputs
+from conformance.torchapi.dtypes import format_of, is_inexact
 
 # The replays in which errors do not fall at random. Both are among the first three.
 _ROUNDS_UPWARDS, _CUTS_OPERANDS = 1, 2
@@ -40,6 +38,7 @@ _FIRST_BY_VALUE = 3  # Hashing takes time, and most results are accepted before 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 # Some kernels refuse float64 with these words, such as those of gradient scaling and quantization.
 _WANTS_FLOAT32 = re.compile(r"\b(float|double)", re.IGNORECASE)
+_MOST_COMBINED = 4  # Steps that overflow. Each set of them costs a replay.
 
 
 def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
@@ -369,3 +368,57 @@ def _by_default(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+class Overflowing(Edit):
+    """Has some steps overflow as their own dtype would. A device may keep any of them wider."""
+
+    def __init__(self, steps: Collection[Step]) -> None:
+        self._steps = steps
+
+    def touches(self, step: Step) -> bool:
+        return step in self._steps
+
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        for result in results:
+            if result.is_floating_point():
+                narrow = result.to(step.dtype)
+                result.copy_(torch.where(narrow.isinf(), narrow, result))
+
+
+def ways_to_overflow(tape: Tape) -> Iterator[Overflowing]:
+    steps = tape.overflowing_steps
+    for count in range(1, _MOST_COMBINED + 1):
+        yield from map(Overflowing, combinations(steps[:_MOST_COMBINED], count))
+    if len(steps) > _MOST_COMBINED:
+        yield Overflowing(steps)
+
+
+class Finite(Edit):
+    """Gives each step that rounds a number in place of NaN, and a huge one in place of infinity.
+
+    An element that comes out the same for two such pairs has a right answer that is finite. Either
+    it is a limit, as 0 is of gelu(-inf), or the NaN was only multiplied by a zero, such as that of
+    a convolution's padding, which a kernel may skip.
+    """
+
+    def __init__(self, for_nan: float, for_infinity: float) -> None:
+        self._numbers = for_nan, for_infinity, -for_infinity
+
+    def touches(self, step: Step) -> bool:
+        return step.accuracy.rounds
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        is_written = name in writable_names(step.op)
+
+        def finite(tensor: torch.Tensor) -> torch.Tensor:
+            if not is_inexact(tensor.dtype) or tensor.isfinite().all():
+                return tensor
+            numbers = tensor.nan_to_num(*self._numbers)
+            return tensor.copy_(numbers) if is_written else numbers
+
+        return map_leaves(finite, value)
+
+
+# The squares and the cubes of these still fit float64.
+FINITE_STAND_INS = Finite(0.7, 1e40), Finite(-1.3, 1e80)

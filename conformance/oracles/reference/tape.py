@@ -1,4 +1,4 @@
-"""Records a call on the CPU as the ATen ops that it is made of."""
+"""Records a call on the CPU as the ATen ops that it is made of, and what each result depends on."""
 
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -11,16 +11,20 @@ import numpy as np
 import torch
 
 from conformance.devices import torch_private
-from conformance.devices.torch_private import Op, map_leaves, tensors_in
-from conformance.dtypes import is_inexact, numbers, part_of
+from conformance.devices.torch_private import (
+    Op,
+    call_by_name,
+    map_leaves,
+    storage_id,
+    tensors_in,
+    written_names,
+)
+from conformance.errors import InvalidCall, Unjudgeable
 from conformance.ops import terms
-from conformance.ops.accuracy import ATOMIC, FORMULA, SELECTS, Accuracy
 from conformance.ops.open_choices import RANDOM
-from conformance.ops.spec import AtenCall, Opening, OpSpec
+from conformance.ops.spec import ATOMIC, FORMULA, SELECTS, Accuracy, AtenCall, Opening, OpSpec
 from conformance.ops.table import accuracy_of, spec_of, writable_names
-from conformance.oracles.expected import Arithmetic, InvalidCall, Unjudgeable
-from conformance.oracles.reference.exact_sums import is_an_exact_sum
-from conformance.oracles.rounding import format_of
+from conformance.oracles.expected import Arithmetic
 from conformance.program.data import (
     Place,
     Program,
@@ -31,10 +35,12 @@ from conformance.program.data import (
     make_inputs,
 )
 from conformance.program.helpers import is_out_of_memory, leaves_of, results_in
+from conformance.torchapi.dtypes import format_of, is_inexact, numbers, part_of
 
 Tensors = Mapping[str, torch.Tensor]
 
 _SUMS_OF_TWO = ("add", "sub", "rsub", "_foreach_add", "_foreach_sub")
+EXACT_INTEGERS = 256  # bfloat16, the narrowest float that ops take, holds each integer up to this.
 
 
 class Slot(int):
@@ -330,3 +336,77 @@ def _holds_new_tensors(arguments: object, inputs: Tensors) -> bool:
 
 def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
+
+
+def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
+    """For an op that only adds: whether its terms are whole, and every sum of them fits."""
+    if written_names(op):  # Its operands are gone.
+        return False
+    floats = [operand for operand in call.operands if is_inexact(operand.dtype)]
+    if not (floats and all(map(_holds_small_whole_numbers, floats))):
+        return False
+    if any(call.arguments.get(scale, 1) != 1 for scale in ("alpha", "beta")):
+        return False
+    sizes = {
+        name: value.double().abs() if any(value is each for each in floats) else value
+        for name, value in call.arguments.items()
+        if name != "dtype"
+    }
+    return bool((call_by_name(op, sizes) <= 2 ** format_of(call.dtype).precision).all())
+
+
+def _holds_small_whole_numbers(tensor: torch.Tensor) -> bool:
+    """Such as a device keeps even if it cuts its operands to bfloat16."""
+    if tensor.is_complex():
+        return False
+    return torch.equal(tensor, tensor.round().clamp(-EXACT_INTEGERS, EXACT_INTEGERS))
+
+
+class Source(NamedTuple):
+    """A step whose rounding errors reach a tensor, and the terms of the result that they are in."""
+
+    step: Step
+    terms: int
+
+
+class Dependencies:
+    """It follows storages and not tensors, since a write to one view shows in the others."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.every_source = [Source(step, step.terms) for step in tape.rounding_steps]
+
+    def sources_of(self, slot: Slot) -> list[Source]:
+        steps = self._tape.steps
+        is_simple = len(steps) == 1 and len(steps[0].results) == 1
+        # Batch norm writes to its statistics without saying so, so an input gets them all.
+        if is_simple or slot in self._tape.input_slots.values():
+            return self.every_source
+        return list(self._sources_by_storage.get(self._storage(slot), ()))
+
+    @cached_property
+    def last_steps(self) -> set[Step]:
+        """Those whose results no later step reads, unless to make a view."""
+        last, read = set(), set[int]()
+        for step in reversed(self._tape.steps):
+            if read.isdisjoint(map(self._storage, step.results)):
+                last.add(step)
+            if not step.op.is_view:
+                read.update(map(self._storage, step.operands))
+        return last
+
+    @cached_property
+    def _sources_by_storage(self) -> dict[int, set[Source]]:
+        found: dict[int, set[Source]] = {}
+        in_python: set[Source] = set()  # Behind the numbers that `item` gave, which go anywhere.
+        for step in self._tape.steps:
+            inherited = in_python.union(*(found.get(self._storage(s), ()) for s in step.operands))
+            if not step.results:  # It gave a number, or it wrote to its operands.
+                in_python = inherited | ({Source(step, 1)} if step.accuracy.rounds else set())
+            for slot, count in zip(step.results, step.terms_of_each, strict=True):
+                own = {Source(step, count)} if step.accuracy.rounds else set()
+                found.setdefault(self._storage(slot), set()).update(inherited, own)
+        return found
+
+    def _storage(self, slot: Slot) -> int:
+        return storage_id(self._tape.tensors[slot])

@@ -12,11 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from conformance.cli import main
 from conformance.declarations import DTYPES as EVERY_DTYPE
 from conformance.declarations import Declarations, Deviation
-from conformance.gate import evaluate_run
-from conformance.reports import write_reports
-from conformance.reports.scripts import save_script
-from conformance.results import (
-    CORE_SUITES,
+from conformance.formats.results import (
+    DEFAULT_SUITES,
     AtenOps,
     Case,
     DeviceInfo,
@@ -26,6 +23,9 @@ from conformance.results import (
     Results,
     Run,
 )
+from conformance.gate import evaluate_run
+from conformance.reports import write_reports
+from conformance.reports.scripts import save_script
 
 BROWSERS = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
 DTYPES = ("int8", "int32", "float16", "float32")
@@ -182,7 +182,7 @@ def troubled():
     next(each for each in cases if each.id == BINS).aten_ops = {"histc": "native"}
     aten = AtenOps(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
     results = Results(
-        device=device, run=Run(suites=list(CORE_SUITES), all_aten_ops=aten), cases=cases
+        device=device, run=Run(suites=list(DEFAULT_SUITES), all_aten_ops=aten), cases=cases
     )
     results.gate = evaluate_run(results)
     results.gate.findings = [each for each in results.gate.findings if each.case != BINS]
@@ -233,7 +233,7 @@ def assorted():
         *(case("opinfo/long", op=long_name, params={"dtype": dtype}) for dtype in EVERY_DTYPE),
     ]
     device = DeviceInfo(name="acme", emulated=False)
-    return Results(device=device, run=Run(suites=[*CORE_SUITES, "opinfo"]), cases=cases)
+    return Results(device=device, run=Run(suites=[*DEFAULT_SUITES, "opinfo"]), cases=cases)
 
 
 def night(day):

@@ -2,9 +2,9 @@
 
 from playwright.sync_api import expect
 
+from conformance.formats.results import DeviceInfo, Failure, Results, Run, Where
 from conformance.gate import evaluate_run
 from conformance.gate.update import baseline_of
-from conformance.results import DeviceInfo, Failure, Results, Run, Where
 
 ACME = DeviceInfo(name="acme", emulated=False)
 

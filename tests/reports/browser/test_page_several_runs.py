@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from conformance.results import DeviceInfo, Results
+from conformance.formats.results import DeviceInfo, Results
 
 CASES = ".case .name code"
 

@@ -5,9 +5,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
-from conformance.gate import evaluate_run
-from conformance.reports import payload
-from conformance.results import (
+from conformance.formats.results import (
     AtenOps,
     Case,
     Culprit,
@@ -18,6 +16,8 @@ from conformance.results import (
     Results,
     Run,
 )
+from conformance.gate import evaluate_run
+from conformance.reports import payload
 
 BINS = "histc/bins[dtype=float32]"
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- '\"\u202e"

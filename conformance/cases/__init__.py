@@ -1,0 +1,1 @@
+"""Runs the checks of one case, from the `device` fixture to the case's status."""

@@ -1,1 +1,0 @@
-"""Short programs, drawn at random for `--suite=programs`: drawing, judging and shrinking them."""

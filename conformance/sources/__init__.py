@@ -1,0 +1,1 @@
+"""Where calls come from, besides the tests that write them out."""

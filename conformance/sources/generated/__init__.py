@@ -1,0 +1,233 @@
+"""The source of `--suite=programs`: short programs that are drawn at random."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from conformance.devices import Adapter
+from conformance.devices.torch_private import storage_id
+from conformance.errors import Gap, Unjudgeable, unknown
+from conformance.ops.spec import OpSpec
+from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
+from conformance.program.data import (
+    RESULT,
+    Method,
+    Node,
+    Operator,
+    Program,
+    Ref,
+    Subprogram,
+    TensorSpec,
+    define,
+    given_layouts,
+)
+from conformance.sources.generated.data import Arguments, Generated, Step, side_by_side
+from conformance.sources.generated.generator import THEMES, Calls, Generator
+from conformance.sources.generated.shrinking import STAGES, step_alone
+from conformance.sources.generated.soundness import Trace, Unsound, traces_of
+
+_FUNCTION = Ref("program")
+_MOST_IN_A_PACK = 4  # A pack that fails costs each of its programs a compilation of its own.
+
+
+def generated_calls(
+    op: str, adapter: Adapter, theme_name: str, dtype: torch.dtype, count: int, *, packs: bool
+) -> Iterator[tuple[list[Call], Call | None]]:
+    """Draws programs on a theme. Each group comes with a call that makes them side by side."""
+    if theme_name not in THEMES:
+        raise unknown("theme", theme_name, THEMES)
+    theme = THEMES[theme_name]
+    for feature in theme.needs:
+        if not adapter.is_eager_or_has(feature):
+            raise Unjudgeable(f"needs the feature `eager` or `{feature}`", Gap.HARMLESS)
+    builder = CallBuilder(op, adapter.operand_bits(), adapter.is_eager_or_has("graph_in_place"))
+    generator = Generator(
+        random=random.Random(int(torch.randint(2**31, ()))),
+        theme=theme,
+        dtype=dtype,
+        takes_views=adapter.is_eager_or_has("graph_layouts"),
+        writes_inputs=builder.writes_inputs,
+    )
+    programs = [generator.program() for _ in range(count)]
+    # One program that needs a number to be constant would have its whole pack compiled again.
+    size = _MOST_IN_A_PACK if packs and theme.calls is not Calls.WITH_OTHER_SCALARS else 1
+    for start in range(0, count, size):
+        group = programs[start : start + size]
+        pack = builder.call_if_sound(side_by_side(group)) if len(group) > 1 else None
+        yield list(map(builder.call_of, group)), pack
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GeneratedCall(Call):
+    """A generated program, as the engine runs it."""
+
+    is_varied = False
+    budget = Budget(attempts=60, seconds=math.inf, rounds=1)  # Each attempt costs a compilation.
+
+    generated: Generated
+    builder: "CallBuilder"
+
+    @property
+    def function_key(self) -> Hashable:
+        return tuple(step.op for step in self.generated.steps)
+
+    def ops_alone(self) -> list[Call]:
+        calls = ((step, self._alone(step)) for step in self.generated.steps)
+        return [
+            Call(step.op, step.node.function, call.spec, call.program, call.oracle)
+            for step, call in calls
+            if call
+        ]
+
+    def stages(self) -> list[Stage]:
+        return [partial(self._smaller, stage) for stage in STAGES]
+
+    def diagnose(self, smallest: "GeneratedCall", attempt: Attempt) -> Diagnosis:
+        """Says whether the fault lies in one op, or in how the ops or the calls meet."""
+        ops: dict[Outcome, list[str]] = defaultdict(list)
+        for step in smallest.generated.steps:
+            ops[attempt(smallest._alone(step))].append(step.op)
+        if failing := ops[Outcome.FAILS] + ops[Outcome.FAILS_OTHERWISE]:
+            return Diagnosis(f"fails with {_listed(failing)} alone")
+        passing, unknown_ops = ops[Outcome.PASSES], ops[Outcome.UNKNOWN]
+        parts = [f"passes with {_listed(passing, 'or')} alone"] if passing else []
+        parts += [f"{_listed(unknown_ops)} cannot be judged alone"] if unknown_ops else []
+        calls = len(smallest.generated.calls)
+        parts.append(
+            f"fails when it is called {calls} times" if calls > 1 else "fails as one program"
+        )
+        return Diagnosis("; ".join(parts), is_between_ops=True)
+
+    def _smaller(
+        self, stage: Callable[[Generated], Iterator[Generated]], call: "GeneratedCall"
+    ) -> Iterator[Call | None]:
+        for program in stage(call.generated):
+            yield self.builder.call_if_sound(program.pruned().numbered_afresh())
+
+    def _alone(self, step: Step) -> Call | None:
+        alone = step_alone(self.generated, step, writes_inputs=self.builder.writes_inputs)
+        return self.builder.call_if_sound(alone)
+
+
+def _listed(ops: list[str], conjunction: str = "and") -> str:
+    *others, last = (f"`{op}`" for op in dict.fromkeys(ops))
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+@dataclass(frozen=True)
+class CallBuilder:
+    """Builds the calls of one case."""
+
+    op: str
+    operand_bits: Mapping[str, int]
+    writes_inputs: bool  # Whether the device shows writes and aliasing to the caller.
+
+    def call_of(self, generated: Generated) -> Call:
+        """Raises `Unsound`."""
+        parts = _Parts(generated)
+        for number, trace in enumerate(traces_of(generated), start=1):
+            if trace.writes_an_input and not self.writes_inputs:
+                raise Unsound("the device cannot show a write to an input")
+            if not (generated.steps and (generated.returned or trace.writes_an_input)):
+                raise Unsound("nothing comes of it")
+            parts.add_call(number, generated.calls[number - 1], trace)
+        program = Program(
+            parts.inputs,
+            tuple(parts.nodes),
+            tuple(parts.outputs),
+            assertions=(parts.aliasing_assertion(),) if self.writes_inputs else (),
+            result_names=tuple(parts.result_names),
+            needs_fresh_inputs=True,
+        )
+        program = program.with_inputs(given_layouts(program))
+        oracle = ReferenceOracle(operand_bits=self.operand_bits, allows_rewriting=True)
+        return GeneratedCall(
+            self.op, define, OpSpec(), program, oracle, generated=generated, builder=self
+        )
+
+    def call_if_sound(self, generated: Generated) -> Call | None:
+        try:
+            return self.call_of(generated)
+        except Unsound:
+            return None
+
+
+@dataclass
+class _Parts:
+    """Those of a `Program`, while they are gathered."""
+
+    generated: Generated
+    inputs: dict[str, TensorSpec] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)
+    result_names: list[str] = field(default_factory=list)
+    # Each tensor that the caller holds at the end, by name: in the program, and on the CPU.
+    held: dict[str, tuple[Any, torch.Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        body = tuple(step.node for step in self.generated.steps)
+        returns = tuple(map(Ref, self.generated.returned))
+        function = Subprogram(tuple(self.generated.parameters), body, returns)
+        self.nodes.append(Node(define, (function,), name=_FUNCTION.name))
+
+    def add_call(self, number: int, arguments: Arguments, trace: Trace) -> None:
+        generated, count = self.generated, len(self.generated.calls)
+        suffix, where = (f"_call{number}", f" of call {number}") if count > 1 else ("", "")
+        given = dict(arguments)
+        for name, value in arguments.items():
+            if torch.is_tensor(value):
+                given[name] = Ref(name + suffix)
+                self.inputs[name + suffix] = TensorSpec.contiguous(value)
+                self.held[name + suffix] = given[name], trace.values[name]
+        leaves = [given[name] for name in generated.leaves]
+        self.nodes += (Node(Method("requires_grad_"), (leaf,)) for leaf in leaves)
+
+        result = Ref(RESULT if number == count else RESULT + suffix)
+        self._add_output(result, Node(_FUNCTION, tuple(given.values()), name=result.name))
+        for at, name in enumerate(generated.returned):
+            self.result_names.append(f"`{name}`{where}")
+            label = f"the returned {name}" if name in arguments else name
+            self.held[label + where] = Node(Operator("[]"), (result, at)), trace.values[name]
+        if leaves:
+            upstream = [self._upstream(trace, name, suffix) for name in generated.returned]
+            gradients = Ref(f"grads{suffix}")
+            call = Node(
+                helpers.gradients_of_results, (result, leaves, upstream), {}, gradients.name
+            )
+            self._add_output(gradients, call)
+            self.result_names += (f"the gradient of `{name}`{where}" for name in generated.leaves)
+
+    def aliasing_assertion(self) -> Node:
+        """Each result is written to, unless it is expanded. The CPU shows what else must change."""
+        sharing: dict[int, list[str]] = {}
+        for name, (_, tensor) in self.held.items():
+            sharing.setdefault(storage_id(tensor), []).append(name)
+        expected = {}
+        for names in sharing.values():
+            tensors = {name: self.held[name][1] for name in names}
+            for target in names:
+                if target not in self.inputs and 0 not in tensors[target].stride():
+                    expected[target] = helpers.changed_by_a_write(target, tensors)
+        in_program = {name: value for name, (value, _) in self.held.items()}
+        return Node(helpers.assert_aliasing, (in_program, expected))
+
+    def _add_output(self, output: Ref, node: Node) -> None:
+        self.nodes.append(node)
+        self.outputs.append(output)
+
+    def _upstream(self, trace: Trace, name: str, suffix: str) -> Ref | None:
+        """It follows from the result's shape alone, so that shrinking leaves it as it is."""
+        result = trace.values[name]
+        if not result.requires_grad:
+            return None
+        eighths = torch.arange(result.numel()).view(result.shape) * 7 % 23 - 9
+        self.inputs[f"grad_{name}{suffix}"] = TensorSpec.contiguous((eighths / 8).to(result.dtype))
+        return Ref(f"grad_{name}{suffix}")

@@ -1,0 +1,182 @@
+"""A program while it is drawn. Each op's recipe takes its operands from here, and adds a step."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from conformance.program.data import Method, Node, Operator, Ref, Shape
+from conformance.sources.generated.data import Behaviour, Generated, Step
+from conformance.sources.generated.soundness import Trace, Unsound
+
+Item = TypeVar("Item")
+Recipe = Callable[["Drawing", Ref], object]  # It adds steps that start from the given value.
+
+# Short lengths keep a program readable. The long ones leave a tail after a whole vector.
+_SHORT = (2, 3, 4, 4, 5, 6, 8, 8)
+_LONG = (16, 17, 33, 40, 67)
+
+
+class Drawing:
+    """Every method that adds a step raises `Unsound` if the step would spoil the program."""
+
+    def __init__(
+        self, generator: random.Random, dtype: torch.dtype, *, has_gradients: bool, has_views: bool
+    ) -> None:
+        """With `has_views`, some inputs are not contiguous."""
+        self.random, self.dtype = generator, dtype
+        self._has_gradients, self._has_views = has_gradients, has_views
+        self.program = Generated(calls=({},))
+        self.trace = Trace.of(self.program, {})
+
+    def attempt(self, recipe: Recipe, start: Ref) -> bool:
+        """Follows the recipe, or if that fails, leaves the program as it was."""
+        before = self.program, self.trace
+        try:
+            recipe(self, start)
+        except Unsound:
+            self.program, self.trace = before
+            return False
+        return True
+
+    def one_of(self, items: Sequence[Item]) -> Item:
+        if not items:
+            raise Unsound("there is nothing to choose from")
+        return self.random.choice(items)
+
+    def chance(self, share: float) -> bool:
+        return self.random.random() < share
+
+    def length(self) -> int:
+        return self.one_of(_LONG if self.chance(0.15) else _SHORT)
+
+    def new_shape(self) -> Shape:
+        rank = self.one_of((1, 2, 2, 2, 3))
+        if rank == 2 and self.chance(0.3):  # A square has the shape of its transpose.
+            return (self.one_of(_SHORT),) * 2
+        return (*(self.one_of(_SHORT) for _ in range(rank - 1)), self.length())
+
+    def tensor(self, value: Ref) -> torch.Tensor:
+        """What it holds by now."""
+        tensor: torch.Tensor = self.trace.values[value.name]
+        return tensor
+
+    def shape(self, value: Ref) -> Shape:
+        return tuple(self.tensor(value).shape)
+
+    def dim(self, value: Ref) -> int:
+        rank = self.tensor(value).ndim
+        return self.one_of(range(-rank, rank))
+
+    def any_value(self) -> Ref:
+        """The latest is the likeliest, which makes chains. Any other makes a diamond."""
+        names = [name for name in self.trace.tensors if not name.startswith("index")]
+        defined = self.program.values
+        return Ref(defined[-1] if defined and self.chance(0.6) else self.one_of(names))
+
+    def operand_like(self, value: Ref, *, may_broadcast: bool = True) -> Ref:
+        """Another tensor of its dtype, which has its shape or broadcasts to that."""
+        like = self.tensor(value)
+        fitting = [
+            Ref(name)
+            for name, tensor in self.trace.tensors.items()
+            if (tensor.shape, tensor.dtype) == (like.shape, like.dtype) and "index" not in name
+        ]
+        if self.chance(0.55):
+            return self.one_of(fitting)
+        shape = self.shape(value)
+        if may_broadcast and self.chance(0.35):
+            kept = shape[self.one_of(range(len(shape) + 1)) :]
+            shape = tuple(1 if self.chance(0.3) else size for size in kept)
+        return self.input(shape, like.dtype)
+
+    def input(self, shape: Sequence[int], dtype: torch.dtype, *, scale: float = 1) -> Ref:
+        """Floats are multiples of 1/8, which every dtype holds and a script shows in full."""
+        values = self._random_values(tuple(shape), dtype, scale)
+        if self._has_views and values.ndim and self.chance(0.25):
+            if values.ndim > 1 and self.chance(0.6):
+                values = values.mT.contiguous().mT
+            else:
+                values = torch.stack([values.flip(0), values], -1)[..., 1]
+        return self.parameter("x", values)
+
+    def indices(self, below: int, shape: Shape, *, are_distinct: bool = False) -> Ref:
+        count = torch.Size(shape).numel()
+        pick = self.random.sample if are_distinct else self.random.choices
+        return self.parameter("index", torch.tensor(pick(range(below), k=count)).view(shape))
+
+    def parameter(self, stem: str, value: Any) -> Ref:
+        name, program = f"{stem}{len(self.program.parameters)}", self.program
+        is_leaf = self._has_gradients and torch.is_tensor(value) and value.is_floating_point()
+        if is_leaf and (not program.leaves or self.chance(0.7)):
+            program = replace(program, leaves=(*program.leaves, name))
+        self._become(replace(program, calls=({**program.calls[0], name: value},)))
+        return Ref(name)
+
+    def constant(self, like: Ref) -> float | int:
+        """A number that the dtype of `like` holds exactly."""
+        if not self.tensor(like).is_floating_point():
+            return self.one_of((1, 2, 3, 5, 7))
+        return self.one_of((-2, -1, -0.5, 0.25, 0.5, 1.0, 1.5, 2, 3))
+
+    def scalar(self, like: Ref) -> Any:
+        """As `constant`, or a number that the program takes as an argument, if it takes any."""
+        kind = float if self.tensor(like).is_floating_point() else int
+        arguments = [Ref(name) for name, v in self.trace.values.items() if type(v) is kind]
+        if not arguments or self.chance(0.15):
+            return self.constant(like)
+        if self.chance(0.7):
+            return self.one_of(arguments)
+        return Node(Operator(self.one_of("*+")), (self.one_of(arguments), 2))
+
+    def float_parameter(self) -> Any:
+        """A positive float for a parameter that cannot be a tensor."""
+        arguments = [Ref(name) for name, v in self.trace.values.items() if type(v) is float and v]
+        if not arguments:
+            return self.one_of((1e-5, 0.125))
+        argument = self.one_of(arguments)
+        return argument if self.chance(0.3) else Node(Operator("*"), (argument, 0.5))
+
+    def positive(self, value: Ref) -> Ref:
+        """The value if it is well above zero, and else one that is made of it."""
+        if self.tensor(value).min() >= 0.5:
+            return value
+        square = self.add(Behaviour.ARITHMETIC, torch.mul, value, value)
+        return self.add(Behaviour.ARITHMETIC, torch.add, square, 1)
+
+    def add(self, behaviour: Behaviour, function: Any, /, *args: Any, **kwargs: Any) -> Ref:
+        """A step that calls the function, or the method of that name."""
+        node = call(function, *args, **kwargs)
+        return self.add_step(Step(name_of(node), node, behaviour))
+
+    def write(self, behaviour: Behaviour, method: str, target: Ref, *args: Any, **kw: Any) -> None:
+        self.add_step(Step(method, call(method, target, *args, **kw), behaviour, target.name))
+
+    def add_step(self, step: Step) -> Ref:
+        name = "" if step.target else f"v{len(self.program.steps)}"
+        step = replace(step, node=replace(step.node, name=name))
+        self._become(replace(self.program, steps=(*self.program.steps, step)))
+        return Ref(name or step.target)
+
+    def _become(self, program: Generated) -> None:
+        self.trace, self.program = Trace.of(program, program.calls[0]), program
+
+    def _random_values(self, shape: Shape, dtype: torch.dtype, scale: float) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self.random.getrandbits(32))
+        if dtype.is_floating_point:
+            return (torch.randint(-16, 17, shape, generator=generator) / 8 * scale).to(dtype)
+        low, high = {torch.bool: (0, 2), torch.uint8: (0, 256)}.get(dtype, (-20, 21))
+        return torch.randint(low, high, shape, generator=generator).to(dtype)
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Node:
+    return Node(Method(function) if isinstance(function, str) else function, args, kwargs)
+
+
+def name_of(node: Node) -> str:
+    """That of its op. A step that picks one of an op's results is named after the op."""
+    if isinstance(node.function, Operator):
+        return name_of(node.args[0]) if isinstance(node.args[0], Node) else "__getitem__"
+    return node.function.name if isinstance(node.function, Method) else node.function.__name__

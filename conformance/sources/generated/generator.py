@@ -1,0 +1,204 @@
+"""Draws sound programs on a theme, which says what ops they favour and how they are called."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import torch
+
+from conformance.devices import Feature
+from conformance.devices.torch_private import storage_id
+from conformance.program.data import Ref
+from conformance.sources.generated import recipes
+from conformance.sources.generated.data import (
+    Arguments,
+    Behaviour,
+    Generated,
+    lengths_in,
+    nearly_alike,
+    with_length,
+    with_other_scalars,
+)
+from conformance.sources.generated.drawing import Drawing, Recipe
+from conformance.sources.generated.recipes import (
+    IDENTITIES,
+    LAYERS,
+    MOVEMENTS,
+    POINTWISE,
+    REDUCTIONS,
+    VIEWS,
+    WITH_SCALARS,
+    WRITES,
+)
+from conformance.sources.generated.soundness import Unsound, traces_of
+
+Family = Sequence[Recipe]
+
+_REPEATS: Family = (recipes.repeated,)
+_ANY = (POINTWISE, POINTWISE, POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS)
+_ATTEMPTS_AT_A_STEP = 20
+_ATTEMPTS_AT_A_PROGRAM = 200  # So that a theme which a dtype cannot have ends in an error.
+
+
+class Calls(Enum):
+    """How a program's function is called."""
+
+    ONCE = auto()
+    WITH_OTHER_SCALARS = auto()
+    WITH_OTHER_SHAPES = auto()
+    NEARLY_ALIKE = auto()  # Each call differs from the first in one small thing.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Theme:
+    """A step's recipe is drawn from one of `families`, so one that is listed twice is likelier."""
+
+    families: Sequence[Family]
+    first: Family = ()  # If there are any, the first step is one of these.
+    length: tuple[int, int] = (3, 6)  # The least and the most recipes.
+    calls: Calls = Calls.ONCE
+    has_gradients: bool = False
+    has_overlapping_inputs: bool = False
+    has_near_twins: bool = False  # A recipe is often followed twice, from the same value.
+    needs: tuple[Feature, ...] = ()  # Of a graph device.
+
+
+THEMES = {
+    "chains": Theme(families=_ANY),
+    "diamonds": Theme(families=(*_ANY, _REPEATS), has_near_twins=True),
+    "layers": Theme(first=LAYERS, families=(*[POINTWISE] * 4, LAYERS, VIEWS), length=(2, 3)),
+    "identities": Theme(first=IDENTITIES, families=(IDENTITIES, WRITES, VIEWS), length=(2, 3)),
+    "views": Theme(first=VIEWS, families=(VIEWS, WRITES, WRITES, POINTWISE), length=(3, 5)),
+    "updates": Theme(first=WRITES, families=(*[WRITES] * 5, POINTWISE), length=(2, 4)),
+    "overlaps": Theme(
+        families=(WRITES, WRITES, POINTWISE, REDUCTIONS, VIEWS),
+        length=(2, 4),
+        has_overlapping_inputs=True,
+        needs=("graph_layouts", "graph_in_place"),
+    ),
+    "gradients": Theme(
+        families=(*_ANY, LAYERS, IDENTITIES, WRITES, _REPEATS, _REPEATS),
+        length=(2, 5),
+        has_gradients=True,
+        needs=("graph_gradients",),
+    ),
+    "scalars": Theme(
+        # A compiler can make a tensor of the number for the first op, and often not for the next.
+        first=(recipes.scaled, recipes.scaled, recipes.with_a_scalar),
+        families=(*[WITH_SCALARS] * 4, POINTWISE),
+        length=(2, 3),
+        calls=Calls.WITH_OTHER_SCALARS,
+        needs=("graph_reuse", "graph_arguments"),
+    ),
+    "shapes": Theme(
+        families=(*_ANY, LAYERS, WRITES),
+        length=(2, 4),
+        calls=Calls.WITH_OTHER_SHAPES,
+        needs=("graph_reuse",),
+    ),
+    "repeats": Theme(
+        first=WITH_SCALARS,
+        families=(WITH_SCALARS, *_ANY),
+        length=(1, 2),
+        calls=Calls.NEARLY_ALIKE,
+        needs=("graph_reuse", "graph_arguments", "graph_layouts"),
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generator:
+    """What it draws follows from `random` alone, and from what the device can be given."""
+
+    random: random.Random
+    theme: Theme
+    dtype: torch.dtype
+    takes_views: bool
+    writes_inputs: bool
+
+    def program(self) -> Generated:
+        for _ in range(_ATTEMPTS_AT_A_PROGRAM):
+            with suppress(Unsound):
+                program = self._called(self._function())
+                writes = traces_of(program)[0].writes_an_input
+                if not (program.returned or writes):
+                    continue
+                return program.numbered_afresh()
+        raise ValueError(f"no program on this theme can be drawn in {self.dtype}")
+
+    def _function(self) -> Generated:
+        theme = self.theme
+        draw = Drawing(
+            self.random, self.dtype, has_gradients=theme.has_gradients, has_views=self.takes_views
+        )
+        self._add_first_inputs(draw)
+        for number in range(self.random.randint(*theme.length)):
+            family = theme.first if theme.first and not number else draw.one_of(theme.families)
+            self._add_a_step(draw, family)
+        program = draw.program
+        # A device may lose what it does not have to return, so only some values are.
+        used = {name for step in program.steps for name in step.operands}
+        used -= {step.target for step in program.steps}
+        returned = [name for name in program.values if name not in used or draw.chance(0.15)]
+        if not self.writes_inputs and draw.trace.writes_an_input:
+            raise Unsound("the device cannot show a write to an input")
+        return replace(program, returned=tuple(returned)).pruned()
+
+    def _add_first_inputs(self, draw: Drawing) -> None:
+        shape = draw.new_shape()
+        if self.theme.has_overlapping_inputs:
+            base = draw.tensor(draw.input((shape[0] + 1, *shape[1:]), self.dtype)).clone()
+            draw.program = Generated(calls=({},))
+            pairs = (base[1:], base[:-1]), (base, base[:]), (base, base[1]), (base[::2], base[1:])
+            for view in draw.one_of(pairs):
+                draw.parameter("x", view)
+        else:
+            first = draw.input(shape, self.dtype)
+            has_writes = WRITES in (self.theme.first, *self.theme.families)
+            if has_writes and not self.writes_inputs:
+                draw.add(Behaviour.MOVES, torch.clone, first)
+        if self.theme.calls in (Calls.WITH_OTHER_SCALARS, Calls.NEARLY_ALIKE):
+            floats = (0.0, 0.5, 1.0) if self.theme.calls is Calls.NEARLY_ALIKE else (0.25, 0.5)
+            draw.parameter("s", draw.one_of(floats if self.dtype.is_floating_point else (2, 3)))
+
+    def _add_a_step(self, draw: Drawing, family: Family) -> None:
+        for _ in range(_ATTEMPTS_AT_A_STEP):
+            recipe, start = draw.one_of(family), self._start(draw, family)
+            if draw.attempt(recipe, start):
+                if self.theme.has_near_twins and draw.chance(0.4):
+                    draw.attempt(recipe, start)
+                return
+        raise Unsound("no recipe suits the program")
+
+    def _start(self, draw: Drawing, family: Family) -> Ref:
+        """Writes keep to one storage, so that each meets the views and the writes before it."""
+        if family is not WRITES or draw.chance(0.25):
+            return draw.any_value()
+        tensors = draw.trace.tensors
+        names = draw.program.parameters if self.writes_inputs else draw.program.values
+        storage = storage_id(tensors[draw.one_of(names[:1])])
+        return Ref(draw.one_of([n for n, t in tensors.items() if storage_id(t) == storage]))
+
+    def _called(self, program: Generated) -> Generated:
+        if not program.steps:
+            raise Unsound("nothing is left of it")
+        first = program.calls[0]
+        return replace(program, calls=tuple(self._calls_like(first)))
+
+    def _calls_like(self, first: Arguments) -> list[Arguments]:
+        """A compiler makes dynamic what the second call changes. The third then reuses that."""
+        match self.theme.calls:
+            case Calls.WITH_OTHER_SCALARS:
+                return [with_other_scalars(first, shift) for shift in range(3)]
+            case Calls.WITH_OTHER_SHAPES:
+                lengths = [length for length in lengths_in(first) if length > 3]
+                if not lengths:
+                    raise Unsound("no axis is long enough to vary")
+                old = self.random.choice(lengths)
+                new = self.random.sample(range(2, old), 2)
+                return [*(with_length(first, old, each) for each in new), first]
+            case Calls.NEARLY_ALIKE:
+                return [first, *nearly_alike(first, self.random)]
+        return [first]

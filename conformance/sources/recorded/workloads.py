@@ -1,0 +1,167 @@
+"""Sorts a workload's calls into cases, and refuses bad ones before any kernel runs.
+
+A workload may be a stranger's, and some kernels trust their sizes and indices.
+"""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pytest
+import torch
+from msgspec.structs import replace
+
+from conformance.devices import torch_private
+from conformance.devices.torch_private import map_leaves, tensors_in
+from conformance.errors import InvalidCall, SetupError, in_brief, unknown
+from conformance.formats.settings import WORKLOADS
+from conformance.formats.workload import RecordedCall, Tensor, Workload, read_workload
+from conformance.program.data import Place, View, arguments_in
+from conformance.sources.recorded.description import brief, dtype_of, op_of, value_of, view_of
+
+Cases = dict[tuple[str, str, str], list[RecordedCall]]  # By workload, op and dtype.
+_CASES = pytest.StashKey[dict[tuple[Path, ...], Cases]]()
+MOST_BYTES = 2**33  # Of the arguments of one call, and of its results.
+_LIMIT = f"the limit of {MOST_BYTES // 2**30} GiB for one call"
+_FORBIDDEN = {"from_file", "_print"}  # They reach a file and the terminal.
+
+
+def workload_cases(config: pytest.Config, *files: Path) -> Cases:
+    """The calls of these workload files, or with none, of those that `--workload` names."""
+    known = config.stash.setdefault(_CASES, {})
+    if files not in known:
+        known[files] = defaultdict(list)
+        for workload in map(read_workload, files) if files else config.stash[WORKLOADS]:
+            for call in map(_in_schema_order, workload.calls):
+                known[files][workload.name, call.name, call.dtype].append(call)
+    return known[files]
+
+
+def _in_schema_order(call: RecordedCall) -> RecordedCall:
+    """A JSON tool may have sorted its arguments, and their order tells left factor from right."""
+    if (op := torch_private.overload_named(call.op)) is None:
+        return call
+    names = (name for name in torch_private.required_names(op) if name in call.arguments)
+    return replace(call, arguments={name: call.arguments[name] for name in names})
+
+
+def validate_workloads(workloads: list[Workload]) -> None:
+    for workload in workloads:
+        for number, call in enumerate(workload.calls, start=1):
+            try:
+                validate(call)
+            except SetupError as error:
+                raise SetupError(f"the workload {workload.name}, call {number}: {error}") from None
+
+
+def validate(call: RecordedCall) -> None:
+    """Raises `SetupError` unless it names an op and that op's parameters, within the limits."""
+    if call.name in _FORBIDDEN:
+        raise SetupError(f"a workload may not call {call.name}, which reaches outside the process")
+    parameters = torch_private.required_names(op_of(call))
+    for name in call.arguments.keys() - parameters.keys():
+        raise unknown(f"argument of {call.op}:", name, parameters)
+    for name, is_required in parameters.items():
+        if is_required and name not in call.arguments:
+            raise SetupError(f"{call.op} needs the argument {name!r}")
+    for tensor in call.tensors:
+        if tensor.strides is not None and len(tensor.strides) != len(tensor.shape):
+            raise SetupError(
+                f"a tensor of shape {list(tensor.shape)} needs one stride for each size"
+            )
+        if tensor.range and tensor.range[0] > tensor.range[1]:
+            raise SetupError(f"the range {list(tensor.range)} is reversed")
+    sizes = (max(view_of(t).span, math.prod(t.shape)) * dtype_of(t).itemsize for t in call.tensors)
+    if sum(sizes) > MOST_BYTES:
+        raise SetupError(f"its tensors exceed {_LIMIT}")
+    if reason := torch_private.why_mistyped(op_of(call), meta_arguments(call)):
+        raise SetupError(reason)
+    _refuse_a_view_outside_its_storage(call)
+    _refuse_too_many_bins(call)
+
+
+def _refuse_a_view_outside_its_storage(call: RecordedCall) -> None:
+    """Some ops, such as `_reshape_alias`, take sizes and strides that nobody checks."""
+    given: dict[str, Any] = call.arguments
+    base = given.get("source", given.get("self"))
+    if not (isinstance(base, Tensor) and {"size", "stride"} <= given.keys()) or "new_" in call.op:
+        return
+    sizes, strides = (v if isinstance(v, tuple) else (v,) for v in (given["size"], given["stride"]))
+    offset = base.offset if given.get("storage_offset") is None else given["storage_offset"]
+    is_a_view = len(sizes) == len(strides) and min([offset, *sizes, *strides]) >= 0
+    if not is_a_view or View(sizes, strides, offset).span > view_of(base).span:
+        raise SetupError(
+            f"the sizes {list(sizes)} and the strides {list(strides)} of {call.name} reach outside "
+            f"a storage of {view_of(base).span:,} elements"
+        )
+
+
+def _refuse_too_many_bins(call: RecordedCall) -> None:
+    """The size of these results follows from values, so no meta tensor can show it."""
+    given: dict[str, Any] = call.arguments
+    if call.name not in ("bincount", "one_hot") or not isinstance(given["self"], Tensor):
+        return
+    values = given["self"]
+    asked = given.get("minlength", given.get("num_classes", 0))
+    bins = max(asked, *(values.range or ()), value_of(values.fill or 0, str))
+    rows = math.prod(values.shape) if call.name == "one_hot" else 1
+    if not bins * rows * torch.int64.itemsize <= MOST_BYTES:
+        raise SetupError(
+            f"{call.name} asks for {bins:.3g} bins, so its result would exceed {_LIMIT}"
+        )
+
+
+def why_not_replayable(call: RecordedCall) -> str:
+    """Why a workload that held this call would be refused, or ""."""
+    try:
+        validate(msgspec.json.decode(msgspec.json.encode(call), type=RecordedCall))
+    except (SetupError, msgspec.ValidationError) as error:
+        return str(error)
+    return ""
+
+
+def meta_arguments(call: RecordedCall) -> dict[str, Any]:
+    """With tensors that have sizes and no memory."""
+
+    def on_meta(tensor: Tensor) -> torch.Tensor:
+        storage = torch.empty(view_of(tensor).span, dtype=dtype_of(tensor), device="meta")
+        return storage.as_strided(*view_of(tensor))
+
+    arguments = {name: value_of(each, on_meta) for name, each in call.arguments.items()}
+    placed = {n: map_leaves(lambda _: "meta", v, Place) for n, v in arguments.items()}
+    is_a_factory = "device" in torch_private.required_names(op_of(call))
+    return placed | {"device": "meta"} if is_a_factory else placed
+
+
+class Outline(NamedTuple):
+    """Says what a call does, as far as its shapes and dtypes alone tell."""
+
+    size: int  # The bytes of its tensors, and of its results if their shapes are known.
+    resized: set[str]  # The arguments that it may resize.
+
+
+def outline_of(call: RecordedCall) -> Outline:
+    """Raises `InvalidCall` for shapes or dtypes that do not fit. Some kernels crash on those."""
+    op, arguments = op_of(call), meta_arguments(call)
+    size = sum(view_of(tensor).span * dtype_of(tensor).itemsize for tensor in call.tensors)
+
+    def shapes() -> dict[str, list[torch.Size]]:
+        return {name: [t.shape for t in tensors_in(value)] for name, value in arguments.items()}
+
+    before, rejected = shapes(), f"PyTorch rejects the recorded call {brief(call)}"
+    try:
+        results = sum(each.nbytes for each in tensors_in(torch_private.call_by_name(op, arguments)))
+    except Exception as error:
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if not (isinstance(error, NotImplementedError) or needs_values.intersection(op.tags)):
+            raise InvalidCall(f"{rejected}: {in_brief(error)}") from None
+        # Any whole number may then be the length of a result, as the `bins` of a histogram are.
+        lengths = [each for each in arguments_in(arguments) if type(each) is int]
+        if max(lengths, default=0) * torch.int64.itemsize > MOST_BYTES:
+            raise InvalidCall(f"{rejected}: its results may exceed {_LIMIT}") from None
+        return Outline(size, set(torch_private.out_names(op)))
+    if results > MOST_BYTES:
+        raise InvalidCall(f"{rejected}: its results exceed {_LIMIT}")
+    return Outline(size + results, {name for name, now in shapes().items() if now != before[name]})

@@ -1,0 +1,189 @@
+"""Controls: trials that leave part of a failed one out, to show whether the op is at fault."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from conformance.devices import Adapter
+from conformance.engine.executors import Executor, Output, Phase
+from conformance.engine.trial import Trial, TrialRunner
+from conformance.ops.spec import OpSpec
+from conformance.ops.table import spec_of
+from conformance.oracles.call import Call
+from conformance.oracles.expected import Expected
+from conformance.oracles.reference import ReferenceOracle
+from conformance.oracles.reference.tape import safe_cpu_kernels
+from conformance.program import helpers
+from conformance.program.data import RESULT, Method, Node, Place, Program, Ref, TensorSpec, View
+from conformance.variations.layouts import decoys
+from conformance.variations.variation import AS_GIVEN, WIDENED, Choice, Variation
+
+_INPUT = Ref("input")
+_plain = TensorSpec.contiguous
+_ON_THE_SECOND_CARD = Choice("state", "other_card")
+_SURROUNDINGS = {
+    _ON_THE_SECOND_CARD,
+    Choice("state", "other_card_current"),
+    Choice("state", "side_stream"),
+}
+
+
+def _on_the_cpu(trial: Trial, choices: Variation) -> Trial | None:
+    host = Adapter(name="host", type="cpu", features=frozenset({"eager"}))
+    runner = TrialRunner(Executor(host, uses_backend_modes=False))
+    with safe_cpu_kernels(trial.program):
+        return runner.try_to_run(trial.call, choices - _SURROUNDINGS)
+
+
+def is_no_valid_call(trial: Trial) -> bool:
+    """Whether the CPU refuses this variation too, as it does a `view` of a transposed tensor.
+
+    A form that gives another result on the CPU is another function: `x.where` and `torch.where`.
+    """
+    if not trial.variation or trial.call.oracle.is_exact:
+        return False
+    if not trial.call.oracle.is_the_cpu:
+        return _reference_raises_the_same(trial)
+    if forms := frozenset(choice for choice in trial.variation if choice.subject == "form"):
+        on_cpu = _on_the_cpu(trial, forms)
+        if on_cpu is None or on_cpu.has_failed:
+            return True
+    if any(spec_of(op).reads_storage for op in _ops_of(trial.call)) and fails_on_the_cpu_too(trial):
+        return True  # Its result rightly depends on the layout.
+    kind = "unexpected error" if trial.kind == "cannot compile" else trial.kind
+    if kind not in ("unexpected error", "missing error"):
+        return False
+    on_cpu = _on_the_cpu(trial, trial.variation)
+    return on_cpu is not None and on_cpu.kind == kind
+
+
+def _ops_of(call: Call) -> frozenset[str]:
+    return call.expected.aten if call.is_valid else frozenset()
+
+
+def _reference_raises_the_same(trial: Trial) -> bool:
+    """Only the very same words count, since a reference may have limits that the op must not."""
+    if trial.seen.error is None:
+        return False
+    reference = trial.call.with_program(trial.call.oracle.on_the_cpu(trial.call.program))
+    on_cpu = _on_the_cpu(trial._replace(call=reference), trial.variation)
+    return on_cpu is not None and repr(on_cpu.seen.error) == repr(trial.seen.error)
+
+
+def fails_on_the_cpu_too(trial: Trial) -> bool:
+    """Whether a layout spoils the CPU's result as well. That excuses nothing."""
+    if not (trial.call.oracle.is_the_cpu and has_a_layout(trial.variation)):
+        return False
+    on_cpu = _on_the_cpu(trial, trial.variation)
+    return on_cpu is not None and on_cpu.has_failed
+
+
+def has_a_layout(variation: Variation) -> bool:
+    return any(choice.is_layout or choice == AS_GIVEN for choice in variation)
+
+
+class CopyControls:
+    """Makes the copies and views of a failed trial again, with no op between them."""
+
+    def __init__(self, runner: TrialRunner, trial: Trial) -> None:
+        self._runner, self._trial = runner, trial
+        self._surroundings = trial.variation & _SURROUNDINGS
+
+    def first_failure(self) -> Trial | None:
+        if "eager" not in self._runner.adapter.features:
+            return None  # A graph's copies cannot be told from the graph.
+        results = [output.on_device for output in self._trial.seen.outputs]
+        if (own := self._trial.call.round_trips(results)) is not None:
+            trials = map(self._runner.try_to_run, own)
+            return next((trial for trial in trials if trial and trial.has_failed), None)
+        # Moving a tensor is what a cast is checked for, so only its views are controlled.
+        is_transfer = self._trial.call.spec.is_transfer
+        controls = [self._views]
+        if not is_transfer:
+            controls = [self._uploads, self._views, self._downloads]
+        elif WIDENED in self._trial.variation:
+            controls.append(self._downloads)
+        failures = (trial for control in controls for trial in control() if trial)
+        return next(failures, None)
+
+    def _uploads(self) -> Iterator[Trial | None]:
+        for spec in self._trial.program.inputs.values():
+            if spec.place is not Place.HOST:
+                yield self._failure(_plain(spec.storage), self._where_it_lay(spec))
+
+    def _views(self) -> Iterator[Trial | None]:
+        program, variation = self._trial.program, self._trial.variation
+        for name, spec in program.inputs.items():
+            if spec.view is None or spec.place is Place.HOST:
+                continue
+            subjects = {name} if name in self._trial.call.program.inputs else {name, "out"}
+            traits = {Choice(_INPUT.name, c.value) for c in variation if c.subject in subjects}
+            layout = self._where_it_lay(spec) | (traits or {AS_GIVEN})
+            start = _plain(spec.values) if traits else spec._replace(place=Place.CARD)
+            yield self._wrong_view(start, layout)
+            if name in program.written:
+                yield self._stray_write(start, layout)
+
+    def _wrong_view(self, spec: TensorSpec, layout: Variation) -> Trial | None:
+        read = self._failure(spec, layout)
+        if read is None or read.kind == "shape" or read.seen.phase is Phase.VIEW:
+            return read
+        if self._trial.call.spec.is_transfer:
+            return None
+        # Read in a second way, since the first may be all that is broken.
+        return read if self._failure(spec, layout, Node(Method("clone"), (_INPUT,))) else None
+
+    def _stray_write(self, spec: TensorSpec, layout: Variation) -> Trial | None:
+        """Written in two ways, since a bug in one of those is that op's own."""
+        zeros = Node(
+            Method("to"), (torch.zeros(spec.values.shape, dtype=spec.values.dtype), Place.CARD)
+        )
+        for write in Node(Method("copy_"), (_INPUT, zeros)), Node(Method("fill_"), (_INPUT, 0)):
+            failed = self._failure(spec, layout, write)
+            if failed is None or failed.kind != "write out of bounds":
+                return None
+        return failed
+
+    def _downloads(self) -> Iterator[Trial | None]:
+        expected = self._trial.judgement.expected
+        if not isinstance(expected, Expected):
+            return
+        reading = self._surroundings | (self._trial.variation & {WIDENED})
+        for part in expected.on_device:
+            yield self._failure(_plain(part.example()), reading)
+        for output in self._trial.seen.outputs:
+            if (view := self._decoys_laid_out_as(output)) is not None:
+                failed = self._failure(_plain(view), self._surroundings | {AS_GIVEN})
+                yield failed if failed and failed.seen.phase is not Phase.VIEW else None
+
+    def _decoys_laid_out_as(self, output: Output) -> torch.Tensor | None:
+        """None for a contiguous result, whose download has been controlled already."""
+        with self._runner.executor.on_device():
+            tensor = output.on_device
+            view = View.of(tensor)
+            if not tensor.numel() or (tensor.is_contiguous() and not view.offset):
+                return None
+        return decoys(view.span, output.dtype).as_strided(*view)
+
+    def _where_it_lay(self, spec: TensorSpec) -> Variation:
+        return (
+            frozenset([_ON_THE_SECOND_CARD])
+            if spec.place is Place.OTHER_CARD
+            else self._surroundings
+        )
+
+    def _failure(
+        self, spec: TensorSpec, variation: Variation, node: Node | None = None
+    ) -> Trial | None:
+        """The trial of `node`, or of a plain round trip, on this input, if it fails."""
+        card = self._runner.adapter.card(self._runner.adapter.index)
+        widening = f".to({self._trial.program.read_as})" if WIDENED in variation else ""
+        summary = f"input.to({card!r}){widening}.cpu()"
+        node = node or Node(helpers.unchanged, (_INPUT,), summary=summary)
+        program = Program({_INPUT.name: spec}, (replace(node, name=RESULT),))
+        call = Call("to", node.function, OpSpec(), program, ReferenceOracle())
+        trial = self._runner.try_to_run(call, variation)
+        if trial is None or not trial.has_failed or is_no_valid_call(trial):
+            return None
+        return trial

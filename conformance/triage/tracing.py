@@ -1,0 +1,221 @@
+"""Makes a call once more to watch its ATen kernels. That changes no verdict.
+
+It shows where each kernel runs. For a failure, each is judged on the inputs that it really got, as
+in an audit. So `kron` is traced to `mul`, and a gradient to its backward kernel.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+
+from conformance.devices import Adapter, torch_private
+from conformance.devices.torch_private import Op, name_of, python_overrides, tensors_in
+from conformance.engine.judge import judge
+from conformance.engine.live import downloaded, live_call, observe
+from conformance.engine.trial import Trial, TrialRunner
+from conformance.errors import in_brief
+from conformance.formats.results import Execution, least_native
+from conformance.ops.table import spec_of
+from conformance.oracles.call import Call
+from conformance.oracles.kernel.conventions import why_not_judged
+from conformance.program.data import Program, run_nodes
+from conformance.variations.variation import PLAIN
+
+# Judging a kernel costs about as much as a check. These keep a failing model from taking minutes.
+_MOST_KERNELS_JUDGED = 300
+_MOST_ELEMENTS_JUDGED = 2**22
+# The modules whose Python functions call the ATen op of their own name.
+_WRAPPERS_OF_ATEN_OPS = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional")
+
+
+def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
+    """Names the kernel at fault in a failed trial. If none is seen to be, all that could be."""
+    if kernel := _only_kernel(trial.call):
+        return [kernel]
+    if "eager" not in runner.adapter.features:  # No kernel can be told from the rest of its graph.
+        return sorted(trial.call.expected.aten) if trial.call.is_valid else []
+    if not _can_trace(runner):
+        return []
+    tracer = _trace(trial.program, runner, judges=False)
+    # A lone kernel needs no judging, and the CPU may crash on those of an invalid call.
+    if len(tracer.every_name) > 1 and trial.call.is_valid and not runner.is_poisoned:
+        tracer = _trace(trial.program, runner, judges=True)
+    # An error that no kernel raised has cut the call short, and says nothing of those before it.
+    candidates = [] if trial.seen.error else list(dict.fromkeys(tracer.reached))
+    return tracer.at_fault(trial.seen.error) or candidates
+
+
+def _only_kernel(call: Call) -> str:
+    return torch_private.shared_name(call.oracle.kernel(call.program).partition(".")[0])
+
+
+def _trace(program: Program, runner: TrialRunner, *, judges: bool) -> "_Tracer":
+    tracer = _Tracer(runner.adapter, judges=judges)
+    with (
+        suppress(Exception),
+        runner.executor.ready_for(program) as scope,
+        torch_private.Intercept(tracer),
+    ):
+        run_nodes(program.nodes, scope)
+    with runner.executor.on_device():
+        runner.is_poisoned = not runner.adapter.is_healthy()
+    return tracer
+
+
+def kernels_of_test(
+    rerun: Callable[[], object], error: BaseException, runner: TrialRunner
+) -> list[str]:
+    """The same, for a test that used the device directly. It reaches too many to list them all."""
+    if not _can_trace(runner):
+        return []
+    tracer = _Tracer(runner.adapter)
+    endings = Exception, pytest.fail.Exception, pytest.skip.Exception
+    with suppress(*endings), torch_private.Intercept(tracer):
+        rerun()
+    return tracer.at_fault(error)
+
+
+def _can_trace(runner: TrialRunner) -> bool:
+    return runner.traces_kernels and "eager" in runner.adapter.features and not runner.is_poisoned
+
+
+class _Tracer:
+    """The handler of a dispatch mode. It judges each kernel until one is wrong."""
+
+    def __init__(self, adapter: Adapter, *, judges: bool = True) -> None:
+        self._adapter = adapter
+        self._judgements_left = _MOST_KERNELS_JUDGED if judges else 0
+        self._wrong = ""
+        self._raised: dict[str, str] = {}  # The innermost kernel that gave each error.
+        self.reached: list[str] = []  # In order, without views and allocations.
+        self.every_name: set[str] = set()
+
+    def at_fault(self, error: BaseException | None) -> list[str]:
+        """Tracing can bring on errors of its own, so only the one that was seen before counts."""
+        raising = self._raised.get(in_brief(error), "") if error else ""
+        return [name] if (name := self._wrong or raising) else []
+
+    def __call__(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+        tensors, device_type = tensors_in([*args, *kwargs.values()]), self._adapter.type
+        has_an_operand_there = any(tensor.device.type == device_type for tensor in tensors)
+        is_made_there = getattr(kwargs.get("device"), "type", "") == device_type
+        if op.namespace != "aten" or not (has_an_operand_there or is_made_there):
+            return op(*args, **kwargs)
+        self.every_name.add(name_of(op))
+        if not (torch_private.is_view(op) or spec_of(name_of(op)).is_uninitialised):
+            self.reached.append(name_of(op))
+        try:
+            with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:
+                if not has_an_operand_there:
+                    results.append(torch_private.as_a_first_call(op, *args, **kwargs))
+                else:
+                    results.append(self._kernel(op, tensors)(*args, **kwargs))
+        except Exception as error:
+            self._raised.setdefault(in_brief(error), name_of(op))
+            if torch_private.running_autograd_node() is None:
+                raise
+            # On a backend that is written in Python, a mode's error aborts the process if it passes
+            # through autograd. A result of no valid type makes torch raise from C++ instead.
+            return error
+        return results[0]
+
+    def _kernel(self, op: Op, tensors: list[torch.Tensor]) -> Callable[..., Any]:
+        """If the device makes the op of others, they are traced too, and so are judged first."""
+        is_whole = (
+            torch_private.is_view(op)
+            or any(map(torch_private.takes_ops_itself, tensors))
+            or self._adapter.type in ("lazy", "xla")  # Their factories crash inside such a kernel.
+        )
+        kernel = None if is_whole else torch_private.generic_kernel(op, self._adapter.type)
+        return partial(self._traced, kernel) if kernel else op
+
+    def _traced(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.Intercept(self):
+            return kernel(*args, **kwargs)
+
+    @contextmanager
+    def _judging(self, op: Op, arguments: dict[str, Any]) -> Iterator[list[Any]]:
+        """The block makes the call, and puts its result in the list."""
+        results: list[Any] = []
+        before, start = self._inputs(op, arguments), len(self.reached)
+        yield results
+        # After a wrong kernel the inputs may be anything, such as indices that crash the CPU.
+        if before is None or self._wrong:
+            return
+        with torch_private.usual_dispatch(), suppress(Exception):
+            try:
+                call = live_call(op, arguments, before, self._adapter)
+                seen = observe(call, arguments, results[0], self._adapter)
+            except RuntimeError as error:  # An asynchronous device raises only now.
+                self._raised.setdefault(in_brief(error), name_of(op))
+                return
+            with python_overrides(enabled=False):
+                if judge(call, PLAIN, seen, self._adapter.declarations).difference:
+                    # A generic kernel that only hands the work on is PyTorch's, and not at fault.
+                    inside = set(self.reached[start:])
+                    self._wrong = inside.pop() if len(inside) == 1 else name_of(op)
+
+    def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        """On the CPU. None if the call is not to be judged."""
+        size = sum(tensor.numel() for tensor in tensors_in(list(arguments.values())))
+        if self._wrong or not self._judgements_left or size > _MOST_ELEMENTS_JUDGED:
+            return None
+        with torch_private.usual_dispatch(), suppress(Exception):
+            if not (why_not_judged(op) or spec_of(name_of(op)).is_uninitialised):
+                self._judgements_left -= 1
+                torch_private.run_pending_graph(self._adapter.type)
+                return downloaded(arguments)
+        return None
+
+
+def ops_reached(plain: Trial, runner: TrialRunner, watched: set[Hashable]) -> dict[str, Execution]:
+    """Says where each op of a call that has worked ran. Calls like those `watched` add nothing."""
+    call = plain.call
+    if kernel := _only_kernel(call):
+        return {kernel: plain.seen.execution}
+    if "eager" not in runner.adapter.features:
+        return dict.fromkeys(call.expected.aten, plain.seen.execution)
+    key = call.function_key, call.expected.aten
+    if key in watched or runner.is_poisoned:
+        return {}
+    watched.add(key)
+    # A gradient's kernels are not those that the function is made of.
+    function = None if call.is_gradient else call.function
+    with suppress(Exception), runner.executor.ready_for(call.program) as scope:
+        return executions_in(lambda: run_nodes(call.program.nodes, scope), function, runner.adapter)
+    return dict.fromkeys(call.expected.aten, "unknown")  # Its own checks show the broken copy.
+
+
+def executions_in(
+    call: Callable[[], object], function: object, adapter: Adapter
+) -> dict[str, Execution]:
+    """Makes the call once more, to watch it. Watching may change it, so that run is not judged."""
+    seen: dict[str, Execution] = {}
+
+    def watched(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
+        with adapter.watch(str(op).removeprefix("aten.")) as watch:
+            result = op(*args, **kwargs)
+        name = torch_private.name_of(op)
+        seen[name] = least_native([watch.execution, seen.get(name, "native")])
+        return result
+
+    with suppress(Exception), torch_private.Intercept(watched):
+        call()
+    # A composite op is taken apart before it can be watched.
+    if seen and (name := _aten_name(function)):
+        seen.setdefault(name, least_native(seen.values()))
+    return seen
+
+
+def _aten_name(function: object) -> str:
+    """Of a function that is an ATen op. `torch.masked.softmax` only shares the name of one."""
+    name = torch_private.shared_name(getattr(function, "__name__", ""))
+    is_python = inspect.isfunction(function) and function.__module__ not in _WRAPPERS_OF_ATEN_OPS
+    if is_python or torch_private.custom_op_name(function):
+        return ""
+    return name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""

@@ -1,0 +1,181 @@
+"""Each rule of the engine holds for every source. The CPU, with one bent op, is the device."""
+
+import contextlib
+import itertools
+import json
+import math
+
+import pytest
+import torch
+
+from conformance.audit import Audit
+from conformance.cases.case_run import CaseRun, Conditions
+from conformance.devices import open_device, torch_private
+from conformance.devices.torch_private import name_of
+from conformance.formats.results import Case, DeviceInfo, Results
+from conformance.formats.workload import RecordedCall, Tensor
+from conformance.gate import evaluate_run
+from conformance.gate.update import baseline_of
+from conformance.program.data import View
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SHAPES = (4, 6), (3, 9), (8, 2)
+
+
+def bent(name, bend):
+    """`bend` is given the op's right result and its arguments, and returns the device's."""
+
+    def kernel(op, *args, **kwargs):
+        result = op(*args, **kwargs)
+        return bend(result, *args) if name_of(op) == name else result
+
+    return torch_private.Intercept(kernel)
+
+
+def case_of(test, op="tanh"):
+    case = Case(id=f"suite/{op}", suite="suite", op=op, status="skipped")
+    running = CaseRun(case, open_device("cpu"), Conditions(level="smoke", seed=0))
+    running.run(lambda: test(running.device), test, {"device": running.device})
+    return running.case
+
+
+def in_a_suite(folder):
+    return case_of(lambda device: [device.check(torch.tanh, torch.rand(s) + 1) for s in SHAPES])
+
+
+def in_a_workload(folder):
+    calls = [
+        RecordedCall("tanh.default", {"self": Tensor("float32", s, range=(1, 2))}) for s in SHAPES
+    ]
+    return case_of(lambda device: device.check_recorded(calls))
+
+
+def audited(folder, script):
+    with Audit("cpu", report_dir=folder) as audit:
+        script()
+    return {case.op: case for case in audit.results.cases}
+
+
+def in_an_audit(folder):
+    def script():
+        for shape in SHAPES:
+            with contextlib.suppress(NotImplementedError):
+                (torch.rand(shape) + 1).tanh()
+
+    return audited(folder, script)["tanh"]
+
+
+each_source = pytest.mark.parametrize("source", [in_a_suite, in_a_workload, in_an_audit])
+
+
+def one_nan(result, *_):
+    return (result * 1.0001).put(torch.tensor(0), torch.tensor(math.nan))
+
+
+@each_source
+@pytest.mark.parametrize("worse", [lambda y, x: y * math.nan, lambda y, x: y * 42, one_nan])
+def test_a_baseline_that_accepts_a_small_error_accepts_no_large_one(source, worse, tmp_path):
+    def results(bend):
+        with bent("tanh", bend):
+            return Results(device=DeviceInfo(name="cpu", emulated=False), cases=[source(tmp_path)])
+
+    slightly_off = results(lambda y, x: y * 1.0001)
+    baseline = baseline_of(slightly_off, slightly_off.device)
+    assert evaluate_run(results(lambda y, x: y * 1.0001), baseline).passed
+    assert [each.category for each in evaluate_run(results(worse), baseline).findings] == [
+        "worse failure"
+    ]
+
+
+@each_source
+def test_a_call_that_fails_and_then_passes_is_flaky(source, tmp_path):
+    calls = itertools.count()
+    with bent("tanh", lambda y, x: y + (next(calls) == 0)):
+        case = source(tmp_path)
+    assert (case.status, case.kinds) == ("flaky", ["not repeatable"])
+
+
+@each_source
+@pytest.mark.parametrize(
+    ("refuses", "status"),
+    [
+        (lambda x: True, "unsupported"),
+        (lambda x: x.numel() == 24, "fail"),  # The first call.
+        (lambda x: x.numel() == 16, "fail"),  # The last.
+        (lambda x: x.numel() != 16, "fail"),  # The simplest too.
+    ],
+)
+def test_only_an_op_that_is_always_refused_is_unsupported(source, refuses, status, tmp_path):
+    def bend(result, x):
+        if refuses(x):
+            raise NotImplementedError("not for this input")
+        return result
+
+    with bent("tanh", bend):
+        assert source(tmp_path).status == status
+
+
+@each_source
+def test_a_call_that_changes_its_input_fails(source, tmp_path):
+    with bent("tanh", lambda y, x: (x.zero_(), y)[1]):
+        assert "input changed" in source(tmp_path).kinds
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("tanh_.default", {"self": Tensor("float32", (4, 6))}),
+        ("tanh_.default", {"self": Tensor("float32", (4, 6), strides=(8, 1))}),
+        ("tanh.out", {"self": Tensor("float32", (4, 6)), "out": Tensor("float32", (4, 6))}),
+    ],
+)
+def test_a_workload_sees_a_write_past_the_end(op, arguments):
+    def write_past_the_end(result, *_):
+        result.as_strided([1], [1], View.of(result).span).fill_(5)
+        return result
+
+    def check(device):
+        device.check_recorded([RecordedCall(op, arguments)])
+
+    assert case_of(check).status == "pass"
+    with bent("tanh", write_past_the_end):
+        assert case_of(check).kinds == ["write out of bounds"]
+
+
+def test_a_workload_may_resize_its_out():
+    arguments = {"self": Tensor("float32", (4, 6)), "out": Tensor("float32", (2,))}
+    case = case_of(lambda device: device.check_recorded([RecordedCall("tanh.out", arguments)]))
+    assert case.status == "pass"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x[:, :3].view(-1),
+        lambda x: x[:1].expand(4, 6).add_(1),
+        lambda x: torch.view_as_complex(x[:, ::3]),
+        lambda x: torch.view_as_complex(x.view(-1)[1:5].view(2, 2)),
+        lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]),
+        lambda x: torch.view_as_real(torch.complex(x, x).conj()),
+    ],
+)
+def test_an_audit_blames_nobody_for_an_error_that_the_cpu_raises_too(mistake, tmp_path):
+    def script():
+        with pytest.raises(RuntimeError):
+            mistake(torch.rand(4, 6))
+
+    cases = audited(tmp_path, script).values()
+    assert {case.status for case in cases} <= {"pass", "skipped"}
+    assert "the call raised, and PyTorch's CPU rejects it too" in json.dumps(
+        [c.unchecked for c in cases]
+    )
+
+
+@pytest.mark.parametrize("function", [torch.as_strided, lambda x, *view: x.as_strided(*view) + 1])
+def test_a_call_may_use_the_storage_around_its_view(function):
+    def check(device):
+        device.check(function, torch.arange(9)[:3], [2, 2], [3, 1])
+
+    assert case_of(check).status == "pass"
+    with bent("as_strided", lambda y, x, *view: y.T if y.shape == (2, 2) else y):
+        assert case_of(check).status == "fail"
