@@ -15,9 +15,8 @@ from conformance.audit.progress import Progress, Tally
 from conformance.cases.checker import Checker
 from conformance.devices import Adapter
 from conformance.devices.torch_private import Op, python_overrides, tensors_in
-from conformance.engine.check_results import CheckResult, Errored, Explanation, Failed
 from conformance.engine.executors import Executor, Observation
-from conformance.engine.trial import Trial, TrialRunner
+from conformance.engine.trial import CheckResult, Errored, Explanation, Failed, Trial, TrialRunner
 from conformance.errors import Unjudgeable, in_brief, without_numbers
 from conformance.formats.results import Where
 from conformance.formats.workload import HOST, RecordedCall, Tensor

@@ -10,9 +10,9 @@ import torch
 
 from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, map_leaves, python_overrides, tensors_in
-from conformance.engine.check_results import NotChecked, Notes, Passed, not_checked
 from conformance.engine.executors import Observation, Phase
 from conformance.engine.live import downloaded, live_call, observe
+from conformance.engine.trial import NotChecked, Notes, Passed, not_checked
 from conformance.errors import Gap, Unjudgeable
 from conformance.formats.results import SAMPLED_OUT, Execution
 from conformance.ops.open_choices import UNINITIALISED

@@ -12,7 +12,8 @@ from msgspec import structs
 from msgspec.structs import replace
 
 from conformance.audit.black_box import BlackBox
-from conformance.engine.check_results import (
+from conformance.cases.summary import shown_explanation, summarize
+from conformance.engine.trial import (
     CheckResult,
     Deviated,
     Errored,
@@ -21,8 +22,6 @@ from conformance.engine.check_results import (
     NotChecked,
     Passed,
     Refused,
-    shown_explanation,
-    summarize,
 )
 from conformance.errors import Gap, SetupError, abridged
 from conformance.files import write_atomically

@@ -18,7 +18,7 @@ import torch
 
 from conformance.audit.progress import Progress, Tally
 from conformance.devices import torch_private
-from conformance.engine.check_results import NotChecked
+from conformance.engine.trial import NotChecked
 from conformance.errors import Gap
 
 _REASONS = {

@@ -20,9 +20,12 @@ from conformance.cases.device import Device, NoResult, StopAtFailure, checking
 from conformance.cases.examples import Examples, Test, seeded
 from conformance.cases.packing import PackingChecker
 from conformance.cases.raised_by_test import as_refusal, is_the_tests_own
+from conformance.cases.summary import shown_explanation, summarize
 from conformance.devices import Adapter, CannotCompile
 from conformance.devices.torch_private import python_overrides
-from conformance.engine.check_results import (
+from conformance.engine.executors import executor_for
+from conformance.engine.trial import (
+    POISONED,
     CheckResult,
     Deviated,
     Errored,
@@ -31,17 +34,15 @@ from conformance.engine.check_results import (
     Failed,
     NotChecked,
     Passed,
-    shown_explanation,
-    summarize,
+    TrialRunner,
 )
-from conformance.engine.executors import executor_for
-from conformance.engine.trial import POISONED, TrialRunner
 from conformance.errors import Gap, InvalidCall, in_brief, in_full
 from conformance.formats.results import FAILING, Case, Failure, Kind, Level, in_words
 from conformance.formats.workload import MOST_MODULES
 from conformance.oracles.call import Call
 from conformance.program.data import Program
 from conformance.program.helpers import Mismatch, is_out_of_memory
+from conformance.repro.of_tests import script_of_test
 from conformance.repro.scripts import Frame
 from conformance.sources.recorded import Origin
 from conformance.triage.explanation import running
@@ -306,5 +307,5 @@ class CaseRun:
         is_a_plain_function = "self" not in arguments and not inspect.ismethod(test)
         explanation = None
         if is_a_plain_function and arguments.get("device") is self.device:
-            explanation = self._scripts.of_test(failure, test, arguments, self._seed, frame)
+            explanation = script_of_test(self._scripts, failure, test, arguments, self._seed, frame)
         return explanation or Explanation(failure=failure, script=self.script_by_rerun(failure))

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from conformance.engine.check_results import (
+from conformance.engine.executors import InputCache
+from conformance.engine.trial import (
     PASSED,
     CheckResult,
     Deviated,
@@ -13,10 +14,10 @@ from conformance.engine.check_results import (
     NotChecked,
     Notes,
     Passed,
+    Trial,
+    TrialRunner,
     not_checked,
 )
-from conformance.engine.executors import InputCache
-from conformance.engine.trial import Trial, TrialRunner
 from conformance.errors import Gap, Unjudgeable
 from conformance.formats.results import PARTLY_JUDGED
 from conformance.oracles.call import Call
@@ -25,9 +26,8 @@ from conformance.program.data import Place, arguments_in
 from conformance.repro.scripts import ScriptWriter
 from conformance.torchapi.dtypes import numbers
 from conformance.triage.explanation import Explainer
-from conformance.triage.refusals import Refusals
 from conformance.triage.tracing import ops_reached
-from conformance.triage.triage import Triage, Trials
+from conformance.triage.triage import Refusals, Triage, Trials
 from conformance.variations.axes import choices_for
 from conformance.variations.variation import PLAIN, TO_OUT, Planner, Variation, combined
 

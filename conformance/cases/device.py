@@ -12,8 +12,17 @@ from conformance.cases.checker import Checker
 from conformance.declarations import CastPolicy
 from conformance.devices import Adapter, Feature, Watch
 from conformance.devices.torch_private import map_leaves, python_overrides
-from conformance.engine.check_results import Errored, Extent, NotChecked, Notes, Passed, not_checked
-from conformance.engine.trial import NOTHING_COMPILED, POISONED, Trial
+from conformance.engine.trial import (
+    NOTHING_COMPILED,
+    POISONED,
+    Errored,
+    Extent,
+    NotChecked,
+    Notes,
+    Passed,
+    Trial,
+    not_checked,
+)
 from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief, unknown
 from conformance.formats.results import Where
 from conformance.formats.workload import RecordedCall

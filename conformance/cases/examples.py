@@ -18,7 +18,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from conformance.cases.device import Device, NoResult
-from conformance.engine.check_results import CheckResult, Failed, NotChecked
+from conformance.engine.trial import CheckResult, Failed, NotChecked
 from conformance.formats.results import Level
 from conformance.torchapi.dtypes import ALL_DTYPES, from_bytes, name_of, raw_bytes
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from conformance.devices import Adapter, torch_private
-from conformance.engine.check_results import Refused
+from conformance.engine.trial import Refused
 from conformance.errors import in_brief, says_an_op_is_missing
 from conformance.formats.results import Case
 from conformance.torchapi.dtypes import STANDARD_DTYPES, name_of
-from conformance.triage.refusals import refusal
+from conformance.triage.triage import refusal
 
 # As in `unittest`, `numpy.testing`, `conftest`, `tests/utils.py` and a vendor's `op_tester`.
 _TEST_CODE = re.compile(r"(?<![a-z])(py|unit|conf|expect)?test")

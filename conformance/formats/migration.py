@@ -11,6 +11,8 @@ _FIRST_RELEASE = "0.1.0"
 
 def migrate_results(results: Results) -> Results:
     release = tuple(map(int, re.findall(r"\d{1,6}", results.run.harness)[:2]))
+    if not release:
+        return results
     if release < (0, 3):
         results.run.counts_unjudged = False
     for case in results.cases if release < (0, 2) else ():

@@ -56,7 +56,10 @@ def _rewrite(file: TomlFile, old: Baseline | None, new: Baseline, origins: list[
         if origin is None:
             parts.append("[[known]]\n" + _edit("", {}, _fields(entry)))
         else:
-            parts.append(_edit(entries[origin], _fields(known[origin]), _fields(entry)))
+            before = _fields(known[origin])
+            if before.get("harness", "") not in entries[origin]:  # The migration has added it.
+                del before["harness"]
+            parts.append(_edit(entries[origin], before, _fields(entry)))
     parts += _skip_blocks(new.skips, dict(zip(skips, skip_blocks, strict=True)))
     tables = [
         f"[inventory.{tomlkit.key(suite).as_string()}]\n"

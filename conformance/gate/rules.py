@@ -143,7 +143,7 @@ def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
     if entry.kinds and not kinds <= set(entry.kinds):
         was, now = " and ".join(entry.kinds), " and ".join(case.kinds)
         reason = f"was {was}, now {now} ({case.message})"
-        if context.is_exact or listed:
+        if context.same_inputs or listed:
             return Verdict("changed kind", reason)
         warnings.append(f"{here} it {reason}")
 

@@ -1,40 +1,18 @@
-"""The facts that can be stated about an op: its accuracy, its forms, and the rest of `OpSpec`."""
+"""The facts that can be stated about an op: how accurate it is, and the rest of `OpSpec`."""
 
-import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from conformance.devices import torch_private
 from conformance.devices.torch_private import Op
 from conformance.errors import Gap
 from conformance.ops.independence import Split
-from conformance.program.data import Function, Method, Node, Program, Ref
-from conformance.program.printing import path_of
+from conformance.program.building import Forms, usual_forms
 from conformance.torchapi.dtypes import Array
 
-# A program's call in each form but the plain one, by the form's name.
-Forms = Callable[[Program], dict[str, Node]]
-OUT = Ref("out")  # The tensor, or the tuple of tensors, that a form writes its result to.
-_CAST_METHODS = {
-    torch.bool: "bool",
-    torch.uint8: "byte",
-    torch.int8: "char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "long",
-    torch.float16: "half",
-    torch.bfloat16: "bfloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.complex32: "chalf",
-    torch.complex64: "cfloat",
-    torch.complex128: "cdouble",
-}
 Arguments = Mapping[str, Any]  # By the names of the op's parameters.
 
 
@@ -82,54 +60,6 @@ class Cancellation(Enum):
     PRODUCTS = auto()  # It takes differences of products of its first two operands.
     SQUARES = auto()  # It finds a squared distance as |x|² + |y|² - 2 x·y, and takes the root.
     COORDINATES = auto()  # It takes the whole part off a pixel's coordinate, to leave a weight.
-
-
-def usual_forms(program: Program) -> dict[str, Node]:
-    """Those that one of PyTorch's functions may have. The CPU is asked whether each is valid."""
-    call = program.call
-    path = path_of(call.function) if callable(call.function) else ""
-    if not path:
-        return {}
-    namespace, _, name = path.rpartition(".")
-    forms = {}
-    if namespace in ("torch", "torch.Tensor") and call.args and isinstance(call.args[0], Ref):
-        if namespace == "torch" and hasattr(torch.Tensor, name):
-            forms["method"] = replace(call, function=Method(name))
-        if hasattr(torch.Tensor, f"{name}_"):
-            forms["in_place"] = replace(call, function=Method(f"{name}_"))
-    if namespace != "torch.Tensor" and "out" not in call.kwargs and _takes_out(call.function):
-        forms["out"] = forms["empty_out"] = replace(call, kwargs={**call.kwargs, "out": OUT})
-    return forms
-
-
-@lru_cache(maxsize=4096)  # Room for all of torch's functions.
-def _takes_out(function: Function) -> bool:
-    if inspect.isfunction(function):
-        return "out" in inspect.signature(function).parameters
-    return inspect.isbuiltin(function) and bool(torch_private.out_overloads(function.__name__))
-
-
-def bucketize_forms(program: Program) -> dict[str, Node]:
-    """It takes no `out` when its input is a number."""
-    return usual_forms(program) if isinstance(program.call.args[0], Ref) else {}
-
-
-def cast_forms(program: Program) -> dict[str, Node]:
-    input, dtype = program.call.args
-    forms = {
-        "out": Node(Method("copy_"), (OUT, input)),
-        "type": Node(Method("type"), (input, dtype)),
-        "copy": Node(Method("to"), (input, dtype), {"copy": True}),
-    }
-    if method := _CAST_METHODS.get(dtype):
-        forms["method"] = Node(Method(method), (input,))
-        if legacy := getattr(torch, f"_cast_{method.title()}", None):
-            forms["_cast"] = Node(legacy, (input,))
-    if dtype == program.inputs[input.name].values.dtype:
-        forms["clone"] = Node(Method("clone"), (input,))
-        forms["contiguous"] = Node(Method("contiguous"), (input,))
-        forms["resolve"] = Node(Method("resolve_neg"), (Node(Method("resolve_conj"), (input,)),))
-    return forms
 
 
 class AtenCall(NamedTuple):

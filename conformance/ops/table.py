@@ -27,9 +27,8 @@ from conformance.ops.spec import (
     AtenCall,
     Cancellation,
     OpSpec,
-    bucketize_forms,
-    cast_forms,
 )
+from conformance.program.building import bucketize_forms, cast_forms
 
 
 def _exact_if_same_dtype(call: AtenCall) -> Accuracy | None:

@@ -1,18 +1,23 @@
-"""Turns a function and its arguments, as a test gives them, into a program."""
+"""Turns a function and its arguments into a program, and spells its call in other forms.
+
+A form is a way to make the same call: as a function, as a method, in place, or with `out=`.
+"""
 
 import dataclasses
+import inspect
 import keyword
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from conformance.devices import torch_private
 from conformance.program import helpers
-from conformance.program.data import RESULT, Function, Node, Place, Program, Ref, TensorSpec
+from conformance.program.data import RESULT, Function, Method, Node, Place, Program, Ref, TensorSpec
 from conformance.program.printing import path_of, short_name_of
 
 # An input gets an underscore after a name that a script needs, or that a variation's label has.
@@ -23,6 +28,24 @@ _TAKEN = {
     *keyword.kwlist,
 }
 _TAKEN_PATTERN = re.compile(r".*_(data|buffer)|out_\d+")
+# A program's call in each form but the plain one, by the form's name.
+Forms = Callable[[Program], dict[str, Node]]
+OUT = Ref("out")  # The tensor, or the tuple of tensors, that a form writes its result to.
+_CAST_METHODS = {
+    torch.bool: "bool",
+    torch.uint8: "byte",
+    torch.int8: "char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex32: "chalf",
+    torch.complex64: "cfloat",
+    torch.complex128: "cdouble",
+}
 
 
 @dataclass(frozen=True)
@@ -157,3 +180,51 @@ def _parameter_names(function: Function, count: int) -> list[str]:
     declared = code.co_varnames[: code.co_argcount] if code else ("input",)
     names = (declared[at] if at < len(declared) else f"arg{at}" for at in range(count))
     return ["out_" if name == "out" else name for name in names]  # `out` is the keyword's.
+
+
+def usual_forms(program: Program) -> dict[str, Node]:
+    """Those that one of PyTorch's functions may have. The CPU is asked whether each is valid."""
+    call = program.call
+    path = path_of(call.function) if callable(call.function) else ""
+    if not path:
+        return {}
+    namespace, _, name = path.rpartition(".")
+    forms = {}
+    if namespace in ("torch", "torch.Tensor") and call.args and isinstance(call.args[0], Ref):
+        if namespace == "torch" and hasattr(torch.Tensor, name):
+            forms["method"] = replace(call, function=Method(name))
+        if hasattr(torch.Tensor, f"{name}_"):
+            forms["in_place"] = replace(call, function=Method(f"{name}_"))
+    if namespace != "torch.Tensor" and "out" not in call.kwargs and _takes_out(call.function):
+        forms["out"] = forms["empty_out"] = replace(call, kwargs={**call.kwargs, "out": OUT})
+    return forms
+
+
+@lru_cache(maxsize=4096)  # Room for all of torch's functions.
+def _takes_out(function: Function) -> bool:
+    if inspect.isfunction(function):
+        return "out" in inspect.signature(function).parameters
+    return inspect.isbuiltin(function) and bool(torch_private.out_overloads(function.__name__))
+
+
+def bucketize_forms(program: Program) -> dict[str, Node]:
+    """It takes no `out` when its input is a number."""
+    return usual_forms(program) if isinstance(program.call.args[0], Ref) else {}
+
+
+def cast_forms(program: Program) -> dict[str, Node]:
+    input, dtype = program.call.args
+    forms = {
+        "out": Node(Method("copy_"), (OUT, input)),
+        "type": Node(Method("type"), (input, dtype)),
+        "copy": Node(Method("to"), (input, dtype), {"copy": True}),
+    }
+    if method := _CAST_METHODS.get(dtype):
+        forms["method"] = Node(Method(method), (input,))
+        if legacy := getattr(torch, f"_cast_{method.title()}", None):
+            forms["_cast"] = Node(legacy, (input,))
+    if dtype == program.inputs[input.name].values.dtype:
+        forms["clone"] = Node(Method("clone"), (input,))
+        forms["contiguous"] = Node(Method("contiguous"), (input,))
+        forms["resolve"] = Node(Method("resolve_neg"), (Node(Method("resolve_conj"), (input,)),))
+    return forms

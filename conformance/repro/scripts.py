@@ -1,30 +1,50 @@
-"""Writes the script that shows a failure with no harness: exit 1 while it is there, else 0."""
+"""Writes the script that shows a failure with no harness: it exits 1 while that is there, else 0.
 
+A script holds its steps, its data, and the source of every function that the steps use.
+"""
+
+import ast
+import importlib
 import inspect
+import linecache
+import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import packages_distributions
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 
 from conformance import __version__
-from conformance.devices import Adapter
-from conformance.engine.check_results import Explanation
+from conformance.devices import Adapter, standins, torch_private
 from conformance.engine.executors import Executor, Phase
 from conformance.engine.judge import part_names
-from conformance.engine.trial import Trial
+from conformance.engine.trial import Explanation, Trial
 from conformance.formats.results import Failure, in_words
 from conformance.oracles.call import Call
 from conformance.oracles.expected import ACTUAL, Bounds, Expected, TypicalBounds
 from conformance.program import helpers
 from conformance.program.data import Function, Node, Program
-from conformance.program.printing import Renderer, has_literal, short_name_of
-from conformance.repro.extraction import Extract, NoSource
+from conformance.program.printing import (
+    Renderer,
+    can_be_spelled_out,
+    has_literal,
+    literal,
+    path_of,
+    short_name_of,
+)
 from conformance.torchapi.dtypes import Array
 from conformance.variations.variation import DETERMINISTIC, Variation
 
+Scope = Mapping[str, Any]  # A module's globals.
+
+_NEED_NO_DEVICE = {*sys.stdlib_module_names, "torch", "numpy", "pytest", "hypothesis"}
+_STAND_INS = str(Path(standins.__file__).parent)
 _USAGE = "Exits 1 while the bug is there, 0 once it is fixed, and 2 if it cannot run."
 _LONGEST_INLINE = 60  # Characters. A longer tensor gets a name, and goes below the steps.
 _FLAKY_RUNS = 200  # A bug that strikes one call in forty shows in 99 scripts of a hundred.
@@ -62,6 +82,249 @@ _MAY_REFUSE = """
 except RuntimeError as error:
     if not refuses_determinism(error):
         raise"""
+
+
+class NoSource(Exception):
+    """A script can neither hold this function nor import it."""
+
+
+class Extract:
+    """Imports and definitions, each after those that it needs. The harness's own are pasted."""
+
+    def __init__(self) -> None:
+        self.imports = {"import torch"}
+        self.definitions: list[str] = []
+        self.problems: list[str] = []  # What the script cannot do, as "load the op acme.add".
+        self._bound: set[str] = set()
+        self._texts: dict[str, str] = {}  # Of the functions that were pasted, by name.
+
+    def add_helper(self, name: str) -> str:
+        self._add_name(name, vars(helpers))
+        return name
+
+    def literal(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor) and not can_be_spelled_out(value):
+            self.add_helper("unpack")
+        return literal(value, self.literal)
+
+    def take_definition(self, name: str) -> str:
+        """Removes a pasted function, for the script to put elsewhere. "" if it is imported."""
+        if text := self._texts.get(name, ""):
+            self.definitions.remove(text)
+        return text
+
+    def add_or_warn(self, name: str, function: Callable[..., Any]) -> None:
+        try:
+            self.add_function(name, function)
+        except NoSource:
+            self.problems.append(f"run, since no source of `{name}` can be found")
+            self.definitions.append(f"{name} = {self.add_helper('cannot_run')}('define `{name}`')")
+
+    def add_function(self, name: str, function: Callable[..., Any]) -> None:
+        """Make `name` mean this function or class. A function loses its decorators."""
+        if op := torch_private.custom_op_name(function):
+            self._load_ops(op)
+            self.definitions.append(f"{name} = torch.ops.{op}")
+        elif path := path_of(function):
+            self.definitions.append(f"{name} = {path}")
+        elif home := _installed_home(function):
+            module, attribute = home
+            alias = f" as {name}" if name != attribute else ""
+            self._import(f"from {module} import {attribute}{alias}", module)
+        elif inspect.isclass(function):
+            self._add_class(name, function)
+        elif inspect.isfunction(function := inspect.unwrap(function)):
+            self._bound.add(name)
+            self._paste_function(name, function)
+        else:
+            raise NoSource
+        self._bound.add(name)
+
+    def _paste_function(self, name: str, function: Any) -> None:
+        path = function.__code__.co_filename
+        node = _node_of(function, path)
+        for free, value in inspect.getclosurevars(function).nonlocals.items():
+            if free not in self._bound:
+                self._bound.add(free)
+                if callable(value):
+                    self.add_function(free, value)
+                else:
+                    self.definitions.append(f"{free} = {self.literal(value)}")
+        for part in [node.args, *(node.body if isinstance(node.body, list) else [node.body])]:
+            self._add_names_in(part, function.__globals__)
+        if isinstance(node, ast.Lambda):
+            self.definitions.append(f"{name} = {ast.unparse(node)}")
+        else:
+            self.definitions.append(self._texts.setdefault(name, _text(path, node.lineno, node)))
+            if name != node.name:
+                self.definitions.append(f"{name} = {node.name}")
+
+    def _add_class(self, name: str, kind: type) -> None:
+        scope = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
+        if scope.get(kind.__name__) is kind and "__file__" in scope:
+            self._add_name(kind.__name__, scope)
+        else:  # It was made inside a function.
+            try:
+                source = textwrap.dedent(inspect.getsource(kind))
+            except (OSError, TypeError):
+                raise NoSource from None
+            self._add_names_in(ast.parse(source), scope)
+            self.definitions.append(source.rstrip())
+        if name != kind.__name__:
+            self.definitions.append(f"{name} = {kind.__name__}")
+
+    def _load_ops(self, op: str) -> None:
+        """Have the script load whatever registers an op such as "acme.add", or else exit 2."""
+        namespace, name = op.split(".")[:2]
+        require = f"{self.add_helper('require_op')}({namespace!r}, {name!r}"
+        if any(definition.startswith(require) for definition in self.definitions):
+            return
+        files = torch_private.files_that_register(namespace)
+        modules = {getattr(m, "__dict__", {}).get("__file__"): n for n, m in [*sys.modules.items()]}
+        found = {file: modules.get(file, "") for file in files if file.endswith(".py")}
+        found = {file: module for file, module in found.items() if not module.startswith("torch.")}
+        # A package commonly registers ops under its own name, and those in C++ name no module.
+        imported = [module for module in (namespace, *found.values()) if _is_installed(module)]
+        for module in imported:
+            self._import(f"import {module}", module)
+        loose = [file for file, module in found.items() if module and module not in imported]
+        loose += sorted(torch.ops.loaded_libraries) if not imported else []
+        if not (imported or loose):
+            self.problems.append(f"load the op {op}. Name what registers it in --device-import")
+        self.definitions.append(f"{require}{''.join(f', {file!r}' for file in loose)})")
+
+    def _add_names_in(self, node: ast.AST, scope: Scope) -> None:
+        for name in _used_names(node):
+            self._add_name(name, scope)
+        for each in ast.walk(node):
+            match each:
+                case ast.Attribute(
+                    ast.Attribute(ast.Attribute(ast.Name("torch"), "ops"), space), op
+                ):
+                    if space != "aten":
+                        self._load_ops(f"{space}.{op}")
+
+    def _import(self, statement: str, module: str) -> None:
+        if module.partition(".")[0] in _NEED_NO_DEVICE:
+            self.imports.add(statement)
+        elif statement not in self.definitions:  # These come once the device is ready.
+            self.definitions.append(statement)
+
+    def _add_name(self, name: str, scope: Scope) -> None:
+        if name in self._bound or name not in scope or name.startswith("__"):
+            return
+        path = scope["__file__"]
+        statement = _bindings(path).get(name)
+        if isinstance(statement, ast.ImportFrom | ast.Import):
+            alias = next(alias for alias in statement.names if _bound_by(alias) == name)
+            if isinstance(statement, ast.Import):
+                self._import(f"import {ast.unparse(alias)}", alias.name)
+            elif (statement.module or "").startswith("conformance."):
+                self._add_name(name, vars(importlib.import_module(statement.module or "")))
+            else:
+                module = statement.module or ""
+                self._import(f"from {module} import {ast.unparse(alias)}", module)
+        elif statement is not None:
+            self._bound.add(name)
+            self._add_names_in(statement, scope)
+            decorators = getattr(statement, "decorator_list", [])
+            self.definitions.append(_text(path, [*decorators, statement][0].lineno, statement))
+
+
+_installed_packages = cache(packages_distributions)
+
+
+def _is_installed(module: str) -> bool:
+    """Whether a script can import this loaded module from any folder. Tests are never imported."""
+    package, leaf = module.partition(".")[0], module.rpartition(".")[2]
+    if (
+        not {module, package} <= sys.modules.keys()
+        or package in ("conformance", "__main__")
+        or "test" in leaf.split("_")
+    ):
+        return False
+    path = getattr(sys.modules[package], "__dict__", {}).get("__file__") or ""
+    is_standard = package in sys.stdlib_module_names
+    return is_standard or package in _installed_packages() or path.startswith(_STAND_INS)
+
+
+def _installed_home(function: Callable[..., Any]) -> tuple[str, str] | None:
+    """The installed module that offers `function`, and its name there."""
+    own = getattr(function, "__module__", None) or ""
+    if inspect.isfunction(function) and not _is_installed(own):
+        return None
+    # An autograd function's `apply`, or a `custom_op`, does not know which module holds it.
+    for module in filter(_is_installed, [own, *sorted(sys.modules, key=len)]):
+        for name, value in list(getattr(sys.modules[module], "__dict__", {}).items()):
+            if value is function:
+                return module, name
+    return None
+
+
+@cache
+def _tree(path: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(path)))
+
+
+def _text(path: str, first_line: int, node: ast.stmt | ast.expr) -> str:
+    lines = linecache.getlines(path)[first_line - 1 : node.end_lineno]
+    return textwrap.dedent("".join(x for x in lines if "__tracebackhide__" not in x)).rstrip()
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+@cache
+def _bindings(path: str) -> dict[str, ast.stmt]:
+    """The top-level statement that binds each name."""
+    found: dict[str, ast.stmt] = {}
+    for statement in _tree(path).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            found[statement.name] = statement
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            found |= dict.fromkeys(map(_bound_by, statement.names), statement)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+            found |= {n.id: statement for n in names if isinstance(n.ctx, ast.Store)}
+    return found
+
+
+def _node_of(function: Callable[..., Any], path: str) -> ast.FunctionDef | ast.Lambda:
+    code, found = function.__code__, []
+    for node in ast.walk(_tree(path)):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = [*getattr(node, "decorator_list", []), node][0]
+            is_named = getattr(node, "name", "<lambda>") == code.co_name
+            if is_named and first.lineno == code.co_firstlineno:
+                found.append(node)
+    if len(found) > 1:  # Several lambdas start on its line.
+        found = [node for node in found if _is_source_of(node, code)]
+    if len(found) != 1:
+        raise NoSource
+    return found[0]
+
+
+def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    """Whether it has the code's parameters, and holds all of its instructions."""
+    if not hasattr(code, "co_positions"):  # Python 3.10 keeps no columns.
+        return False
+    parameters = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+    starts = [(line, column) for line, _, column, end in code.co_positions() if end]
+    first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    is_inside = all(first <= start < last for start in starts)
+    return is_inside and parameters == list(code.co_varnames[: code.co_argcount])
+
+
+def _used_names(node: ast.AST) -> Iterator[str]:
+    """But for those in annotations, which a script never evaluates."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        yield node.id
+    for field, value in ast.iter_fields(node):
+        if field not in ("annotation", "returns"):
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, ast.AST):
+                    yield from _used_names(child)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +408,7 @@ class ScriptWriter:
     """Writes the scripts of one case."""
 
     def __init__(self, case_id: str, executor: Executor) -> None:
-        self._case_id, self._executor, self._adapter = case_id, executor, executor.adapter
+        self._case_id, self._executor, self.adapter = case_id, executor, executor.adapter
 
     def of_trial(self, failure: Failure, trial: Trial, *, is_flaky: bool = False) -> Explanation:
         """It asserts what failed, and no more, so that the steps stay few."""
@@ -165,7 +428,7 @@ class ScriptWriter:
             if trial.kind == "input changed" or may_be_in_an_assertion:
                 steps += map(renderer.expression, self._executor.assertions(program))
         frame = Frame(is_flaky=is_flaky, may_refuse_determinism=DETERMINISTIC in trial.variation)
-        return self._explanation(
+        return self.explanation(
             failure, _in_modes(steps, program, renderer), frame, renderer.extract
         )
 
@@ -185,35 +448,7 @@ class ScriptWriter:
             steps += map(renderer.expression, self._executor.assertions(program))
         frame = Frame(hang_limit=hang_limit, may_refuse_determinism=DETERMINISTIC in variation)
         steps = _in_modes(steps, program, renderer)
-        return self._explanation(failure, steps, frame, renderer.extract).script
-
-    def of_test(
-        self,
-        failure: Failure,
-        test: Function,
-        arguments: Mapping[str, Any],
-        seed: int,
-        frame: Frame,
-    ) -> Explanation | None:
-        """For a test that makes its own assertions. None if it cannot stand alone."""
-        extract = Extract()
-        extract.imports.add("from types import SimpleNamespace")
-        try:
-            extract.add_function(test.__name__, test)
-        except NoSource:
-            return None
-        # The test is the bug, so it goes first, unless its defaults need what is defined below.
-        first = (
-            [] if inspect.unwrap(test).__defaults__ else [extract.take_definition(test.__name__)]
-        )
-        extract.definitions.append(_stand_in(self._adapter))
-        given = (f"{n}={n if n == 'device' else extract.literal(v)}" for n, v in arguments.items())
-        steps = [
-            f"torch.default_generator.manual_seed({seed})",
-            f"{test.__name__}({', '.join(given)})",
-        ]
-        explanation = self._explanation(failure, steps, frame, extract, first)
-        return explanation if _compiles(explanation.script) else None  # A fixture has no literal.
+        return self.explanation(failure, steps, frame, renderer.extract).script
 
     def _steps(
         self, call: Call, program: Program, renderer: _ScriptRenderer, *, must_raise: bool
@@ -225,13 +460,13 @@ class ScriptWriter:
         calls.append(f"{ACTUAL.name} = [{read} for tensor in {results}]")
         if not must_raise:
             return [*uploads, *calls]
-        if "synchronize" in self._adapter.features:
-            calls.append(f"torch.{self._adapter.type}.synchronize()")
+        if "synchronize" in self.adapter.features:
+            calls.append(f"torch.{self.adapter.type}.synchronize()")
         options = {"is_too_large": True} if call.is_too_large else {}
         rejected = renderer.expression(Node(helpers.rejected, ("the invalid call",), options))
         return [*uploads, *block(f"with {rejected}:", calls)]
 
-    def _explanation(
+    def explanation(
         self,
         failure: Failure,
         steps: list[str],
@@ -239,18 +474,18 @@ class ScriptWriter:
         extract: Extract,
         first: Sequence[str] = (),
     ) -> Explanation:
-        heading = comment(self._case_id, failure, self._adapter, _USAGE)
+        heading = comment(self._case_id, failure, self.adapter, _USAGE)
         reproduce = "\n".join(block("def reproduce():", steps))
-        script = frame.around(heading, [*filter(None, first), reproduce], self._adapter, extract)
+        script = frame.around(heading, [*filter(None, first), reproduce], self.adapter, extract)
         warnings = [
             f"its repro script cannot {problem}" for problem in dict.fromkeys(extract.problems)
         ]
-        if not _compiles(script):
+        if not compiles(script):
             warnings.append("its repro script cannot run, since an argument has no Python literal")
         return Explanation(failure=failure, script=script, warnings=tuple(warnings))
 
 
-def _compiles(script: str) -> bool:
+def compiles(script: str) -> bool:
     try:
         compile(script, "repro", "exec")
     except SyntaxError:
@@ -322,32 +557,6 @@ def _mostly_within(actual: str, typical: TypicalBounds, renderer: _ScriptRendere
     function = renderer.expression(helpers.assert_mostly_within)
     arguments = [repr(typical.complaint), actual, *names, f"most_outside={typical.most_outside}"]
     return f"{function}({', '.join(arguments)})"
-
-
-def _stand_in(adapter: Adapter) -> str:
-    """As much of the `device` fixture as a test with its own assertions can use."""
-    card, other_index = adapter.card(adapter.index), adapter.other_index
-    moved = f"(a.to({card!r}) if torch.is_tensor(a) else a for a in args)"
-    if "eager" in adapter.features:
-        run, execute = f"f(*{moved}, **kw).cpu()", "lambda f, *args: f(*args)"
-    elif "graph_arguments" in adapter.features:
-        run, execute = f"run(lambda *args: f(*args, **kw), *{moved}).cpu()", "run"
-    else:
-        execute = "run"
-        run = "run(lambda first: f(first, *args[1:], **kw), args[0])"
-    fields = [
-        f"type={adapter.type!r}, module=getattr(torch, {adapter.type!r}, None)",
-        f"cards={adapter.cards}, index={adapter.index}, card={card!r}",
-        f"other_index={other_index}, other_card={adapter.card(other_index)!r}",
-        f"has=lambda *features: set(features).issubset({sorted(adapter.features)})",
-        "require=lambda *features, **memory: None",
-        "cast_policy=lambda op, usual: usual",
-        "check=lambda *args, **kw: None",
-        f"run=lambda f, *args, **kw: {run}",
-        f"execute={execute}",
-        f"draw=lambda f, *args, **kw: {run}",
-    ]
-    return "\n".join(["device = SimpleNamespace(", *(f"    {field}," for field in fields), ")"])
 
 
 def comment(case_id: str, failure: Failure, adapter: Adapter, usage: str) -> str:

@@ -1,17 +1,37 @@
-"""Triage: decides who is to blame for a failed trial, and explains the device's failures."""
+"""Triage decides who is to blame for a failed trial: nobody, a missing op, a copy, or the op."""
 
+from collections.abc import Hashable, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from conformance.engine.check_results import CheckResult, Explanation, Extent, Failed, NotChecked
-from conformance.engine.trial import Trial, TrialRunner
-from conformance.errors import Gap
-from conformance.formats.results import Kind
+import torch
+
+from conformance.devices import Adapter, CannotCompile
+from conformance.engine.executors import Phase
+from conformance.engine.trial import (
+    CheckResult,
+    Explanation,
+    Extent,
+    Failed,
+    NotChecked,
+    Notes,
+    Refused,
+    Trial,
+    TrialRunner,
+)
+from conformance.errors import Gap, says_an_op_is_missing
+from conformance.formats.results import MISSING_SPELLING, Kind
 from conformance.oracles.call import Call
+from conformance.oracles.expected import Expected
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
+from conformance.program.data import Method
 from conformance.program.helpers import is_out_of_memory
+from conformance.program.printing import spelling_of
+from conformance.torchapi import opinfo
+from conformance.torchapi.dtypes import FLOAT8_DTYPES, LIMITED_DTYPES, is_inexact, name_of
 from conformance.triage import controls
 from conformance.triage.explanation import Explainer
-from conformance.triage.refusals import Refusals
 from conformance.variations.axes import NO_VALID_CALL
 from conformance.variations.variation import Choice, Variation, label, simpler_than
 
@@ -33,7 +53,7 @@ class _Sort(NamedTuple):
 class Triage:
     """Turns the failed trials of one case into results."""
 
-    def __init__(self, runner: TrialRunner, refusals: Refusals, explainer: Explainer) -> None:
+    def __init__(self, runner: TrialRunner, refusals: "Refusals", explainer: Explainer) -> None:
         self._runner, self._refusals, self._explainer = runner, refusals, explainer
         self._steady: set[tuple[str, Kind | None]] = set()  # Variations, and how each has failed.
         self._explained: set[_Sort] = set()
@@ -147,3 +167,189 @@ def shared_bug_in(trial: Trial) -> str:
     if is_negated and any("batch_norm" in op for op in call.expected.aten):
         return "batch norm does not update lazily negated statistics"
     return ""
+
+
+def refusal(
+    adapter: Adapter, op: str, dtypes: Set[str], reason: str, *, or_else: str = ""
+) -> Refused:
+    """With the vendor's excuse for this op and these dtypes, if there is one."""
+    for declaration in adapter.declarations.unsupported:
+        if declaration.covers(op, dtypes):
+            notes = Notes(declared={declaration.key: True})
+            return Refused(reason=reason, excuse=f"declared: {declaration.reason}", notes=notes)
+    return Refused(reason=reason, excuse=or_else)
+
+
+class Refusals:
+    """Decides, for one case, which errors are refusals.
+
+    An error is a refusal only if every call of that function with those dtypes is refused. To
+    refuse only some inputs is a failure.
+    """
+
+    def __init__(self, runner: TrialRunner, explainer: Explainer) -> None:
+        self._runner, self._adapter, self._explainer = runner, runner.adapter, explainer
+        self._explanations: dict[Hashable, Explanation] = {}
+        self._working: set[Hashable] = set()
+        self._lacks_spelling: dict[tuple[str, frozenset[str]], bool] = {}
+        # Only an exact oracle's simplest call is known to stand for all. Any other refusal stays in
+        # doubt until the case ends, since a later call with the same dtypes may work.
+        self._in_doubt: dict[Hashable, list[tuple[Trial | None, Refused]]] = {}
+
+    @property
+    def in_doubt(self) -> list[Refused]:
+        return [refused for held in self._in_doubt.values() for _, refused in held]
+
+    def of_plain(self, plain: Trial) -> Refused | None:
+        """Finds the refusal that a plain trial shows, if it does."""
+        if not _is_clean_error(plain):
+            return None
+        if (expected := self.if_expected(plain)) or plain.seen.is_poisoned:
+            return expected  # A queued launch can leave a device poisoned, even by a refusal.
+        if plain.seen.phase is Phase.VIEW:
+            return self._of_a_view(plain)
+        if ops_alone := plain.call.ops_alone():
+            return self._of_one_op(plain, ops_alone)
+        is_exact = plain.call.oracle.is_exact
+        if not is_exact and _kernel_of(plain.call) in self._working:
+            return None
+        simplest = self._runner.try_to_run(plain.call.simplest()) or (None if is_exact else plain)
+        if simplest is None or not _is_clean_error(simplest) or simplest.seen.is_poisoned:
+            return None
+        refused = self._refusal(simplest, or_else=self._excuse_by_pytorch(simplest))
+        return refused.explained_by(lambda: self.explain(simplest))
+
+    def _of_a_view(self, trial: Trial) -> Refused | None:
+        assert trial.seen.error
+        reason = f"a view is refused ({trial.error_in_brief})"
+        refused = refusal(self._adapter, "as_strided", trial.call.dtypes, reason)
+        if not (refused.excuse or says_an_op_is_missing(trial.seen.error)):
+            return None
+        return refused.explained_by(lambda: self.explain(trial))
+
+    def _of_one_op(self, program: Trial, ops_alone: list[Call]) -> Refused | None:
+        """Each try costs a compilation, so only an op that the device may be lacking gets one."""
+        error = program.seen.error
+        assert error
+        is_missing = says_an_op_is_missing(error) or isinstance(error, CannotCompile)
+        for call in ops_alone:
+            if is_missing or refusal(self._adapter, call.op, call.dtypes, "").excuse:
+                alone = self._runner.try_to_run(call)
+                if alone and type(alone.seen.error) is type(error):
+                    return self.of_plain(alone)
+        return None
+
+    def hold_in_doubt(self, plain: Trial, refused: Refused) -> None:
+        held = self._in_doubt.setdefault(_kernel_of(plain.call), [])
+        # A model's trials hold large tensors, and one is enough to show a failure.
+        held.append((None if held and plain.call.is_of_a_model else plain, refused))
+
+    def note_working(self, call: Call) -> list[Trial]:
+        """Returns the earlier trials that this shows to be failures, and no refusals."""
+        self._working.add(_kernel_of(call))
+        return [trial for trial, _ in self._in_doubt.pop(_kernel_of(call), ()) if trial]
+
+    def if_expected(self, trial: Trial) -> Refused | None:
+        """A refusal that the vendor declares or PyTorch lists, even if simpler calls work.
+
+        A device may hold a dtype that it lacks, or return early for an empty tensor.
+        """
+        if not (_is_clean_error(trial) and trial.call.is_valid):
+            return None
+        refused = self._refusal(trial)
+        if not refused.excuse:
+            refused = replace(refused, excuse=self._excuse_by_opinfo(trial.call))
+        return refused if refused.excuse else None
+
+    def of_copy(self, control: Trial) -> Refused | None:
+        """Finds the refusal that a failed control shows: of a whole dtype, or of views."""
+        if control.seen.phase is Phase.VIEW and _is_clean_error(control):
+            return self._of_a_view(control)
+        return None if control.variation else self.of_plain(control)
+
+    def of_a_spelling(self, call: Call, trial: Trial) -> Refused | None:
+        """Tells a spelling that a compiler lacks, such as `torch._cast_Half`, from a failure.
+
+        `trial` is the simplest variation of `call` that fails in its way. An eager device gets the
+        same kernel from each spelling.
+        """
+        is_only_respelled = [choice.subject for choice in trial.variation] == ["form"]
+        if "eager" in self._adapter.features or not is_only_respelled or trial.program.written:
+            return None
+        if not (_is_clean_error(trial) and call.is_valid):
+            return None
+        function = trial.program.call.function
+        name = f"Tensor.{function.name}" if isinstance(function, Method) else spelling_of(function)
+        if (name, call.dtypes) not in self._lacks_spelling:
+            simplest = self._runner.try_to_run(call.simplest(), trial.variation)
+            self._lacks_spelling[name, call.dtypes] = bool(simplest and simplest.seen.error)
+        if not self._lacks_spelling[name, call.dtypes]:
+            return None
+        reason = f"{MISSING_SPELLING}{name} ({trial.error_in_brief})"
+        refused = refusal(self._adapter, name.rpartition(".")[2], call.dtypes, reason)
+        return refused.explained_by(lambda: self.explain(trial))
+
+    def declared_but_working(self, plain: Trial) -> list[str]:
+        """The declarations of what is unsupported that this trial proves untrue."""
+        call = plain.call
+        if plain.has_failed or not call.expected.needs_a_kernel:
+            return []
+        return [
+            d.key for d in self._adapter.declarations.unsupported if d.covers(call.op, call.dtypes)
+        ]
+
+    def explain(self, trial: Trial) -> Explanation:
+        """Once for each function and its dtypes, since all such calls are refused alike."""
+        key = _kernel_of(trial.call)
+        if key not in self._explanations:
+            self._explanations[key] = self._explainer.explain_as_it_is(trial)
+        return self._explanations[key]
+
+    def _refusal(self, trial: Trial, or_else: str = "") -> Refused:
+        call, dtypes = trial.call, ", ".join(sorted(trial.call.dtypes))
+        reason = f"{call.op} is refused for {dtypes} ({trial.error_in_brief})"
+        return refusal(self._adapter, call.op, _all_dtypes(trial), reason, or_else=or_else)
+
+    def _excuse_by_pytorch(self, trial: Trial) -> str:
+        call, dtypes = trial.call, _all_dtypes(trial)
+        if call.is_of_a_model:
+            return ""
+        limited = set(map(name_of, LIMITED_DTYPES + FLOAT8_DTYPES))
+        if not dtypes.isdisjoint(limited.difference(self._adapter.declarations.float8)):
+            return "PyTorch's own support for this dtype is partial"
+        if call.oracle.is_exact and not ReferenceOracle().accepts(call.program):
+            return "the CPU refuses it too"
+        return ""
+
+    def _excuse_by_opinfo(self, call: Call) -> str:
+        backend = self._adapter.pytorch_backend
+        if not backend or not (call.oracle.is_exact or call.oracle.is_the_cpu):
+            return ""
+        if opinfo.says_unsupported(
+            backend, call.op, _main_dtype(call), for_gradients=call.is_gradient
+        ):
+            return f"PyTorch lists no such kernel for {backend}"
+        return ""
+
+
+def _is_clean_error(trial: Trial) -> bool:
+    error = trial.seen.error
+    return trial.has_failed and error is not None and helpers.is_rejection(error)
+
+
+def _main_dtype(call: Call) -> torch.dtype:
+    """The one by which OpInfo lists the call. Indices and masks beside floats do not count."""
+    dtypes = [values.dtype for values in call.program.values.values()]
+    dtypes = dtypes or [part.dtype for part in call.expected.parts]  # Of a factory.
+    return next(filter(is_inexact, dtypes), dtypes[0])
+
+
+def _kernel_of(call: Call) -> Hashable:
+    return call.function_key, call.dtypes
+
+
+def _all_dtypes(trial: Trial) -> frozenset[str]:
+    """A device that lacks a dtype cannot return it either."""
+    expected = trial.judgement.expected
+    results = expected.on_device if isinstance(expected, Expected) else ()
+    return trial.call.dtypes | {name_of(part.dtype) for part in results}

@@ -11,11 +11,11 @@ import torch
 from conformance.devices import Adapter, Feature
 from conformance.devices.precision import switched
 from conformance.errors import Gap, Unjudgeable
-from conformance.ops.spec import OUT
 from conformance.ops.table import spec_of
 from conformance.oracles.call import Call
 from conformance.oracles.reference import ReferenceOracle, has_a_recurrent_layer
 from conformance.program import helpers
+from conformance.program.building import OUT
 from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref, substituted
 from conformance.program.graphs import GraphLimits
 from conformance.variations import reuse

@@ -170,7 +170,7 @@ def _with_views(monkeypatch, as_strided):
     real = TensorSpec.view_of
 
     def view_of(spec, storage):
-        is_on_the_device = spec.view and sys._getframe(1).f_code.co_name == "upload"
+        is_on_the_device = spec.view and sys._getframe(1).f_code.co_name == "_upload"
         is_a_second_opinion = (
             is_on_the_device and sys._getframe(1).f_locals["self"].adapter.name == "host"
         )

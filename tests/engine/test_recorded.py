@@ -12,9 +12,9 @@ from snapshots import judged, snapshot_of, verdict
 
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import open_device, torch_private
-from conformance.engine.check_results import Errored, NotChecked, Passed
+from conformance.devices.torch_private import python_overrides
 from conformance.engine.executors import Executor
-from conformance.engine.trial import TrialRunner
+from conformance.engine.trial import Errored, NotChecked, Passed, TrialRunner
 from conformance.errors import SetupError, Unjudgeable
 from conformance.formats.results import Case
 from conformance.formats.workload import RecordedCall, Tensor, read_workload
@@ -23,7 +23,7 @@ from conformance.oracles.kernel.snapshot import Snapshot
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.sources.recorded.description import describe, with_ranges
 from conformance.sources.recorded.workloads import outline_of, validate_workloads
-from conformance.triage.shrinking import Shrinker
+from conformance.triage.explanation import Shrinker
 from conformance.variations.variation import PLAIN
 
 aten = torch.ops.aten
@@ -331,13 +331,13 @@ def sized(rows, inner, strides=None):
         ),
         (lambda left, right: left.shape[0] > 70, ["size 0 of `self` is at least 71"]),
         (lambda left, right: left.shape[0] % 8, ["size 0 of `self` is no multiple of 8"]),
-        (lambda left, right: right.stride(0) == 1 < right.stride(1), ["`mat2` is not contiguous"]),
+        (lambda left, right: right.stride(0) == 1, ["`mat2` is not contiguous"]),
     ],
 )
 def test_shrinking_finds_the_sizes_and_layouts_that_matter(fails, conditions):
     call = sized(100, 768, strides=(1, 768))
     runner = TrialRunner(Executor(CPU))
-    with torch_private.Intercept(wrong_product_if(fails)):
+    with torch_private.Intercept(wrong_product_if(fails)), python_overrides(enabled=False):
         trial = runner.run(made_up_call(call, Origin(CPU, seed=0)), PLAIN)
         shrinker = Shrinker(trial, runner)
         smallest = shrinker.smallest()

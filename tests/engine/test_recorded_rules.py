@@ -8,7 +8,7 @@ import torch
 from snapshots import judged, snapshot_of, verdict
 
 from conformance.devices import torch_private
-from conformance.engine.check_results import NotChecked, not_checked
+from conformance.engine.trial import not_checked
 from conformance.errors import Gap, Unjudgeable
 from conformance.oracles.kernel import parts
 from conformance.oracles.kernel.snapshot import Snapshot
@@ -280,5 +280,5 @@ def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
     assert verdict(product(8, 16), 0, lambda result: result * 1.01) == "wrong"
     assert (
         verdict(product(4, 8), 0, lambda result: result.index_fill(0, torch.tensor(9), 5))
-        is NotChecked
+        == "unjudged"
     )

@@ -7,19 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.cases.case_run import CaseRun, Conditions
+from conformance.cases.summary import summarize
 from conformance.declarations import Declarations, Deviation, Unsupported
 from conformance.devices import Adapter
 from conformance.engine import executors, judge
-from conformance.engine.check_results import (
-    PASSED,
-    Deviated,
-    Errored,
-    Extent,
-    Failed,
-    NotChecked,
-    Refused,
-    summarize,
-)
+from conformance.engine.trial import PASSED, Deviated, Errored, Extent, Failed, NotChecked, Refused
 from conformance.errors import Gap
 from conformance.formats.results import Case
 from conformance.suites.common.canonical import CANONICAL

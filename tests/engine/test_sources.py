@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -51,7 +52,20 @@ def in_a_workload(folder):
 
 
 def audited(folder, script):
-    with Audit("cpu", report_dir=folder) as audit:
+    usual_dispatch = torch_private.usual_dispatch
+
+    @contextlib.contextmanager
+    def keeping_the_bend():
+        """An audit's own calls skip the script's modes, until these are entered afresh."""
+        with usual_dispatch():
+            with torch_private.only_intercepting(None):
+                pass
+            yield
+
+    with (
+        mock.patch.object(torch_private, "usual_dispatch", keeping_the_bend),
+        Audit("cpu", report_dir=folder) as audit,
+    ):
         script()
     return {case.op: case for case in audit.results.cases}
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.formats.migration import migrate_results
 from conformance.formats.results import DEFAULT_SUITES, Case, DeviceInfo, Results, Run
 
 
@@ -20,11 +21,12 @@ def results_of():
             fields = {"status": fields} if isinstance(fields, str) else fields
             suite = case_id.partition("/")[0]
             made.append(Case(id=case_id, suite=suite, **{"op": suite, **fields}))
-        return Results(
+        results = Results(
             device=DeviceInfo(**{"name": "npu", "emulated": False, **(device or {})}),
             run=Run(**{"suites": list(DEFAULT_SUITES), "selected": len(made), **run}),
             cases=made,
         )
+        return migrate_results(results)
 
     return make
 

@@ -6,8 +6,8 @@ import pytest
 from conformance.declarations import Declarations, Tolerance, Unsupported
 from conformance.devices import torch_private
 from conformance.errors import SetupError
-from conformance.formats.results import DEFAULT_SUITES
-from conformance.gate import Baseline, BaselineIndex, Policy, evaluate_run, finalize, load_baseline
+from conformance.formats.results import DEFAULT_SUITES, Policy
+from conformance.gate import Baseline, BaselineIndex, evaluate_run, finalize, load_baseline
 from conformance.reports import read_results
 
 CASES = {

@@ -5,8 +5,14 @@ import pytest
 import tomli
 
 from conformance.cli import import_skips, main
-from conformance.formats.results import MISSING_SPELLING, FailingVariation, Failure, Severity
-from conformance.gate import Policy, finalize, load_baseline
+from conformance.formats.results import (
+    MISSING_SPELLING,
+    FailingVariation,
+    Failure,
+    Policy,
+    Severity,
+)
+from conformance.gate import finalize, load_baseline
 from conformance.gate.skip_lists import ListedTest, NameMapper, Unmapped, read_skip_list
 
 OPS = ["add", "index_add", "empty", "log", "t", "T", "nn.functional.gelu", "_foreach_add", "histc"]

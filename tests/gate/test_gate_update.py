@@ -116,7 +116,7 @@ def test_an_update_with_no_news_changes_no_byte(sample, baseline):
     assert finalize(sample, baseline, update=True).passed
     before = baseline.read_text()
     added = 'passed = [\n    "bincount/counts[dtype=int8]",\n]\n'
-    assert before == released + added
+    assert before.replace('harness = "0.1.0"\n', "") == released + added
     assert finalize(sample, baseline, update=True).update.endswith("is up to date")
     assert baseline.read_text() == before
 
@@ -126,7 +126,8 @@ def test_a_fix_removes_one_line(sample, baseline):
     sample.cases[2].status = "pass"
     finalize(sample, baseline, update=True)
     fixed = before.replace('    "bincount/counts[dtype=uint8]",\n', "")
-    assert baseline.read_text().partition("passed = ")[0] == fixed
+    unsigned = baseline.read_text().replace('harness = "0.1.0"\n', "")
+    assert unsigned.partition("passed = ")[0] == fixed
 
 
 def test_a_dropped_entry_takes_only_its_own_comments(sample, baseline):

@@ -7,19 +7,19 @@ from conformance.formats.results import FailingVariation, Severity
 from conformance.gate import finalize, load_baseline
 from conformance.gate.diff import changes
 
-NOW = "0.2.0"
+NOW = "0.3.0"
 MILD = Severity(checks=0.2, elements=0.01, error=-4)
 
 
 def failing(severity=MILD, status="fail", **variations):
-    """Each keyword is a variation, with its kind and its release."""
-    listed = variations or {"plain": ("value", "0.1.0")}
+    """Each keyword is a variation, with its kind."""
+    listed = variations or {"plain": "value"}
     return {
         "status": status,
         "severity": severity,
-        "kinds": sorted({kind for kind, _ in listed.values()}),
+        "kinds": sorted(set(listed.values())),
         "variations": sorted(listed),
-        "failing": [FailingVariation(name=n, kinds=[k], since=s) for n, (k, s) in listed.items()],
+        "failing": [FailingVariation(name=n, kinds=[kind]) for n, kind in listed.items()],
     }
 
 
@@ -65,7 +65,7 @@ def test_noise_leaves_the_file_alone_and_a_clear_gain_is_kept(results_of, baseli
     assert "error = -7" in update(Severity(checks=0.2, elements=0.01, error=-7))
 
 
-def test_an_entry_of_the_first_release_behaves_as_it_did(results_of, write_baseline):
+def test_an_entry_that_a_person_wrote_needs_no_severity(results_of, write_baseline):
     path = write_baseline(
         '[[known]]\ncases = ["cast/a"]\nkinds = ["value"]\nvariations = ["plain"]'
     )
@@ -74,34 +74,63 @@ def test_an_entry_of_the_first_release_behaves_as_it_did(results_of, write_basel
         return finalize(results_of({"cast/a": case}, harness=NOW, **run), path)
 
     assert gate(failing(Severity(checks=1, elements=1, error=0))).passed
-    reseeded = gate(failing(plain=("dtype", "0.1.0")), seed=1)
+    reseeded = gate(failing(plain="dtype"), seed=1)
     assert (reseeded.passed, "now dtype" in reseeded.warnings[0]) == (True, True)
-    assert not gate(failing(plain=("value", "0.1.0"), older=("value", "0.1.0"))).passed
+    assert not gate(failing(plain="value", older="value")).passed
 
 
-def test_a_variation_of_a_later_release_is_a_warning_until_an_update(results_of, write_baseline):
-    path = write_baseline(
-        '[[known]]\ncases = ["cast/a"]\nkinds = ["value"]\nvariations = ["plain"]\nreason = "ours"'
-    )
-    plain = ("value", "0.1.0")
-    results = results_of({"cast/a": failing(plain=plain, newer=("shape", NOW))}, harness=NOW)
-    gate = finalize(results, path)
-    assert (gate.passed, "release 0.1.0 of the harness did not try" in gate.warnings[0]) == (
-        True,
-        True,
-    )
-    assert not finalize(results, path, update=True).warnings
-    (entry,) = load_baseline(path).known
-    assert (entry.variations, entry.harness, entry.reason) == (("newer", "plain"), NOW, "ours")
-    worse = failing(plain=plain, newer=("shape", NOW), other=("value", NOW))
-    assert not finalize(results_of({"cast/a": worse}, harness=NOW), path).passed
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def of_an_older_release(request, write_baseline):
+    """Its inventory has three cases. The first release signed no entry, and kept no standings."""
+    is_first = request.param == "0.1.0"
+    entry = '[[known]]\ncases = ["cast/a"]\nkinds = ["value"]\nvariations = ["strided"]\n'
+    inventory = '[inventory.cast]\nsmoke = ["cast/{a|b|c}"]\n'
+    if is_first:
+        return write_baseline(entry + inventory)
+    return write_baseline(f'{entry}harness = "0.2.0"\n{inventory}passed = ["cast/{{b|c}}"]')
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        {"cast/a": failing(strided="value", newer="shape")},
+        {"cast/a": "pass"},
+        {"cast/a": failing(strided="value"), "cast/b": failing(strided="value")},
+    ],
+    ids=["a new variation fails", "a listed one is not picked", "it is picked for another case"],
+)
+def test_other_picks_than_an_older_releases_are_a_warning_until_an_update(
+    results_of, of_an_older_release, cases
+):
+    def gate(cases, **options):
+        results = results_of({"cast/b": "pass", "cast/c": "pass"} | cases, harness=NOW)
+        return finalize(results, of_an_older_release, **options)
+
+    assert (gate(cases).passed, len(gate(cases).warnings)) == (True, 1)
+    assert not gate(cases, update=True).warnings
+    assert {entry.harness for entry in load_baseline(of_an_older_release).known} <= {NOW}
+    assert not gate(cases | {"cast/c": failing(strided="value")}).passed
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        {"cast/a": failing(strided="shape")},
+        {"cast/b": failing(plain="value")},
+        {"cast/b": failing(offset="value")},
+        {"cast/b": failing(strided="dtype")},
+    ],
+)
+def test_an_older_releases_baseline_accepts_no_other_bug(results_of, of_an_older_release, cases):
+    before = {"cast/a": failing(strided="value"), "cast/b": "pass", "cast/c": "pass"}
+    assert not finalize(results_of(before | cases, harness=NOW), of_an_older_release).passed
 
 
 def test_a_flaky_entry_hides_no_steady_failure(gate_after):
-    rare = failing(Severity(checks=0.02), "flaky", strided=("not repeatable", "0.1.0"))
-    assert gate_after(rare, failing(Severity(checks=0.03), strided=("value", "0.1.0"))).passed
-    assert not gate_after(rare, failing(Severity(checks=0.03), offset=("value", "0.1.0"))).passed
-    assert not gate_after(rare, failing(Severity(checks=0.9), strided=("value", "0.1.0"))).passed
+    rare = failing(Severity(checks=0.02), "flaky", strided="not repeatable")
+    assert gate_after(rare, failing(Severity(checks=0.03), strided="value")).passed
+    assert not gate_after(rare, failing(Severity(checks=0.03), offset="value")).passed
+    assert not gate_after(rare, failing(Severity(checks=0.9), strided="value")).passed
     assert "listed as flaky, and passed" in gate_after(rare, "pass").warnings[0]
 
 
@@ -116,7 +145,7 @@ STATES = {
     "wholly undeclared": {"status": "unsupported", "refused": {"no": 9}},
     "mild": failing(),
     "grave": failing(Severity(checks=1, elements=1, error=0)),
-    "other kind": failing(plain=("shape", "0.1.0")),
+    "other kind": failing(plain="shape"),
     "flaky": failing(status="flaky"),
     "crash": "crash",
     "skipped": "skipped",

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from conformance.formats.migration import migrate_results
 from conformance.formats.results import SAMPLED_OUT, AtenOps, Case, DeviceInfo, Results, Run
 from conformance.reports import model_summary, read_results, terminal, unjudged, write_reports
 from conformance.reports.coverage import coverage
@@ -70,7 +71,9 @@ def test_the_share_keeps_apart_what_has_no_right_answer():
         "valid call, and 1,200 elements free to hold any value. The audit sampled out 50 calls."
     )
     assert unjudged.share(run_of()).startswith("Unjudged: 0 of 0 checks (0%).")
-    assert unjudged.share(run_of(GOOD, harness="0.2.0")).startswith("Unjudged: at most 7 checks.")
+    assert unjudged.share(migrate_results(run_of(GOOD, harness="0.2.0"))).startswith(
+        "Unjudged: at most 7 checks."
+    )
 
 
 @pytest.mark.parametrize(

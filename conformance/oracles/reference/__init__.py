@@ -20,25 +20,25 @@ from conformance.ops.open_choices import RANDOM
 from conformance.ops.spec import OpenResults, UnsettledOperand
 from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected, Oracle
 from conformance.oracles.reference import bounds, freedom
-from conformance.oracles.reference.replay import (
+from conformance.oracles.reference.error_model import (
     FINITE_STAND_INS,
-    Both,
-    Edit,
-    NoReplay,
     OtherTerms,
     RoundingPerturbation,
-    replay,
     ways_to_overflow,
-    widened,
 )
 from conformance.oracles.reference.tape import (
+    Both,
     Dependencies,
+    Edit,
+    NoReplay,
     Slot,
     Source,
     Step,
     Tape,
     record,
+    replay,
     safe_cpu_kernels,
+    widened,
 )
 from conformance.program.data import (
     Function,

@@ -18,8 +18,7 @@ from conformance.ops.open_choices import UNINITIALISED
 from conformance.ops.spec import MOVES, OpenResults, Options, UnsettledOperand
 from conformance.oracles.expected import Bounds, Expected, ExpectedTensor, Ranges
 from conformance.oracles.reference.bounds import anything
-from conformance.oracles.reference.replay import Edit, NoReplay
-from conformance.oracles.reference.tape import Slot, Step, Tape
+from conformance.oracles.reference.tape import Edit, NoReplay, Slot, Step, Tape
 from conformance.torchapi.dtypes import Array, format_of, is_inexact, numbers
 
 # It replays the tape with an edit, and gives the numbers of each tensor that is compared.

@@ -1,9 +1,10 @@
-"""Records a call on the CPU as the ATen ops that it is made of, and what each result depends on."""
+"""Records a call on the CPU as a tape of the ATen ops that it is made of, and replays that."""
 
-from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from conformance.devices.torch_private import (
     Op,
     call_by_name,
     map_leaves,
+    results_of,
     storage_id,
     tensors_in,
     written_names,
@@ -29,6 +31,7 @@ from conformance.program.data import (
     Place,
     Program,
     Scope,
+    TensorSpec,
     arguments_in,
     bind,
     evaluate,
@@ -41,6 +44,8 @@ Tensors = Mapping[str, torch.Tensor]
 
 _SUMS_OF_TWO = ("add", "sub", "rsub", "_foreach_add", "_foreach_sub")
 EXACT_INTEGERS = 256  # bfloat16, the narrowest float that ops take, holds each integer up to this.
+# Some kernels refuse float64 with these words, such as those of gradient scaling and quantization.
+_WANTS_FLOAT32 = re.compile(r"\b(float|double)", re.IGNORECASE)
 
 
 class Slot(int):
@@ -410,3 +415,176 @@ class Dependencies:
 
     def _storage(self, slot: Slot) -> int:
         return storage_id(self._tape.tensors[slot])
+
+
+def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
+    return real.to_complex() if dtype.is_complex else real if is_inexact(dtype) else dtype
+
+
+def widened(tensor: torch.Tensor, real: torch.dtype = torch.float64) -> torch.Tensor:
+    """A copy whose floats, and the parts of whose complex numbers, are of the dtype `real`."""
+    return dense_copy(tensor, _wide(tensor.dtype, real))
+
+
+class NoReplay(Exception):
+    """The tape does not run with these operands, or gives other shapes."""
+
+
+class Edit:
+    """A change to some steps of a replay."""
+
+    def touches(self, step: Step) -> bool:
+        raise NotImplementedError
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        """Gives what the step gets in place of this argument."""
+        return value
+
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        """Changes the step's results in place."""
+
+
+class Both(Edit):
+    """One edit, and then another if there is one."""
+
+    def __init__(self, first: Edit, second: Edit | None) -> None:
+        self._edits = [first, second] if second else [first]
+
+    def touches(self, step: Step) -> bool:
+        return any(edit.touches(step) for edit in self._edits)
+
+    def operand(self, step: Step, name: str, value: Any) -> Any:
+        for edit in self._edits:
+            value = edit.operand(step, name, value) if edit.touches(step) else value
+        return value
+
+    def results(self, step: Step, results: list[torch.Tensor], given: dict[str, Any]) -> None:
+        for edit in self._edits:
+            if edit.touches(step):
+                edit.results(step, results, given)
+
+
+def replay(
+    tape: Tape,
+    inputs: Mapping[str, TensorSpec],
+    edit: Edit | None,
+    real: torch.dtype,
+) -> dict[int, torch.Tensor]:
+    """The counterpart of each tensor of the tape, by slot, with floats of the dtype `real`."""
+    held = _Counterparts(tape, real)
+    tensors = make_inputs(inputs, lambda storage: widened(storage, real))
+    held.update((slot, tensors[name]) for name, slot in tape.input_slots.items())
+
+    def counterpart(value: Any) -> Any:
+        return held[value] if isinstance(value, Slot) else _wide(value, real)
+
+    for step in tape.steps:
+        given = {
+            name: map_leaves(counterpart, value, (Slot, torch.dtype))
+            for name, value in step.arguments.items()
+        }
+        if not step.accuracy.rounds:  # It compares or stores a number in its own dtype.
+            given = {name: rounded_to(value, step.dtype) for name, value in given.items()}
+        if edit and edit.touches(step):
+            given = {name: edit.operand(step, name, value) for name, value in given.items()}
+        results = _as_recorded(_run(step, given, real), step, given, held)
+        if len(results) != len(step.results):
+            raise RuntimeError(f"{step.name} has other results in {real}")
+        if step.spec.is_uninitialised:
+            _fill_as_recorded(results[0], tape.tensors[step.results[0]])
+        elif edit and edit.touches(step):
+            edit.results(step, results, given)
+        held.update(zip(step.results, results, strict=True))
+    return held
+
+
+def _as_recorded(
+    returned: Any, step: Step, given: dict[str, Any], held: Mapping[int, torch.Tensor]
+) -> list[torch.Tensor]:
+    """One dtype's backward kernel may return a gradient that nobody wants, and another's None."""
+    wanted = step.arguments.get("output_mask")
+    if wanted is None or len(step.is_returned) != len(wanted):
+        return results_of(step.op, given, returned)
+    slots = iter(step.results)
+    recorded = [next(slots) if is_returned else None for is_returned in step.is_returned]
+    pairs = zip(returned, recorded, strict=True)
+    return [held[slot] if new is None else new for new, slot in pairs if slot is not None]
+
+
+def _fill_as_recorded(fresh: torch.Tensor, recorded: torch.Tensor) -> None:
+    """C++ code may have written to it directly, as it does to make a tensor of a list."""
+    if fresh.shape == recorded.shape and 0 not in fresh.stride():
+        fresh.copy_(recorded.detach())
+
+
+def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    if step.spec.in_float64 and step.accuracy.rounds and not written_names(step.op):
+        with np.errstate(all="ignore"):
+            values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
+        return torch.as_tensor(values, dtype=real)
+    if step.spec.misreads_one_column and given["output_size"][-1] == 1:
+        return _run_transposed(step, given)
+    if any(map(holds_floats, step.call.operands)):
+        try:
+            return call_by_name(step.op, given)
+        except RuntimeError as error:
+            if step.dtype == torch.float64 or not _WANTS_FLOAT32.search(str(error)):
+                raise
+        return _run_in_float32(step, given, real)
+    # Only then does the default dtype matter. It is global, and an audit has other threads.
+    with _by_default(real):
+        return call_by_name(step.op, given)
+
+
+def _run_transposed(step: Step, given: dict[str, Any]) -> torch.Tensor:
+    """Resizes the transposed image to one row, which the CPU gets right."""
+    scales = given.get("scales_w"), given.get("scales_h")
+    size, kernel = given["output_size"][::-1], step.op.overloadpacket.default
+    column: torch.Tensor = kernel(given["self"].mT, size, given["align_corners"], *scales).mT
+    return given["out"].resize_(column.shape).copy_(column) if "out" in given else column
+
+
+def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    """The reference then has the CPU's own error, which is far less than a device may make."""
+    narrow = {n: map_leaves(partial(widened, real=torch.float32), v) for n, v in given.items()}
+    returned = call_by_name(step.op, narrow)
+    originals = {}
+    for name in written_names(step.op).intersection(given):
+        for wide, written in zip(tensors_in(given[name]), tensors_in(narrow[name]), strict=True):
+            originals[id(written)] = wide.resize_(written.shape).copy_(written)
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        return originals[id(tensor)] if id(tensor) in originals else widened(tensor, real)
+
+    return tuple(map(widen, returned)) if type(returned) is tuple else map_leaves(widen, returned)
+
+
+class _Counterparts(dict[int, torch.Tensor]):
+    def __init__(self, tape: Tape, real: torch.dtype) -> None:
+        self._tape, self._real = tape, real
+
+    def __missing__(self, slot: int) -> torch.Tensor:
+        """No step made it, so it is a constant."""
+        return self.setdefault(slot, widened(self._tape.tensors[slot], self._real))
+
+
+@contextmanager
+def _by_default(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def rounded_to(value: Any, dtype: torch.dtype) -> Any:
+    if type(value) is complex:
+        return complex(rounded_to(value.real, dtype), rounded_to(value.imag, dtype))
+    return (
+        torch.tensor(value, dtype=torch.float64).to(dtype).item() if type(value) is float else value
+    )
+
+
+def holds_floats(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
