@@ -164,6 +164,12 @@ class Device:
             call = gradient_call_of(function, args, kwargs, self._op, oracle, builder)
             self._check(call, self._checker.check_soon)
 
+    def check_call(self, call: Call) -> None:
+        """Judges a call that a source has made."""
+        __tracebackhide__ = True
+        with checking(self._checker, is_of_a_model=call.is_of_a_model):
+            self._checker.check(call)
+
     def check_programs(self, theme: str, dtype: torch.dtype, count: int) -> None:
         """Draw this many short programs on a theme, from the case's seed, and judge each."""
         __tracebackhide__ = True

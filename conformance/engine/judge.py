@@ -273,7 +273,7 @@ class Actual:
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    values: Array  # As `conformance.dtypes.numbers` gives them.
+    values: Array  # As `dtypes.numbers` gives them.
 
 
 def compare_outputs(

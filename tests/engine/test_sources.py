@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,7 +18,10 @@ from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.formats.workload import RecordedCall, Tensor
 from conformance.gate import evaluate_run
 from conformance.gate.update import baseline_of
+from conformance.oracles import call as calls
+from conformance.program import data as program_data
 from conformance.program.data import View
+from conformance.variations import axes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SHAPES = (4, 6), (3, 9), (8, 2)
@@ -193,3 +197,35 @@ def test_a_call_may_use_the_storage_around_its_view(function):
     assert case_of(check).status == "pass"
     with bent("as_strided", lambda y, x, *view: y.T if y.shape == (2, 2) else y):
         assert case_of(check).status == "fail"
+
+
+def example_under(heading):
+    """Runs the code of that section of the page on architecture, and returns what it defines."""
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    code = page.partition(f"## {heading}\n")[2].partition("```python\n")[2].partition("```")[0]
+    scope = {**vars(axes), **vars(program_data), **vars(calls), "__name__": __name__}
+    exec(code, scope)
+    return scope
+
+
+def test_the_documented_source_works():
+    long_sum = example_under("Adding a source")["long_sum"]
+
+    def check(device):
+        device.check_call(long_sum(4096))
+
+    assert case_of(check).status == "pass"
+    with bent("sum", lambda y, x: y + (len(x) > 100)):
+        assert case_of(check).failure.diagnosis.startswith("fails for 128 elements")
+
+
+def test_the_documented_axis_works(monkeypatch):
+    axis = example_under("Adding an axis")["InferenceAxis"]()
+    monkeypatch.setattr(axes, "AXES", (*axes.AXES, axis))
+    monkeypatch.setitem(axes._BY_SUBJECT, axis.subject, axis)
+
+    def function(x):
+        return x + torch.is_inference_mode_enabled()
+
+    case = case_of(lambda device: device.check(function, torch.rand(3), reference=torch.clone))
+    assert case.variations == ["mode=inference"]

@@ -8,7 +8,7 @@ MODEL = """
     import torch
     from torch import nn
 
-    from conformance.recorded import parts
+    from conformance.oracles.kernel import parts
 
     parts._LARGEST_RESULT = 1000  # A result that is really too large to bound takes minutes.
     x = torch.randn(4, 8, 16, 16).to("npu").requires_grad_()

@@ -42,7 +42,7 @@ def test_every_op_of_the_stack_has_a_case_or_a_reason(project):
     source = """
         import torch
         from conformance.devices import torch_private
-        from conformance.opinfo import ops_that_autocast
+        from conformance.torchapi.opinfo import ops_that_autocast
         from conformance.suites.training import cast_lists, optimizers, test_foreach
 
         assert ops_that_autocast() - cast_lists.policies().keys() == cast_lists.LEFT_OUT.keys()
