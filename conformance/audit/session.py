@@ -13,7 +13,7 @@ from conformance.audit.unseen import Unseen
 from conformance.devices import Adapter, open_device, torch_private
 from conformance.devices.adapter import describe
 from conformance.errors import SetupError
-from conformance.formats.results import Results, of_the_latest_call
+from conformance.formats.results import Results, describe_latest_call
 from conformance.gate import load_baseline
 from conformance.torchapi.versions import check_versions
 
@@ -58,7 +58,7 @@ class Session:
         self._stack.close()
         incomplete = _why_incomplete(ending)
         if incomplete and (latest := self._box.read()):
-            incomplete += f". {of_the_latest_call(latest.failure, latest.where)}"
+            incomplete += f". {describe_latest_call(latest.failure, latest.where)}"
         self._progress.save(incomplete)
         return self._progress.results(incomplete)
 

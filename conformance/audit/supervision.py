@@ -18,7 +18,7 @@ from conformance.audit.black_box import BlackBox, Latest, Stage
 from conformance.audit.job import Job
 from conformance.errors import SetupError
 from conformance.files import explaining
-from conformance.formats.results import STILL_GOING, Failure, Results, Status, of_the_latest_call
+from conformance.formats.results import STILL_GOING, Failure, Results, Status, describe_latest_call
 from conformance.plugin.postmortem import SENT_FROM_OUTSIDE, cause_of_death, short_stack
 from conformance.reports import read_results
 
@@ -114,7 +114,7 @@ class Supervisor:
         if latest:
             if latest.stage in ("judging", "repeating") and not is_from_outside:
                 incomplete += " while the audit judged a call"
-            incomplete += f". {of_the_latest_call(latest.failure, latest.where)}"
+            incomplete += f". {describe_latest_call(latest.failure, latest.where)}"
         if latest and latest.stage == "device" and not is_from_outside:
             call = latest.failure
             failure = replace(death, call=call.call, arguments=call.arguments, where=latest.where)

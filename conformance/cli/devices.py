@@ -18,10 +18,6 @@ def run(options: argparse.Namespace) -> int:
     devices = survey()
     width = max(len(device.name) for device in devices)
     for device in devices:
-        print(
-            one_line(device.name).ljust(width),
-            device.state.ljust(11),
-            one_line(device.why, 300),
-            sep="  ",
-        )
+        name, why = one_line(device.name), one_line(device.why, 300)
+        print(f"{name:{width}}  {device.state:11}  {why}")
     return 0

@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     print("EMULATED: this tests the suites, and is no evidence about hardware.")
     outcomes = []
     with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
-        for outcome in pool.map(lambda fault: _try(fault, options), faults):
+        for outcome in pool.map(lambda fault: _score_fault(fault, options), faults):
             rare = " (rare, so left to the exhaustive level)" if outcome.fault.is_rare else ""
             print(f"{outcome.fault.name:{width}}  {outcome}{rare}", flush=True)
             outcomes.append(outcome)
@@ -91,7 +91,7 @@ def _totals(outcomes: Sequence[_Score], level: str) -> str:
     )
 
 
-def _try(fault: Fault, options: argparse.Namespace) -> _Score:
+def _score_fault(fault: Fault, options: argparse.Namespace) -> _Score:
     """A fault is caught only if it is caught on each op that it strikes."""
     level = "exhaustive" if fault.is_rare and options.level == "standard" else options.level
     arguments = [f"--level={level}", f"--seed={options.seed}"]
@@ -141,13 +141,13 @@ def forked(job: Callable[..., None], *arguments: object) -> int | None:
     """The exit status. The fork has torch already imported, which is most of a short job's time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "conformance.cli.preloaded"])
-    process = context.Process(target=_quietly, args=(job, *arguments))
+    process = context.Process(target=_run_quietly, args=(job, *arguments))
     process.start()
     process.join()
     return process.exitcode
 
 
-def _quietly(job: Callable[..., None], *arguments: object) -> None:
+def _run_quietly(job: Callable[..., None], *arguments: object) -> None:
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     job(*arguments)

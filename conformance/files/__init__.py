@@ -68,13 +68,12 @@ def write_together(contents: Mapping[Path, str | bytes]) -> None:
     scratches = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
     with ExitStack() as cleanup:
         for path, content in contents.items():
-            data = (
-                content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            )
+            if isinstance(content, str):
+                content = content.encode(errors="backslashreplace")
             cleanup.callback(_remove, scratches[path])
             with explaining("write", path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                scratches[path].write_bytes(data)
+                scratches[path].write_bytes(content)
                 if path.exists():
                     shutil.copymode(path, scratches[path])
         for path, scratch in scratches.items():

@@ -383,7 +383,7 @@ def in_words(failure: Failure, *, wrong_shown: int = _WRONG_SHOWN) -> str:
     return "\n".join(filter(None, lines))
 
 
-def of_the_latest_call(call: Failure, where: Where) -> str:
+def describe_latest_call(call: Failure, where: Where) -> str:
     """For a script that ended early."""
     name, shapes = call.call.partition("(")[0], ", ".join(call.arguments.values())
     return f"Its latest call was {name}({shapes}) {location(where)}".strip()

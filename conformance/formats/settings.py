@@ -1,7 +1,7 @@
 """What a run is asked to do: the options, over the project's `[tool.conformance]` table."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -136,22 +136,19 @@ def resolve(options: Mapping[str, Any], start: Path) -> Settings:
         table = {_FORMER_KEYS.get(key.lower(), key): value for key, value in table.items()}
         settings = file.convert(table, Settings)
         named = (name for name in _PATHS if name.replace("_", "-") in map(str.lower, table))
-        paths = {
-            n: str(file.path.parent / getattr(settings, n)) for n in named if getattr(settings, n)
-        }
+        given = {name: getattr(settings, name) for name in named}
+        paths = {name: str(file.path.parent / path) for name, path in given.items() if path}
         workloads = tuple(str(file.path.parent / name) for name in settings.workload)
         settings = replace(settings, workload=workloads, **paths)
     settings = replace(settings, **{name: _parse(name, value) for name, value in options.items()})
-    lists = {
-        name: tuple(
-            filter(None, map(str.strip, ",".join(getattr(settings, name)).lower().split(",")))
-        )
-        for name in ("suite", "fault")
-    }
-    ops = tuple(filter(None, map(str.strip, ",".join(settings.op).split(","))))
     if settings.update_baseline and not settings.baseline:
         raise SetupError("--update-baseline needs --baseline=FILE")
-    return replace(settings, op=ops, **lists)
+    lists = {name: _split(map(str.lower, getattr(settings, name))) for name in ("suite", "fault")}
+    return replace(settings, op=_split(settings.op), **lists)
+
+
+def _split(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, ",".join(values).split(","))))
 
 
 def report_folder(options: Mapping[str, Any], start: Path) -> Path:

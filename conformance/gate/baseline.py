@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from conformance.declarations import dtype_named
 from conformance.errors import SetupError
 from conformance.files import explaining
 from conformance.files.toml import TomlFile
 from conformance.formats.migration import release_of_unsigned_entries
-from conformance.formats.results import DeviceInfo, Kind, Level, Run, Severity
+from conformance.formats.results import DeviceInfo, Kind, Level, Severity
 from conformance.gate import inventory
 from conformance.gate.inventory import SuiteInventory
 from conformance.gate.patterns import matcher
-from conformance.gate.templates import Subject, subjects_of
+from conformance.gate.skips import Skip
 from conformance.gate.unjudged import Share
 
 FORMAT = 1
@@ -81,44 +80,6 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         )
 
 
-class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
-    """Lets an op fail the kinds of check that the vendor had switched off in PyTorch's tests."""
-
-    op: Annotated[str, msgspec.Meta(pattern=r"\S")]
-    dtype: str = ""  # Empty is every dtype.
-    reason: str = ""
-    link: str = ""
-    chips: tuple[str, ...] = ()  # Patterns. Empty is every chip.
-    except_chips: tuple[str, ...] = ()
-    tests: tuple[str, ...] = ()  # The names that it was imported from.
-    covers: tuple[Subject, ...] = ()  # Kinds of check beyond those that its tests make.
-
-    def __post_init__(self) -> None:
-        if self.dtype:
-            force_setattr(self, "dtype", dtype_named(self.dtype, key="dtype"))
-
-    @property
-    def name(self) -> str:
-        return f"{self.op} for {self.dtype or 'any dtype'}"
-
-    @cached_property
-    def subjects(self) -> set[Subject]:
-        """Return the kinds of check that it covers. If it names none, it hides no wrong result."""
-        if not (self.tests or self.covers):
-            return {"refusals"}
-        return {*self.covers, *(each for test in self.tests for each in subjects_of(test, self.op))}
-
-    @property
-    def scope(self) -> tuple[object, ...]:
-        return self.op, self.dtype, self.chips, self.except_chips
-
-    def applies_to(self, device: DeviceInfo) -> bool:
-        def is_among(patterns: tuple[str, ...]) -> bool:
-            return any(matcher(each.lower())(device.chip.lower()) for each in patterns)
-
-        return (not self.chips or is_among(self.chips)) and not is_among(self.except_chips)
-
-
 class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format: int = FORMAT
     device: str
@@ -136,12 +97,6 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 f"the baseline is for {_describe(self.device, self.emulated)}, but this run is on "
                 f"{_describe(device.name, device.emulated)}. Keep a baseline file for each."
             )
-
-    def same_inputs(self, entry: Entry | None, run: Run) -> bool:
-        """Whether the run is at the level and seed of the entry, or with none, of the baseline."""
-        level = entry.level if entry and entry.level else self.level
-        seed = entry.seed if entry and entry.seed is not None else self.seed
-        return level in (None, run.level) and seed in (None, run.seed)
 
 
 def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:

@@ -22,8 +22,8 @@ def changes(old: Results, new: Results) -> list[Change]:
     comparison = Comparison(new, baseline_of(old, for_device=new.device))
     before = {case.id: case for case in old.cases}
     lacking = list(ops_without_a_case(old))
-    of_the_run = [*run_findings(new), *(f for f in ops_without_a_case(new) if f not in lacking)]
-    found = [Change("regression", "", f"{f.category}: {f.reason}") for f in of_the_run]
+    run_wide = [*run_findings(new), *(f for f in ops_without_a_case(new) if f not in lacking)]
+    found = [Change("regression", "", f"{f.category}: {f.reason}") for f in run_wide]
     for case, gated in zip(new.cases, comparison.cases, strict=True):
         verdict = comparison.classify(gated, comparison.entry_for(gated))
         if change := _change(before.get(case.id), case, verdict):

@@ -18,7 +18,8 @@ from tomlkit.items import Array
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, TOML_SIZE_LIMIT, write_atomically
 from conformance.files.toml import TomlFile
-from conformance.gate.baseline import Baseline, Entry, Skip, parse_baseline
+from conformance.gate.baseline import Baseline, Entry, parse_baseline
+from conformance.gate.skips import Skip
 
 PREAMBLE = "# Known failures. Give each a reason: --update-baseline keeps reasons and comments.\n"
 INVENTORY_NOTE = "# The cases that were judged. --update-baseline rewrites everything below.\n"

@@ -25,8 +25,6 @@ from conformance.gate.unjudged import JUDGED_LESS, ops_without_a_case
 
 # No other op of PyTorch has a name like those of these suites, as `sinh` has like `sin`.
 _SUITES_OF_DISTINCT_OPS = set(DEFAULT_SUITES) - {"device"}
-
-
 LENIENT = Policy()
 
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from conformance.formats.results import DEFAULT_SUITES, Case, DeviceInfo, Kind, Results, Run
 from conformance.gate import inventory
-from conformance.gate.baseline import Baseline, Entry, Skip
+from conformance.gate.baseline import Baseline, Entry
 from conformance.gate.inventory import Section, Standing
 from conformance.gate.patterns import matcher, matching, stem, suite_of
 from conformance.gate.rules import KNOWN, UPDATE, Context, Verdict, classify_case
-from conformance.gate.skips import SkipIndex
+from conformance.gate.skips import Skip, SkipIndex
 from conformance.gate.unjudged import (
     cases_of_unjudged_ops,
     how_much_less,
@@ -80,7 +80,10 @@ class BaselineIndex:
         return next((entry for entry in candidates if entry.outcome == case.status), best)
 
     def same_inputs(self, entry: Entry | None) -> bool:
-        return self.baseline.same_inputs(entry, self.run)
+        """Tells whether the run has the entry's level and seed, or with none, the baseline's."""
+        level = entry.level if entry and entry.level else self.baseline.level
+        seed = entry.seed if entry and entry.seed is not None else self.baseline.seed
+        return level in (None, self.run.level) and seed in (None, self.run.seed)
 
     def names(self, case_id: str, entry: Entry) -> bool:
         """Whether the entry gives this id in full, and not only through a pattern."""
@@ -102,13 +105,13 @@ class Comparison:
         self.standings = self.index.standings
         self.unchecked = inventory.unchecked(self.baseline.inventory, self.sections)
         answering = cases_of_unjudged_ops(results)
-        self.cases = [self._as_gated(case, case.id in answering) for case in results.cases]
+        self.cases = [self._mark_unjudged(case, case.id in answering) for case in results.cases]
         self.entries_without_reason = [
             *(entry.cases[0] for entry in self.baseline.known if not entry.reason.strip()),
             *(skip.name for skip in self.baseline.skips if not skip.reason.strip()),
         ]
 
-    def _as_gated(self, case: Case, answers_for_its_op: bool) -> Case:
+    def _mark_unjudged(self, case: Case, answers_for_its_op: bool) -> Case:
         """Give the status `unjudged` to a case that the gate treats as such.
 
         A listed one stays so in a run that judges its op elsewhere, or does not name it.

@@ -66,14 +66,14 @@ def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
     if case.status == "skipped":
         return Verdict("became skipped", case.message) if context.inventoried else OK
     if case.status == "unjudged":
-        return _of_an_unjudged_case(case, entry, context)
+        return _classify_unjudged(case, entry, context)
     if standing_of(case):
-        return _of_lost_ground(case, context) or _of_a_pass(entry, context)
+        return _classify_loss(case, context) or _classify_pass(entry, context)
     if case.status == "unsupported" and case.excuse:
         is_listed = entry is not None and entry.outcome == "unsupported"
-        return OK if is_listed else _of_lost_ground(case, context) or OK
+        return OK if is_listed else _classify_loss(case, context) or OK
     if entry:
-        return _of_a_listed_failure(case, entry, context)
+        return _classify_listed_failure(case, entry, context)
     if case.status == "unsupported":
         return Verdict("undeclared unsupported", case.message)
     if case.blames_a_copy:
@@ -85,7 +85,7 @@ def classify_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
     return Verdict(category, f"{case.status}: {case.message}" if case.message else case.status)
 
 
-def _of_an_unjudged_case(case: Case, entry: Entry | None, context: Context) -> Verdict:
+def _classify_unjudged(case: Case, entry: Entry | None, context: Context) -> Verdict:
     """An entry for a failure does not accept it, or a bug could hide by going unjudged."""
     if not entry or entry.outcome != "unjudged":
         return Verdict("unjudged", case.message)
@@ -98,7 +98,7 @@ def _of_an_unjudged_case(case: Case, entry: Entry | None, context: Context) -> V
     return KNOWN
 
 
-def _of_lost_ground(case: Case, context: Context) -> Verdict | None:
+def _classify_loss(case: Case, context: Context) -> Verdict | None:
     """No excuse or declaration covers the loss of what worked in the baseline's run."""
     before, now = context.standing, standing_of(case)
     if before is None:
@@ -113,7 +113,7 @@ def _of_lost_ground(case: Case, context: Context) -> Verdict | None:
     return None
 
 
-def _of_a_pass(entry: Entry | None, context: Context) -> Verdict:
+def _classify_pass(entry: Entry | None, context: Context) -> Verdict:
     if not entry or not context.same_inputs:
         return OK
     if entry.outcome == "flaky":
@@ -125,10 +125,10 @@ def _of_a_pass(entry: Entry | None, context: Context) -> Verdict:
     return Verdict("unexpected pass", f"was {entry.outcome}. {UPDATE}")
 
 
-def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
+def _classify_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
     listed = entry.severity_by_case.get(case.id)
     if entry.outcome == "flaky" and case.status in ("flaky", "fail"):
-        return _of_a_flaky_case(case, entry, listed) if listed else KNOWN
+        return _classify_flaky(case, entry, listed) if listed else KNOWN
     if case.status != entry.outcome:
         return Verdict("changed outcome", f"was {entry.outcome}, now {case.status}: {case.message}")
 
@@ -164,7 +164,7 @@ def _of_a_listed_failure(case: Case, entry: Entry, context: Context) -> Verdict:
     return Verdict("known", "; ".join(warnings))
 
 
-def _of_a_flaky_case(case: Case, entry: Entry, listed: Severity) -> Verdict:
+def _classify_flaky(case: Case, entry: Entry, listed: Severity) -> Verdict:
     """A flaky bug may strike several times running, but its entry must not hide a steady one."""
     if case.status == "fail":
         is_elsewhere = not set(case.variations) <= set(entry.variations)

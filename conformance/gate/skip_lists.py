@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from conformance.declarations import DTYPES
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, read_text
-from conformance.gate.baseline import Skip
+from conformance.gate.skips import Skip
 
 SIZE_LIMIT = 16 * MEBIBYTE  # torch_npu's list of 32,000 tests has 3 MiB.
 
@@ -63,17 +63,17 @@ def read_skip_list(path: Path) -> list[ListedTest]:
     lines = ["" if line.lstrip().startswith(("#", "//", "```")) else line for line in lines]
     text = "\n".join(lines)
     if not text.lstrip().startswith("{"):
-        return [test for line in lines for test in _tests_in(line)]
+        return [test for line in lines for test in _parse_line(line)]
     try:
         listed = json.loads(text)
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError) as error:
         raise SetupError(f"{path}: not valid JSON: {error}") from None
-    return [_test_of(key, value) for key, value in listed.items()]
+    return [_parse_json_entry(key, value) for key, value in listed.items()]
 
 
-def _tests_in(line: str) -> Iterator[ListedTest]:
+def _parse_line(line: str) -> Iterator[ListedTest]:
     """The reason is whatever follows the names, or else the columns before them."""
     text, *comments = _COMMENT.split(line, maxsplit=1)
     names, found = [], _NAME.search(text)
@@ -90,7 +90,7 @@ def _tests_in(line: str) -> Iterator[ListedTest]:
         yield ListedTest(text.strip(), problem="it holds no name that starts with test_")
 
 
-def _test_of(key: str, value: object) -> ListedTest:
+def _parse_json_entry(key: str, value: object) -> ListedTest:
     if not (found := _NAME.search(key)):
         return ListedTest(key, problem="it holds no name that starts with test_")
     match value:

@@ -1,15 +1,47 @@
-"""Which failures a baseline's skips cover, and which skips a run has done with."""
+"""A skip stands for PyTorch tests that a vendor switched off. This finds what each covers."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Literal
 
-from conformance.declarations import DTYPES, short_name
+import msgspec
+from msgspec.structs import force_setattr
+
+from conformance.declarations import DTYPES, dtype_named, short_name
 from conformance.formats.results import MISSING_SPELLING, Case, DeviceInfo, Kind, Results, Run
-from conformance.gate.baseline import Skip
-from conformance.gate.patterns import stem
-from conformance.gate.templates import Subject
+from conformance.gate.patterns import matcher, stem
 
+Subject = Literal[
+    "values",  # What a valid call gives in its plain form.
+    "layouts",
+    "lazy views",  # Inputs that are lazily conjugated or negated.
+    "out",
+    "forms",  # The call as a method, or in place.
+    "errors",  # That an invalid call raises.
+    "refusals",
+    "gradients",
+]
+
+# The first pattern that matches the start of a name decides. Templates that test another part of
+# PyTorch, such as TorchScript, fake and meta tensors, or vmap, match none or stand for nothing.
+_TEMPLATES: dict[str, tuple[Subject, ...]] = {
+    r"\w*(jit|fake|meta|nnc|vmap|sparse)|out_requires_grad_error|forward_ad_composite": (),
+    r"out": ("out",),
+    r"noncontiguous_samples|non_contig\w*|contig_\w+|memory_format|batch_vs_slicing": ("layouts",),
+    r"(neg_)?conj_view|neg_view": ("lazy views",),
+    r"variant_consistency_eager|check_inplace": ("forms",),
+    r"errors|dim_(offbounds|multi_duplicate|ndim_limit)": ("errors",),
+    r"dtypes": ("refusals",),
+    r"(fn_|inplace_|method_)?grad(grad)?|fn_fwgrad_bwgrad|(inplace_)?forward_mode_ad"
+    r"|output_grad_match|autodiff": ("gradients",),
+    r"cpu_gpu_parity": ("values", "gradients"),
+    r"compare_cpu|reference|ref|numpy_refs?|output_match|complex_half_reference_testing"
+    r"|non_standard_bool_values|type_promotion|promotes_int_to_float|result_dtype|float_domains"
+    r"|scalar_support|dim|parity|(foreach|fused)_matches_forloop|forloop_goes_right_direction"
+    r"|forward(?!_ad_)": ("values",),
+}
 # What a test that compares results would notice. It would miss a stray write, for example.
 _WRONG_RESULTS: set[Kind] = {
     *("value", "dtype", "shape", "unexpected error"),
@@ -28,6 +60,57 @@ _TEST_OF_GRADIENTS = re.compile("gradient|derivative|forward_mode|jacobian")
 _CALL_FOR_GRADIENTS = re.compile(r"\bgradients?\b|autograd\.grad|\.backward\(")
 _TEST_OF_ERRORS = re.compile("/(rejects_|invalid_calls|index_out_of_range|out_of_another_dtype)")
 _TEST_OF_A_BAD_OUT = re.compile("(/|/rejects_)out_(of_another|on_the)")
+
+
+class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
+    """Lets an op fail the kinds of check that the vendor had switched off in PyTorch's tests."""
+
+    op: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    dtype: str = ""  # Empty is every dtype.
+    reason: str = ""
+    link: str = ""
+    chips: tuple[str, ...] = ()  # Patterns. Empty is every chip.
+    except_chips: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()  # The names that it was imported from.
+    covers: tuple[Subject, ...] = ()  # Kinds of check beyond those that its tests make.
+
+    def __post_init__(self) -> None:
+        if self.dtype:
+            force_setattr(self, "dtype", dtype_named(self.dtype, key="dtype"))
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} for {self.dtype or 'any dtype'}"
+
+    @cached_property
+    def subjects(self) -> set[Subject]:
+        """Return the kinds of check that it covers. If it names none, it hides no wrong result."""
+        if not (self.tests or self.covers):
+            return {"refusals"}
+        return {*self.covers, *(each for test in self.tests for each in subjects_of(test, self.op))}
+
+    @property
+    def scope(self) -> tuple[object, ...]:
+        return self.op, self.dtype, self.chips, self.except_chips
+
+    def applies_to(self, device: DeviceInfo) -> bool:
+        def is_among(patterns: tuple[str, ...]) -> bool:
+            return any(matcher(each.lower())(device.chip.lower()) for each in patterns)
+
+        return (not self.chips or is_among(self.chips)) and not is_among(self.except_chips)
+
+
+def subjects_of(test: str, op: str) -> tuple[Subject, ...]:
+    """Return the kinds of check that this test of the op makes. An unknown template makes none."""
+    name = test.lower().removeprefix("test_")
+    own_names = {op.replace(".", "_").lower(), short_name(op).lower()}
+    # An op's name may hold any word, so the patterns see only what comes before it.
+    template = min((name.partition(f"_{own}_")[0] for own in own_names), key=len)
+    for pattern, subjects in _TEMPLATES.items():
+        if re.match(f"({pattern})_", f"{template}_"):
+            return subjects
+    is_the_ops_own = any(f"{name}_".startswith(f"{own}_") for own in own_names)
+    return ("values",) if is_the_ops_own else ()
 
 
 class SkipIndex:
@@ -58,7 +141,7 @@ class SkipIndex:
         """Return those whose cases all work in this run, each with the number of its cases."""
         return {
             skip: len(cases)
-            for skip, cases in self._tried(results).items()
+            for skip, cases in self._cases_by_skip(results).items()
             if skip.subjects and all(case.status in ("pass", "deviation") for case in cases)
         }
 
@@ -68,11 +151,11 @@ class SkipIndex:
             return set()
         return {
             skip
-            for skip, cases in self._tried(results).items()
+            for skip, cases in self._cases_by_skip(results).items()
             if not any(case.status in ("error", "unjudged") for case in cases)
         }
 
-    def _tried(self, results: Results) -> dict[Skip, list[Case]]:
+    def _cases_by_skip(self, results: Results) -> dict[Skip, list[Case]]:
         if results.why_incomplete or results.run.is_shard:  # The other cases may fail.
             return {}
         tried: dict[Skip, list[Case]] = defaultdict(list)

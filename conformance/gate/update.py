@@ -9,19 +9,13 @@ from msgspec.structs import asdict, replace
 
 from conformance.formats.results import LEVELS, Case, DeviceInfo, Gate, Policy, Results
 from conformance.gate import editing, inventory
-from conformance.gate.baseline import (
-    Baseline,
-    CaseSeverity,
-    Entry,
-    ListedStatus,
-    Skip,
-    load_baseline,
-)
+from conformance.gate.baseline import Baseline, CaseSeverity, Entry, ListedStatus, load_baseline
 from conformance.gate.evaluation import LENIENT, evaluate_run, run_findings
 from conformance.gate.inventory import Section, SuiteInventory
 from conformance.gate.matching import Comparison
 from conformance.gate.patterns import abbreviate, matching, suite_of
 from conformance.gate.rules import classify_case, how_worse
+from conformance.gate.skips import Skip
 from conformance.gate.unjudged import Unchecked, how_much_less, is_clearly_less, measure
 
 
@@ -35,8 +29,7 @@ def finalize(
     if problem := next(run_findings(results), None):
         gate = evaluate_run(results, baseline)
         return replace(gate, update=f"{path} not written: {problem.reason}")
-    blank = Baseline(device=results.device.name, emulated=results.device.emulated)
-    new = editing.save(path, baseline, *revise(results, baseline or blank))
+    new = editing.save(path, baseline, *revise(results, baseline))
     outcome = "is up to date" if new == baseline else "updated" if baseline else "created"
     # An update accepts the run as it is, so the policy does not apply.
     return replace(evaluate_run(results, new), update=f"{path} {outcome}")
@@ -72,7 +65,7 @@ def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
         variations=tuple(cases[0].variations),
         harness=harness,
         counterexamples=_counterexamples(cases),
-        severity=_in_order(_severities(cases)),
+        severity=_sort_by_case(_severities(cases)),
     )
 
 
@@ -83,9 +76,10 @@ class Revision(NamedTuple):
     origin: int | None  # The position of the old entry whose comments it keeps.
 
 
-def revise(results: Results, old: Baseline) -> tuple[Baseline, list[int | None]]:
+def revise(results: Results, before: Baseline | None) -> tuple[Baseline, list[int | None]]:
     """The new baseline, and for each of its entries the position of the one that it came from."""
-    comparison = Comparison(results, old)
+    comparison = Comparison(results, before)
+    old = comparison.baseline
     revisions = sorted(_Reviser(comparison).revisions(), key=lambda each: min(each.entry.cases))
     retired = comparison.index.skips.superseded(results)
     new = replace(
@@ -159,7 +153,7 @@ class _Reviser:
             if kept and (twin := fresh.pop((self._likeness(kept), subject), None)):
                 cases = tuple(sorted({*kept.cases, *twin.cases}))
                 examples = kept.counterexamples | twin.counterexamples
-                severity = _in_order(kept.severity_by_case | twin.severity_by_case)
+                severity = _sort_by_case(kept.severity_by_case | twin.severity_by_case)
                 kept = replace(kept, cases=cases, counterexamples=examples, severity=severity)
             heirs = [
                 replace(entry, reason=old.reason, link=old.link, when=old.when)
@@ -212,19 +206,19 @@ class _Reviser:
         if self.run.harness != old.harness:  # It has seen all of the cases.
             kept = replace(kept, harness=self.run.harness)
         seen_whole = all(self._sees_all_of(suite_of(name)) for name in names)
-        return _tightened(kept, staying.values()) if seen_whole and old.outcome == "fail" else kept
+        return _tighten(kept, staying.values()) if seen_whole and old.outcome == "fail" else kept
 
     def _revised_severity(self, old: Entry) -> tuple[CaseSeverity, ...]:
         """A figure is replaced only by a clearly better one, so noise leaves the file alone."""
         gone = self.leaving[id(old)] | self.comparison.vanished
         listed = {each.case: each for each in old.severity if each.case not in gone}
         if not self.comparison.index.same_inputs(old):
-            return _in_order(listed)
+            return _sort_by_case(listed)
         for case_id, now in _severities(self.staying[id(old)].values()).items():
             before = listed.get(case_id)
             if before is None or (old.outcome != "flaky" and _is_clearly_better(now, before)):
                 listed[case_id] = now
-        return _in_order(listed)
+        return _sort_by_case(listed)
 
     def _entries_for(self, cases: Iterable[Case]) -> Iterable[Entry]:
         """An entry for each way in which the cases of a suite go wrong."""
@@ -269,7 +263,7 @@ def _is_clearly_better(now: CaseSeverity, before: CaseSeverity) -> bool:
     )
 
 
-def _in_order(severities: dict[str, CaseSeverity]) -> tuple[CaseSeverity, ...]:
+def _sort_by_case(severities: dict[str, CaseSeverity]) -> tuple[CaseSeverity, ...]:
     return tuple(severities[case_id] for case_id in sorted(severities))
 
 
@@ -277,7 +271,7 @@ def _counterexamples(cases: Iterable[Case]) -> dict[str, str]:
     return dict(sorted((case.id, case.counterexample) for case in cases if case.counterexample))
 
 
-def _tightened(entry: Entry, cases: Iterable[Case]) -> Entry:
+def _tighten(entry: Entry, cases: Iterable[Case]) -> Entry:
     """Drop the kinds and variations that were fixed, so that the gate notices their return."""
     kinds = {kind for case in cases for kind in case.kinds}
     variations = {name for case in cases for name in case.variations}
@@ -323,7 +317,7 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
         figures = {case_id: unchecked[case_id] for case_id in members & unchecked.keys()}
         revised[suite] = SuiteInventory(
             filters=() if is_mixed else before,
-            harness=_measured_by(comparison, suite, figures.keys()) if figures else "",
+            harness=_measuring_release(comparison, suite, figures.keys()) if figures else "",
             unchecked=inventory.pack_unchecked(figures),
             unmeasured=inventory.pack(members - figures.keys()) if figures else (),
             **lines,
@@ -352,7 +346,7 @@ def _unchecked(comparison: Comparison) -> dict[str, Unchecked]:
     return figures
 
 
-def _measured_by(comparison: Comparison, suite: str, measured: Set[str]) -> str:
+def _measuring_release(comparison: Comparison, suite: str, measured: Set[str]) -> str:
     """Return the old release until this one has seen every case, so that margins stay wide."""
     run, old = comparison.results.run, comparison.baseline.inventory.get(suite, SuiteInventory())
     unseen = measured - {case.id for case in comparison.cases}

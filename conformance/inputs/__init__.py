@@ -125,9 +125,9 @@ def random_tensor(
 
 
 def _whole_range(dtype: torch.dtype, low: float | None, high: float | None) -> tuple[int, int]:
-    least, most = (
-        (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
+    least, most = 0, 1
+    if dtype != torch.bool:
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     return (
         least if low is None else max(least, math.ceil(low)),
         most if high is None else min(most, math.floor(high)),
@@ -150,7 +150,7 @@ def tensors(
         max_side=40 if ndim == 1 else 5,
     )
 
-    def of(dtype: torch.dtype) -> st.SearchStrategy[torch.Tensor]:
+    def strategy_for(dtype: torch.dtype) -> st.SearchStrategy[torch.Tensor]:
         def build(values: Array) -> torch.Tensor:
             return from_numbers(values, dtype, values.shape[: values.ndim - dtype.is_complex])
 
@@ -167,4 +167,4 @@ def tensors(
         with_parts = shapes.map(lambda shape: (*shape, 2) if dtype.is_complex else shape)
         return arrays(held, with_parts, elements=elements).map(build)
 
-    return st.one_of(*map(of, [dtypes] if isinstance(dtypes, torch.dtype) else dtypes))
+    return st.one_of(*map(strategy_for, [dtypes] if isinstance(dtypes, torch.dtype) else dtypes))

@@ -99,11 +99,11 @@ def _corner_of_each_window(call: AtenCall, dims: int, sign: int) -> Tensor:
             name: each.double() if source.dtype == torch.float64 else each.float()
             for name, each in given.items()
         }
-    corners: Tensor = _called_with(call, given)[1]
+    corners: Tensor = _call_again(call, given)[1]
     return corners.contiguous()
 
 
-def _called_with(call: AtenCall, changed: dict[str, Any]) -> Any:
+def _call_again(call: AtenCall, changed: dict[str, Any]) -> Any:
     """Calls the op again with some other arguments, and leaves the recorded results alone."""
     outs = out_names(call.op)
     given = {name: value for name, value in call.arguments.items() if name not in outs} | changed
@@ -187,7 +187,7 @@ def integer_powers(call: AtenCall) -> Opening | None:
     result = call.results[0]
     if is_inexact(result.dtype) or not result.numel():
         return None
-    exact = _called_with(call, {"dtype": torch.float64})
+    exact = _call_again(call, {"dtype": torch.float64})
     slack = 1 + _FLOAT32_ERROR * exact.abs()
     fits = _fits(exact + slack * exact.sign(), result.dtype) & (exact - result).abs().le(slack)
     return _nearby_integers(result, slack.where(fits, math.inf))
@@ -225,9 +225,8 @@ def partial_product_overflows(call: AtenCall) -> Opening | None:
     if factors.dtype == torch.float64:  # Nothing wider is at hand to find the exact product with.
         return _unsettled(reason, "self", [exponents.sum(dim, keepdim=True) >= 1024])
     totals = exponents.cumsum(dim) if name_of(call.op) == "cumprod" else exponents.sum(dim)
-    positions = (
-        (totals.flatten() >= 128).nonzero().flatten()
-    )  # Any narrower float works in 32 bits.
+    overflows = totals.flatten() >= 128  # Any narrower float works in 32 bits.
+    positions = overflows.nonzero().flatten()
     # An infinite partial product may then meet a zero, or one that has underflowed.
     values = torch.tensor([math.inf, -math.inf, math.nan, 0.0, -0.0], dtype=result.dtype)
     return _options(

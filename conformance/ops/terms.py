@@ -80,7 +80,7 @@ def convolution_gradients(call: AtenCall) -> list[int]:
     given = call.arguments
     names = ("grad_output", "input") if given["transposed"] else ("grad_output",)
     positions = max(given[name].numel() // max(given[name].shape[1], 1) for name in names)
-    return _wanted(call, _taps(call, is_transposed=not given["transposed"]), positions)
+    return _counts_of_gradients(call, _taps(call, is_transposed=not given["transposed"]), positions)
 
 
 def _taps(call: AtenCall, *, is_transposed: bool) -> int:
@@ -91,15 +91,17 @@ def _taps(call: AtenCall, *, is_transposed: bool) -> int:
 
 def layer_norm_gradients(call: AtenCall) -> list[int]:
     width = math.prod(call.arguments["normalized_shape"])
-    return _wanted(call, width, call.arguments["input"].numel() // max(width, 1))
+    return _counts_of_gradients(call, width, call.arguments["input"].numel() // max(width, 1))
 
 
 def group_norm_gradients(call: AtenCall) -> list[int]:
     given = call.arguments
-    return _wanted(call, given["C"] // given["group"] * given["HxW"], given["N"] * given["HxW"])
+    return _counts_of_gradients(
+        call, given["C"] // given["group"] * given["HxW"], given["N"] * given["HxW"]
+    )
 
 
-def _wanted(call: AtenCall, of_input: int, of_parameters: int) -> list[int]:
+def _counts_of_gradients(call: AtenCall, of_input: int, of_parameters: int) -> list[int]:
     """One count for each gradient that came back. The input's is the first, if it was wanted."""
     counts = [of_parameters] * len(call.results)
     return [of_input, *counts[1:]] if call.arguments["output_mask"][0] else counts

@@ -7,15 +7,14 @@ from contextlib import suppress
 import pytest
 
 from conformance.plugin import options
-from conformance.plugin.assignment import SUITES, assign, usage_errors
-from conformance.plugin.failed_start import watch_for_a_failed_start
+from conformance.plugin.assignment import SUITES, assign, supersede_unless_started, usage_errors
 from conformance.plugin.messages import WorkerLink
-from conformance.plugin.worker_tuning import WorkerTuning
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     if isinstance(config := pluginmanager.get_plugin("pytestconfig"), pytest.Config):
-        watch_for_a_failed_start(config)
+        # This comes before the options are parsed, since a mistyped one fails the start too.
+        config.add_cleanup(lambda: supersede_unless_started(config))
     group = parser.getgroup("conformance", "device conformance")
     for flag, attributes in options.flags():
         with suppress(ValueError, argparse.ArgumentError):  # A vendor's conftest keeps its own.
@@ -60,14 +59,11 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         from conformance.plugin.runner import Runner
         from conformance.plugin.survival import WorkerLife
-        from conformance.plugin.vendor_tests import VendorTests
 
         link = WorkerLink(config.workerinput)
         runner = Runner(link.assignment, link.send, link.suspects)
-        register(runner)
-        register(WorkerTuning())
+        runner.register(config)
         register(WorkerLife(link, runner))
-        register(VendorTests(runner, link.assignment.settings.seed))
         return
 
     from conformance.plugin.recorder import Recorder
@@ -81,8 +77,5 @@ def pytest_configure(config: pytest.Config) -> None:
         register(Supervisor(config, assignment, recorder))
     else:
         from conformance.plugin.runner import Runner
-        from conformance.plugin.vendor_tests import VendorTests
 
-        register(runner := Runner(assignment, recorder.receive, suspects=set()))
-        register(WorkerTuning())
-        register(VendorTests(runner, assignment.settings.seed))
+        Runner(assignment, recorder.receive, suspects=set()).register(config)

@@ -1,4 +1,4 @@
-"""All that the controller works out before a case runs, and hands to each worker."""
+"""Starts a run: works out all that each worker is handed, and notes a start that fails."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +14,16 @@ from conformance import __version__
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
 from conformance.files import check_writable
+from conformance.formats.project import project_settings
 from conformance.formats.results import Run
-from conformance.formats.settings import Settings, resolve
+from conformance.formats.settings import Settings, report_folder, resolve
 from conformance.formats.workload import Workload, read_workload
 from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
 from conformance.reports.text import one_line
 
 SUITES = Path(find_spec("conformance.suites").origin).parent  # type: ignore[union-attr, arg-type]
+HAS_STARTED = pytest.StashKey[bool]()
 
 
 class Assignment(msgspec.Struct, kw_only=True):
@@ -113,3 +115,16 @@ def _read_workloads(files: tuple[str, ...]) -> list[Workload]:
         if workloads.setdefault(workload.name, workload) is not workload:
             raise SetupError(f'two workloads are named {workload.name}. Change "name" in {file}.')
     return list(workloads.values())
+
+
+def supersede_unless_started(config: pytest.Config) -> None:
+    """Sees to it that a run which never starts leaves no report that says "Gate passed"."""
+    if config.stash.get(HAS_STARTED, False) or hasattr(config, "workerinput"):
+        return
+    start = config.invocation_params.dir
+    given = options.given(config) or options.parse(list(config.invocation_params.args))
+    settings = project_settings(start, lenient=True)[1]
+    if ("device" in given or "device" in settings) and options.writes_report(config, given):
+        from conformance.reports.claim import note_failed_start
+
+        note_failed_start(Path(start, report_folder(given, start)))

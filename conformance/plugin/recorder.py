@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from conformance.errors import SetupError
 from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.gate import finalize
-from conformance.plugin.assignment import Assignment, usage_errors
-from conformance.plugin.failed_start import HAS_STARTED
+from conformance.plugin.assignment import HAS_STARTED, Assignment, usage_errors
 from conformance.plugin.messages import Finished, Message, Ready
 from conformance.reports import Journal, terminal
 from conformance.reports.claim import FolderClaim

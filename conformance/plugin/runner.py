@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import importlib
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Set
 from pathlib import Path
@@ -18,6 +22,7 @@ from conformance.gate import BaselineIndex, Entry
 from conformance.gate.rules import Context, classify_case
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
 from conformance.plugin.messages import Calling, Finished, Message, Probing, Ready, Started
+from conformance.plugin.vendor_tests import VendorTests
 from conformance.torchapi.versions import check_versions
 
 # Whatever needs torch is imported late: a worker arms its watchdog first.
@@ -25,6 +30,8 @@ if TYPE_CHECKING:
     from conformance.cases.case_run import CaseRun, Conditions
     from conformance.cases.device import Device
     from conformance.devices import Adapter
+
+_LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
 
 
 class Runner:
@@ -45,6 +52,10 @@ class Runner:
         self._has_chosen = False
         self._version_warning = ""
         self.on_progress: Callable[[], None] = lambda: None  # A worker's watchdog replaces it.
+
+    def register(self, config: pytest.Config) -> None:
+        for plugin in (self, _Tuning(), VendorTests(self)):
+            config.pluginmanager.register(plugin)
 
     @pytest.fixture
     def device(self) -> Device:
@@ -121,14 +132,14 @@ class Runner:
         with usage_errors():
             selection.identify(items)
             chosen = selection.choose(items, self.assignment, self._float8)
-            for option, selected in self._named(items, chosen):
+            for option, selected in self._named_selections(items, chosen):
                 for item in selected:
                     case = item.stash[selection.CASE]
                     case.selected_by = [*case.selected_by, option]
             items[:] = chosen
         self._has_chosen = True
 
-    def _named(
+    def _named_selections(
         self, items: list[pytest.Item], chosen: list[pytest.Item]
     ) -> Iterator[tuple[str, list[pytest.Item]]]:
         """Yield each case or op that the user named, with the items that it selects.
@@ -270,3 +281,34 @@ class Runner:
             if len(case.variations) > 1:
                 lines.append(f"failing variations: {', '.join(case.variations)}")
             report.outcome, report.longrepr = "failed", "\n".join(lines)
+
+
+class _Tuning:
+    """Keeps a worker quick to start, since it starts again after each crash, and small."""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """glibc keeps the pages of freed tensors for as long as any small object lies past them."""
+        is_due = report.duration > _LONG_CASE and sys.platform == "linux"
+        if is_due and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        gc.disable()  # Imports make a great many objects, and almost no garbage.
+        try:
+            _import_unrewritten(session.config, "hypothesis.stateful")
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+def _import_unrewritten(config: pytest.Config, module: str) -> None:
+    """pytest recompiles every module of a package that has a plugin, where it cannot cache."""
+    finders = list(sys.meta_path)
+    rewriter = getattr(config.pluginmanager, "rewrite_hook", None)
+    sys.meta_path[:] = [finder for finder in finders if finder is not rewriter]
+    try:
+        importlib.import_module(module)
+    finally:
+        sys.meta_path[:] = finders

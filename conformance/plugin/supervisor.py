@@ -132,10 +132,10 @@ class Supervisor:
             if calling := worker.calling:
                 failure = replace(
                     calling.failure,
-                    **{
-                        name: getattr(failure, name)
-                        for name in ("detail", "signal", "stack", "stderr")
-                    },
+                    detail=failure.detail,
+                    signal=failure.signal,
+                    stack=failure.stack,
+                    stderr=failure.stderr,
                 )
             case = replace(
                 worker.started.case,
@@ -182,14 +182,8 @@ class Supervisor:
         assert case.failure and self._recorder.device
         failure, baseline = case.failure, self._assignment.baseline
         arguments = [f"  {name}: {value}" for name, value in failure.arguments.items()]
-        parts = [
-            case.id,
-            case.message,
-            *arguments,
-            failure.diagnosis,
-            failure.stack,
-            failure.stderr,
-        ]
+        last_words = failure.diagnosis, failure.stack, failure.stderr
+        parts = [case.id, case.message, *arguments, *last_words]
         report.when, report.longrepr = "call", "\n".join(filter(None, parts))
         if baseline:
             index = BaselineIndex(baseline, self._recorder.device, self._assignment.run)

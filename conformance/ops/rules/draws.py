@@ -74,10 +74,8 @@ def uniform(results: list[Tensor], given: Given) -> None:
     drawn = _parts(results[0])
     # A kernel may round the ends to its dtype before it draws.
     room = torch.finfo(drawn.dtype).eps * max(abs(low), abs(high))
-    demand(
-        (drawn.double() >= low - room * bool(low)) & (drawn.double() <= high + room),
-        "a draw is out of range",
-    )
+    is_inside = (drawn.double() >= low - room * bool(low)) & (drawn.double() <= high + room)
+    demand(is_inside, "a draw is out of range")
     if high - low > room / _COARSE:
         _demand_continuous(drawn, lambda x: ((x - low) / (high - low)).clamp(0, 1))
 
@@ -264,13 +262,13 @@ def attention(results: list[Tensor], given: Given) -> None:
     for group in torch.linspace(0, count - 1, min(count, _MOST_HEADS)).long():
         place = torch.unravel_index(group, key.shape[:-2])
 
-        def of_the_group(tensor: Tensor, place: Any = place) -> Tensor:
+        def select_group(tensor: Tensor, place: Any = place) -> Tensor:
             """The heads that share a key stay together."""
             grouped: Tensor = tensor.unflatten(-3, (key.shape[-3], -1))
             return grouped[tuple(place)].double()
 
-        operands = list(map(of_the_group, (query, key, value, bias, *upstream)))
-        sums += _attention_sums(operands, {i: of_the_group(t) for i, t in found.items()}, given)
+        operands = list(map(select_group, (query, key, value, bias, *upstream)))
+        sums += _attention_sums(operands, {i: select_group(t) for i, t in found.items()}, given)
         if operands[3].numel() > _MOST_SCORES:
             break
     for strayed, squared_ranges, size in sums.tolist():

@@ -92,11 +92,8 @@ def hermitian_eigenvectors(results: list[Tensor], given: Given) -> None:
 
 def eigenvalues(results: list[Tensor], given: Given) -> None:
     matrix, values = given["self"], results[0].to(torch.complex128)
-    wide, size, order = (
-        matrix.to(torch.complex128).nan_to_num(0, 0, 0),
-        _norm(matrix),
-        matrix.shape[-1],
-    )
+    wide = matrix.to(torch.complex128).nan_to_num(0, 0, 0)
+    size, order = _norm(matrix), matrix.shape[-1]
     for power in (1, 2, 3):  # These sums tell a value that is missing, or is given twice.
         trace = wide.matrix_power(power).diagonal(0, -2, -1).sum(-1)
         residual = ((values**power).sum(-1) - trace)[..., None, None]

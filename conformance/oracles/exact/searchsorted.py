@@ -43,10 +43,8 @@ def searchsorted(
         readings = list(zip(*(_promoted(each, common) for each in readings[0]), strict=True))
     ends = []
     for flat_boundaries, flat_values in readings:
-        boundaries, values = (
-            flat_boundaries.reshape(rows, length),
-            flat_values.reshape(rows, per_row),
-        )
+        boundaries = flat_boundaries.reshape(rows, length)
+        values = flat_values.reshape(rows, per_row)
         if sorter is not None:
             boundaries = np.take_along_axis(boundaries, numbers(sorter).reshape(rows, length), 1)
         ends.append(_search(boundaries, values, right))
@@ -66,13 +64,13 @@ def searchsorted(
 
 def _promoted(values: Array, dtype: torch.dtype) -> list[Array]:
     """PyTorch compares in the promoted dtype, which can lose digits. Losing none is as good."""
-    exact = _exactly(values)
+    exact = _exact_keys(values)
     if not dtype.is_floating_point:
         return [exact, values.astype(numpy_dtype(dtype))]
     return [exact, *roundings(values, dtype)]
 
 
-def _exactly(values: Array) -> Array:
+def _exact_keys(values: Array) -> Array:
     """Keys that put int64 and floats in one exact order, on machines with no wider float too.
 
     Each is complex: the nearest float64, and what that leaves over. numpy orders them by both.

@@ -143,7 +143,7 @@ class ReferenceOracle(Oracle):
                 return freedom.unjudged(outline, native, RANDOM.reason, RANDOM.gap)
             free = tuple(map(bounds.anything, native))
             outline = replace(outline, parts=free, canonical=self.canonical_of(program))
-            return self._bounded(outline, _Replayer(self, program, tape, slots, outline))
+            return self._add_bounds(outline, _Replayer(self, program, tape, slots, outline))
         is_open = bool(tape.unwritten) or any(step.opening for step in tape.steps)
         open_results = freedom.open_results(tape, slots) if is_open else {}
         if tape.rounding_steps:
@@ -157,7 +157,7 @@ class ReferenceOracle(Oracle):
         replayer = _Replayer(self, program, tape, slots, outline)
         open_elements = freedom.OpenElements(tape, slots, replayer) if is_open else None
         if not (open_results or open_elements):
-            return self._bounded(outline, replayer)
+            return self._add_bounds(outline, replayer)
 
         def opened(expected: Expected) -> Expected:
             """The CPU's own choices are tried first, since most devices make the same."""
@@ -172,18 +172,19 @@ class ReferenceOracle(Oracle):
                 return replace(expected, looser=cache(partial(open_elements.added_to, expected)))
             return expected
 
-        return opened(self._bounded(outline, replayer))
+        return opened(self._add_bounds(outline, replayer))
 
-    def _bounded(self, outline: Expected, replayer: "_Replayer") -> Expected:
+    def _add_bounds(self, outline: Expected, replayer: "_Replayer") -> Expected:
         """Gives the results that rounding allows, if a device makes the CPU's choices."""
         tape = replayer.tape
         if not tape.rounding_steps:
             exact = (bounds.exactly(tensor, tape) for tensor in replayer.native)
             return replace(outline, parts=(*outline.parts, *exact))
+        bits = self.operand_bits
+        if "convolution" in bits and has_a_recurrent_layer(replayer.program):
+            bits = {"matmul": bits["convolution"], **bits}
         try:
-            return _Stages(
-                replayer, _operand_bits(self.operand_bits, replayer.program), outline
-            ).stage(0)
+            return _Stages(replayer, bits, outline).stage(0)
         except NoReplay:
             return freedom.unjudged(outline, replayer.results, NO_FLOAT64, Gap.COUNTED)
 
@@ -196,12 +197,6 @@ class ReferenceOracle(Oracle):
             tensors = {name: widened(tensor) for name, tensor in tensors.items()}
         args, kwargs = substituted((program.call.args, dict(program.call.kwargs)), tensors)
         return Node(self.canonical, (ACTUAL, *args), kwargs)
-
-
-def _operand_bits(bits: Mapping[str, int], program: Program) -> Mapping[str, int]:
-    if "convolution" in bits and has_a_recurrent_layer(program):
-        return {"matmul": bits["convolution"], **bits}
-    return bits
 
 
 def has_a_recurrent_layer(program: Program) -> bool:
@@ -217,7 +212,7 @@ def _was_written(name: str, program: Program, tape: Tape) -> bool:
     return writes_to(after) > 1 or bits_of(after) != bits_of(before)
 
 
-def _compared(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
+def _apply_canonical(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
     if canonical is None:
         return results
     return list(evaluate(canonical, {ACTUAL.name: results, Place.CARD: "cpu"}))
@@ -237,14 +232,14 @@ class _Replayer:
         self.program, self.tape, self.slots = program, tape, slots
         self.canonical = oracle.canonical_of(program, in_float64=True)
         self.results = [tape.tensors[slot] for slot in slots]
-        self.native = _compared(self.results, outline.canonical)
+        self.native = _apply_canonical(self.results, outline.canonical)
 
     def __call__(self, edit: Edit | None, dtype: torch.dtype = torch.float64) -> list[Array]:
         # How many replays are made depends on the device, and the case's next inputs must not.
         try:
             with torch.random.fork_rng([]) if self.tape.draws else nullcontext():
                 held = replay(self.tape, self.program.inputs, edit, dtype)
-            results = _compared([held[slot] for slot in self.slots], self.canonical)
+            results = _apply_canonical([held[slot] for slot in self.slots], self.canonical)
         except (RuntimeError, IndexError):
             raise NoReplay from None
         if [result.shape for result in results] != [tensor.shape for tensor in self.native]:
@@ -294,7 +289,9 @@ class _Stages:
             return self._unjudged("any rounding makes the call invalid, so its error is unknown")
         try:
             for seed, drifts, lost in self._lost_divisors:
-                expected = self._freed(expected, self._quotients(seed, drifts, lost), _LOST_DIVISOR)
+                expected = self._set_free(
+                    expected, self._mask_quotients(seed, drifts, lost), _LOST_DIVISOR
+                )
         except NoReplay:
             return self._unjudged(_LOST_DIVISOR)
         judged = list(expected.parts[len(self._outline.parts) :])
@@ -302,7 +299,7 @@ class _Stages:
             return self._unjudged("the call is so ill-conditioned that no digit of it is certain")
         unmeasured = list(map(bounds.ReplayEnvelope.unmeasured, envelopes, judged))
         reason = "any rounding turns the result to NaN, so its error is unknown"
-        return self._freed(expected, unmeasured, reason)
+        return self._set_free(expected, unmeasured, reason)
 
     def _add_uncancelled(self) -> bool:
         """Measures how large each result would be if no terms cancelled. Says if that is news."""
@@ -314,7 +311,7 @@ class _Stages:
                 envelope.add_uncancelled(values)
         return True
 
-    def _freed(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
+    def _set_free(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
         if not any(mask.any() for mask in masks):
             return expected
         unchanged = [np.zeros(part.free.shape, bool) for part in self._outline.parts]
@@ -345,7 +342,9 @@ class _Stages:
         last_steps = () if self._is_canonical else self._dependencies.last_steps
         return RoundingPerturbation(seed, self._operand_bits, last_steps, drifts=drifts)
 
-    def _quotients(self, seed: int, drifts: bool, lost: dict[Step, torch.Tensor]) -> list[Array]:
+    def _mask_quotients(
+        self, seed: int, drifts: bool, lost: dict[Step, torch.Tensor]
+    ) -> list[Array]:
         """Masks what depends on the divisors that one perturbed replay has lost."""
         divisors = {step: UnsettledOperand(_LOST_DIVISOR, "other", [lost[step]]) for step in lost}
         return freedom.depend_on(
@@ -367,7 +366,6 @@ class _Stages:
                 envelope.add_limit(one, other)
         if any(step.dtype.itemsize == 2 for step in self._tape.rounding_steps):
             with suppress(NoReplay):
-                for envelope, kernel in zip(
-                    envelopes, self._replay(None, torch.float32), strict=True
-                ):
+                kernels = self._replay(None, torch.float32)
+                for envelope, kernel in zip(envelopes, kernels, strict=True):
                     envelope.add_float32_kernel(kernel)

@@ -173,7 +173,7 @@ class ReplayEnvelope:
         center, sources, stored = self._center, self._sources, format_of(dtype)
         strayed = self._by_element(np.maximum(center - self._least, self._most - center))
         if self._is_normwise:
-            strayed = np.maximum(strayed, self._usual(strayed))
+            strayed = np.maximum(strayed, self._typical_deviation(strayed))
         drifted = {source: drift(source, dtype) if drifts else 0.0 for source in sources}
         factor = 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
         margin = factor * max(
@@ -187,7 +187,7 @@ class ReplayEnvelope:
             own_error += format_of(working_dtype(dtype)).smallest_normal
             own_error += stored.smallest_normal * stored.roundoff * 2
         error = own_error + SAFETY * strayed
-        bounds = self._around(center, error, dtype)
+        bounds = self._bounds_around(center, error, dtype)
         is_open = np.zeros(center.shape, bool)
         if self._answers or self.has_non_finite or not np.isfinite(native).all():
             bounds = self._with_other_answers(bounds, native, error, margin, dtype)
@@ -204,10 +204,10 @@ class ReplayEnvelope:
             tuple(self._native.shape),
             bounds,
             typical=typical,
-            convincing=self._convincing(error, sizes, is_open) if may_be_wide else None,
+            convincing=self._narrower_bounds(error, sizes, is_open) if may_be_wide else None,
         )
 
-    def _usual(self, strayed: Array) -> float:
+    def _typical_deviation(self, strayed: Array) -> float:
         """Gives how far a typical element has strayed, which any other may err by too."""
         steps = [source.step for source in self._sources if source.step.accuracy.is_normwise]
         if all(step.spec.cancellation in _NORMS for step in steps):
@@ -217,7 +217,7 @@ class ReplayEnvelope:
                 strayed = strayed[strayed <= limit]
         return _root_mean_square(strayed)
 
-    def _around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
+    def _bounds_around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
         is_widened = np.isfinite(center) & (error > 0)
         low = np.minimum(*roundings(np.where(is_widened, center - error, center), dtype))
         high = np.maximum(*roundings(np.where(is_widened, center + error, center), dtype))
@@ -247,7 +247,7 @@ class ReplayEnvelope:
             if self._is_normwise or is_complex:
                 sizes = np.maximum(sizes, _root_mean_square(sizes))
             own_error = SAFETY * len(self._sources) * max(margin, format_of(dtype).roundoff) * sizes
-            around = self._around(values, error[positions] + own_error, dtype)
+            around = self._bounds_around(values, error[positions] + own_error, dtype)
             others.append(Ranges(positions, around.low, around.high))
         is_free = is_special & self._has_no_right_answer()
         return Bounds(
@@ -283,7 +283,7 @@ class ReplayEnvelope:
         is_narrow = any(source.step.dtype.itemsize <= 2 for source in self._sources)
         return _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
 
-    def _convincing(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
+    def _narrower_bounds(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
         """Gives narrower bounds for the elements whose own are too wide, if there are any."""
         stored, native = format_of(self._native.dtype), numbers(self._native)
         typical = max(_root_mean_square(sizes), self._uncancelled)

@@ -219,11 +219,8 @@ def cancelled(
             return (result.square() + (stored + shortened) * squares).sqrt() - result.abs()
         case Cancellation.COORDINATES:
             # A coordinate is off by an ulp, and so is each weight that is made of it.
-            ulp = (
-                2
-                * format_of(working_dtype(step.dtype)).roundoff
-                * max(first.shape[2:] + result.shape[2:])
-            )
+            longest = max(first.shape[2:] + result.shape[2:])
+            ulp = 2 * format_of(working_dtype(step.dtype)).roundoff * longest
             return ulp * max(_largest(first), _largest(result))
         case Cancellation.FROM_ONE:
             # The CPU stores a sum before it takes its log.
@@ -264,18 +261,18 @@ class RoundingPerturbation(Edit):
             return [self.operand(step, name, item) for item in value]
         is_written = name in writable_names(step.op)
         if step.name == "div" and name == "other":
-            self._look_at_divisor(step, value)
+            self._note_lost_divisor(step, value)
         if not is_written and name not in integer_names(step.op):
-            value = self._narrowed(step, name, value)
+            value = self._narrow(step, name, value)
         if not (step.accuracy.is_conditioned and holds_floats(value)) or value.numel() == 0:
             return value
         if name == step.spec.exact_operand:
             return value
-        size = _size(step, step.terms)
+        size = _rounded_error(step, step.terms)
         if self._drifts and not (step.spec.only_adds or step.accuracy.is_atomic):
             # It may take its sum off an operand, as a norm does, and leave only that sum's drift.
             size += drift(Source(step, step.terms), step.dtype)
-        if shortened := self._shortened(step):
+        if shortened := self._cut_share(step):
             if self._seed == _CUTS_OPERANDS and not is_written:
                 # Tensor cores drop the other bits, which takes half an ulp off a typical operand.
                 return value * (1 - shortened / 2)
@@ -304,7 +301,7 @@ class RoundingPerturbation(Edit):
             results, step.call.results, step.terms_of_each, strict=True
         ):
             if holds_floats(result) and result.numel() and not is_symbolic_zero(result):
-                size = cancelled(step, given, results, result, self._shortened(step))
+                size = cancelled(step, given, results, result, self._cut_share(step))
                 if relative := self._error_of_result(step, terms):
                     rounding = relative * result.abs() + underflow * (result != 0)
                     size = rounding if size is None else size + rounding
@@ -313,12 +310,12 @@ class RoundingPerturbation(Edit):
                         result.isfinite(), size * self._noise(result, recorded), -0.0
                     )
 
-    def _shortened(self, step: Step) -> float:
+    def _cut_share(self, step: Step) -> float:
         """Gives the share of an operand that a switch such as TF32 may cut off."""
         bits = self._operand_bits.get(step.spec.precision_switch)
         return 2.0 ** (1 - bits) if bits and step.dtype == torch.float32 else 0.0
 
-    def _look_at_divisor(self, step: Step, divisor: Any) -> None:
+    def _note_lost_divisor(self, step: Step, divisor: Any) -> None:
         """Rounding may be all that a divisor is made of, as in the deviation of equal values."""
         recorded = step.call.arguments["other"]
         if not (holds_floats(divisor) and step.operands_are_intact):
@@ -332,10 +329,12 @@ class RoundingPerturbation(Edit):
             if not accuracy.is_conditioned:
                 return 0.0
             if step.spec.terms and not accuracy.is_atomic:
-                return _size(step, 1)  # What it rounds on the way, apart from its sum.
-        return _size(step, terms) + (drift(Source(step, terms), step.dtype) if self._drifts else 0)
+                return _rounded_error(step, 1)  # What it rounds on the way, apart from its sum.
+        return _rounded_error(step, terms) + (
+            drift(Source(step, terms), step.dtype) if self._drifts else 0
+        )
 
-    def _narrowed(self, step: Step, name: str, value: Any) -> Any:
+    def _narrow(self, step: Step, name: str, value: Any) -> Any:
         """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
         dtypes = step.dtype, working_dtype(step.dtype), torch.float64
         dtype = dtypes[self._seed % len(dtypes)]  # The replays take these in turn.
@@ -388,7 +387,7 @@ class OtherTerms(Edit):
         return value * torch.empty(value.shape).uniform_(0.5, 1.5, generator=self._generator)
 
 
-def _size(step: Step, terms: int) -> float:
+def _rounded_error(step: Step, terms: int) -> float:
     """With the rounding to its dtype, which the error of a correctly rounded step leaves out."""
     error = relative_error(step.accuracy, step.dtype, terms)
     return error + 2 * format_of(step.dtype).roundoff if step.accuracy.is_nearest else error

@@ -87,10 +87,10 @@ def depend_on(unsettled: Mapping[Step, UnsettledOperand], replay: Replay) -> lis
     others = [replay(_StandIn(unsettled, value)) for value in _STAND_INS]
     with suppress(NoReplay):  # A factorisation refuses it.
         others.append(replay(_StandIn(unsettled, math.nan)))
-    return _varying(replay(None), others)
+    return _mask_changes(replay(None), others)
 
 
-def _varying(usual: list[Array], others: Iterable[list[Array]]) -> list[Array]:
+def _mask_changes(usual: list[Array], others: Iterable[list[Array]]) -> list[Array]:
     masks = [np.zeros(each.shape, bool) for each in usual]
     for other in others:
         for mask, ours, theirs in zip(masks, usual, other, strict=True):
@@ -181,14 +181,14 @@ class OpenElements:
         return expected
 
     def _with_options(self, expected: Expected, reason: str) -> Expected:
-        if not self._reach.steps and (direct := self._listed()) is not None:
+        if not self._reach.steps and (direct := self._direct_answers()) is not None:
             return self._with_distinct_indices(self._with_answers(expected, direct))
         count = max(int(each.positions.bincount().max()) for each in self._options.values())
         if self._reach.is_everywhere or count > _MOST_REPLAYS:
             raise NoReplay
         usual = self._replay(None)
         if not self._are_only_moved():  # Each mix of choices would give another answer.
-            masks = _varying(usual, self._other_choices(count, mixed=True))
+            masks = _mask_changes(usual, self._other_choices(count, mixed=True))
             return with_free_elements(expected, masks, reason, Gap.COUNTED)
         answers: list[Answers] = [[] for _ in usual]
         for other in self._other_choices(count, mixed=False):
@@ -209,7 +209,7 @@ class OpenElements:
         for seed in range(_MIXED_CHOICES if mixed else 0):  # Like choices may cancel out.
             yield self._replay(_OtherChoice(self._options, seed, is_uneven=True))
 
-    def _listed(self) -> list[Answers] | None:
+    def _direct_answers(self) -> list[Answers] | None:
         """Gives the options as they are, if the open tensors themselves are compared."""
         by_slot = {step.results[each.result]: each for step, each in self._options.items()}
         answers: list[Answers] = []

@@ -12,15 +12,7 @@ import numpy as np
 import torch
 
 from conformance.devices import torch_private
-from conformance.devices.torch_private import (
-    Op,
-    call_by_name,
-    map_leaves,
-    results_of,
-    storage_id,
-    tensors_in,
-    written_names,
-)
+from conformance.devices.torch_private import Op, call_by_name, map_leaves, storage_id, tensors_in
 from conformance.errors import InvalidCall, Unjudgeable
 from conformance.ops import terms
 from conformance.ops.open_choices import RANDOM
@@ -100,7 +92,7 @@ def _writes_to(tensors: list[torch.Tensor]) -> int:
     return sum(map(torch_private.writes_to, tensors))
 
 
-class _Before(NamedTuple):
+class _PendingCall(NamedTuple):
     """What is noted of an ATen call before it runs, since it may change its operands."""
 
     given: dict[str, Any]
@@ -150,10 +142,8 @@ class Tape:
 
     def has_a_number_beyond(self, limit: float) -> bool:
         """Whether an operand is that large, or is so small that its reciprocal is."""
-        for step in self.rounding_steps:
-            for operand in filter(
-                lambda each: is_inexact(each.dtype) and not each.is_meta, step.call.operands
-            ):
+        for operand in (each for step in self.rounding_steps for each in step.call.operands):
+            if is_inexact(operand.dtype) and not operand.is_meta:
                 sizes = np.abs(numbers(results_in(operand)[0]))
                 if ((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit))).any():
                     return True
@@ -187,7 +177,7 @@ class Tape:
             return self._slots[id(tensor)]
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise Unjudgeable("only dense tensors are judged")
-        place = torch_private.storage_id(tensor), tensor.storage_offset()
+        place = storage_id(tensor), tensor.storage_offset()
         memory = *place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
         slot = None if is_result else self._slots.get(memory)
         if slot is None:
@@ -208,7 +198,7 @@ class Tape:
             given = {"self": args[0].clone()}
         arguments = {key: map_leaves(self.slot, value) for key, value in given.items()}
         slots = list(map(self.slot, operands))
-        before = _Before(given, arguments, operands, slots, _writes_to(operands))
+        before = _PendingCall(given, arguments, operands, slots, _writes_to(operands))
         may_draw = torch.Tag.nondeterministic_seeded in op.tags
         state = torch.get_rng_state() if may_draw else None
         result = op(*args, **kwargs)
@@ -225,7 +215,7 @@ class Tape:
         self.steps.append(step)
         return result
 
-    def _step(self, op: Op, before: _Before, result: Any, *, has_drawn: bool) -> Step:
+    def _step(self, op: Op, before: _PendingCall, result: Any, *, has_drawn: bool) -> Step:
         given, arguments, operands, slots, earlier_writes = before
         name, results = torch_private.name_of(op), torch_private.results_of(op, given, result)
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
@@ -332,9 +322,9 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
 
 def _holds_new_tensors(arguments: object, inputs: Tensors) -> bool:
     """Whether a module or a container among the arguments now holds a tensor that is no input."""
-    storages = set(map(torch_private.storage_id, inputs.values()))
+    storages = set(map(storage_id, inputs.values()))
     return any(
-        isinstance(leaf, torch.Tensor) and torch_private.storage_id(leaf) not in storages
+        isinstance(leaf, torch.Tensor) and storage_id(leaf) not in storages
         for leaf in leaves_of(arguments)
     )
 
@@ -345,7 +335,7 @@ def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
     """For an op that only adds: whether its terms are whole, and every sum of them fits."""
-    if written_names(op):  # Its operands are gone.
+    if torch_private.written_names(op):  # Its operands are gone.
         return False
     floats = [operand for operand in call.operands if is_inexact(operand.dtype)]
     if not (floats and all(map(_holds_small_whole_numbers, floats))):
@@ -487,7 +477,7 @@ def replay(
             given = {name: rounded_to(value, step.dtype) for name, value in given.items()}
         if edit and edit.touches(step):
             given = {name: edit.operand(step, name, value) for name, value in given.items()}
-        results = _as_recorded(_run(step, given, real), step, given, held)
+        results = _match_recorded_results(_run(step, given, real), step, given, held)
         if len(results) != len(step.results):
             raise RuntimeError(f"{step.name} has other results in {real}")
         if step.spec.is_uninitialised:
@@ -498,13 +488,13 @@ def replay(
     return held
 
 
-def _as_recorded(
+def _match_recorded_results(
     returned: Any, step: Step, given: dict[str, Any], held: Mapping[int, torch.Tensor]
 ) -> list[torch.Tensor]:
     """One dtype's backward kernel may return a gradient that nobody wants, and another's None."""
     wanted = step.arguments.get("output_mask")
     if wanted is None or len(step.is_returned) != len(wanted):
-        return results_of(step.op, given, returned)
+        return torch_private.results_of(step.op, given, returned)
     slots = iter(step.results)
     recorded = [next(slots) if is_returned else None for is_returned in step.is_returned]
     pairs = zip(returned, recorded, strict=True)
@@ -518,7 +508,7 @@ def _fill_as_recorded(fresh: torch.Tensor, recorded: torch.Tensor) -> None:
 
 
 def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
-    if step.spec.in_float64 and step.accuracy.rounds and not written_names(step.op):
+    if step.spec.in_float64 and step.accuracy.rounds and not torch_private.written_names(step.op):
         with np.errstate(all="ignore"):
             values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
         return torch.as_tensor(values, dtype=real)
@@ -532,7 +522,7 @@ def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
                 raise
         return _run_in_float32(step, given, real)
     # Only then does the default dtype matter. It is global, and an audit has other threads.
-    with _by_default(real):
+    with _default_dtype(real):
         return call_by_name(step.op, given)
 
 
@@ -549,7 +539,7 @@ def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any
     narrow = {n: map_leaves(partial(widened, real=torch.float32), v) for n, v in given.items()}
     returned = call_by_name(step.op, narrow)
     originals = {}
-    for name in written_names(step.op).intersection(given):
+    for name in torch_private.written_names(step.op).intersection(given):
         for wide, written in zip(tensors_in(given[name]), tensors_in(narrow[name]), strict=True):
             originals[id(written)] = wide.resize_(written.shape).copy_(written)
 
@@ -569,7 +559,7 @@ class _Counterparts(dict[int, torch.Tensor]):
 
 
 @contextmanager
-def _by_default(dtype: torch.dtype) -> Iterator[None]:
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -581,9 +571,9 @@ def _by_default(dtype: torch.dtype) -> Iterator[None]:
 def rounded_to(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is complex:
         return complex(rounded_to(value.real, dtype), rounded_to(value.imag, dtype))
-    return (
-        torch.tensor(value, dtype=torch.float64).to(dtype).item() if type(value) is float else value
-    )
+    if type(value) is float:
+        return torch.tensor(value, dtype=torch.float64).to(dtype).item()
+    return value
 
 
 def holds_floats(value: Any) -> bool:

@@ -80,7 +80,7 @@ class GeneratedCall(Call):
         return tuple(step.op for step in self.generated.steps)
 
     def ops_alone(self) -> list[Call]:
-        calls = ((step, self._alone(step)) for step in self.generated.steps)
+        calls = ((step, self._call_of_step(step)) for step in self.generated.steps)
         return [
             Call(step.op, step.node.function, call.spec, call.program, call.oracle)
             for step, call in calls
@@ -88,36 +88,36 @@ class GeneratedCall(Call):
         ]
 
     def stages(self) -> list[Stage]:
-        return [partial(self._smaller, stage) for stage in STAGES]
+        return [partial(self._smaller_calls, stage) for stage in STAGES]
 
     def diagnose(self, smallest: "GeneratedCall", attempt: Attempt) -> Diagnosis:
         """Says whether the fault lies in one op, or in how the ops or the calls meet."""
         ops: dict[Outcome, list[str]] = defaultdict(list)
         for step in smallest.generated.steps:
-            ops[attempt(smallest._alone(step))].append(step.op)
+            ops[attempt(smallest._call_of_step(step))].append(step.op)
         if failing := ops[Outcome.FAILS] + ops[Outcome.FAILS_OTHERWISE]:
-            return Diagnosis(f"fails with {_listed(failing)} alone")
+            return Diagnosis(f"fails with {_join_names(failing)} alone")
         passing, unknown_ops = ops[Outcome.PASSES], ops[Outcome.UNKNOWN]
-        parts = [f"passes with {_listed(passing, 'or')} alone"] if passing else []
-        parts += [f"{_listed(unknown_ops)} cannot be judged alone"] if unknown_ops else []
+        parts = [f"passes with {_join_names(passing, 'or')} alone"] if passing else []
+        parts += [f"{_join_names(unknown_ops)} cannot be judged alone"] if unknown_ops else []
         calls = len(smallest.generated.calls)
         parts.append(
             f"fails when it is called {calls} times" if calls > 1 else "fails as one program"
         )
         return Diagnosis("; ".join(parts), is_between_ops=True)
 
-    def _smaller(
+    def _smaller_calls(
         self, stage: Callable[[Generated], Iterator[Generated]], call: "GeneratedCall"
     ) -> Iterator[Call | None]:
         for program in stage(call.generated):
             yield self.builder.call_if_sound(program.pruned().numbered_afresh())
 
-    def _alone(self, step: Step) -> Call | None:
+    def _call_of_step(self, step: Step) -> Call | None:
         alone = step_alone(self.generated, step, writes_inputs=self.builder.writes_inputs)
         return self.builder.call_if_sound(alone)
 
 
-def _listed(ops: list[str], conjunction: str = "and") -> str:
+def _join_names(ops: list[str], conjunction: str = "and") -> str:
     *others, last = (f"`{op}`" for op in dict.fromkeys(ops))
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
@@ -132,7 +132,7 @@ class CallBuilder:
 
     def call_of(self, generated: Generated) -> Call:
         """Raises `Unsound`."""
-        parts = _Parts(generated)
+        parts = _ProgramParts(generated)
         for number, trace in enumerate(traces_of(generated), start=1):
             if trace.writes_an_input and not self.writes_inputs:
                 raise Unsound("the device cannot show a write to an input")
@@ -161,7 +161,7 @@ class CallBuilder:
 
 
 @dataclass
-class _Parts:
+class _ProgramParts:
     """Those of a `Program`, while they are gathered."""
 
     generated: Generated

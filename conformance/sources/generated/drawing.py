@@ -112,7 +112,7 @@ class Drawing:
         is_leaf = self._has_gradients and torch.is_tensor(value) and value.is_floating_point()
         if is_leaf and (not program.leaves or self.chance(0.7)):
             program = replace(program, leaves=(*program.leaves, name))
-        self._become(replace(program, calls=({**program.calls[0], name: value},)))
+        self._set_program(replace(program, calls=({**program.calls[0], name: value},)))
         return Ref(name)
 
     def constant(self, like: Ref) -> float | int:
@@ -157,10 +157,10 @@ class Drawing:
     def add_step(self, step: Step) -> Ref:
         name = "" if step.target else f"v{len(self.program.steps)}"
         step = replace(step, node=replace(step.node, name=name))
-        self._become(replace(self.program, steps=(*self.program.steps, step)))
+        self._set_program(replace(self.program, steps=(*self.program.steps, step)))
         return Ref(name or step.target)
 
-    def _become(self, program: Generated) -> None:
+    def _set_program(self, program: Generated) -> None:
         self.trace, self.program = Trace.of(program, program.calls[0]), program
 
     def _random_values(self, shape: Shape, dtype: torch.dtype, scale: float) -> torch.Tensor:

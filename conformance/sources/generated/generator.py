@@ -121,11 +121,13 @@ class Generator:
     def program(self) -> Generated:
         for _ in range(_ATTEMPTS_AT_A_PROGRAM):
             with suppress(Unsound):
-                program = self._called(self._function())
-                writes = traces_of(program)[0].writes_an_input
-                if not (program.returned or writes):
+                program = self._function()
+                if not program.steps:
                     continue
-                return program.numbered_afresh()
+                program = replace(program, calls=tuple(self._calls_like(program.calls[0])))
+                writes = traces_of(program)[0].writes_an_input
+                if program.returned or writes:
+                    return program.numbered_afresh()
         raise ValueError(f"no program on this theme can be drawn in {self.dtype}")
 
     def _function(self) -> Generated:
@@ -180,12 +182,6 @@ class Generator:
         names = draw.program.parameters if self.writes_inputs else draw.program.values
         storage = storage_id(tensors[draw.one_of(names[:1])])
         return Ref(draw.one_of([n for n, t in tensors.items() if storage_id(t) == storage]))
-
-    def _called(self, program: Generated) -> Generated:
-        if not program.steps:
-            raise Unsound("nothing is left of it")
-        first = program.calls[0]
-        return replace(program, calls=tuple(self._calls_like(first)))
 
     def _calls_like(self, first: Arguments) -> list[Arguments]:
         """A compiler makes dynamic what the second call changes. The third then reuses that."""

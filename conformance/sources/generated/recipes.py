@@ -61,7 +61,7 @@ def smooth(draw: Drawing, x: Ref) -> Ref:
     return draw.add(ROUNDS, draw.one_of((*functions, functional.gelu, functional.silu)), x)
 
 
-def of_a_positive(draw: Drawing, x: Ref) -> Ref:
+def positive_domain(draw: Drawing, x: Ref) -> Ref:
     _require_floats(draw, x)
     positive = draw.positive(x)
     function = draw.one_of((torch.sqrt, torch.rsqrt, torch.log, torch.reciprocal, torch.div))
@@ -69,7 +69,7 @@ def of_a_positive(draw: Drawing, x: Ref) -> Ref:
     return _add_node(draw, ROUNDS, call(function, *first, positive), positive=positive.name)
 
 
-def of_three(draw: Drawing, x: Ref) -> Ref:
+def ternary(draw: Drawing, x: Ref) -> Ref:
     if draw.chance(0.5):
         others = draw.operand_like(x), draw.operand_like(x)
         return draw.add(ARITHMETIC, torch.addcmul, x, *others, value=draw.scalar(x))
@@ -172,9 +172,8 @@ def rearranged(draw: Drawing, x: Ref) -> Ref:
         case "roll":
             return draw.add(MOVES, torch.roll, x, draw.one_of((1, -1, 2)), dim)
         case "select":
-            return draw.add(
-                MOVES, torch.index_select, x, dim, draw.indices(shape[dim], (shape[dim],))
-            )
+            index = draw.indices(shape[dim], (shape[dim],))
+            return draw.add(MOVES, torch.index_select, x, dim, index)
     _require(len(shape) > 1 and shape[-1] == shape[-2])
     return draw.add(MOVES, torch.clone, draw.add(MOVES, torch.transpose, x, -1, -2))
 
@@ -197,9 +196,8 @@ def gathered(draw: Drawing, x: Ref) -> Ref:
         case "index":
             return _add_node(draw, MOVES, _item(x, draw.indices(shape[0], (draw.length(),))))
         case "triangle":
-            return draw.add(
-                MOVES, draw.one_of((torch.tril, torch.triu)), x, draw.one_of((-1, 0, 1))
-            )
+            function = draw.one_of((torch.tril, torch.triu))
+            return draw.add(MOVES, function, x, draw.one_of((-1, 0, 1)))
     return draw.add(MOVES, "repeat", x, *(draw.one_of((1, 2)) for _ in shape))
 
 
@@ -378,10 +376,8 @@ def update_with_a_scalar(draw: Drawing, x: Ref) -> None:
     method = draw.one_of(("add_", "add_", "mul_", "fill_", "clamp_min_", "masked_fill_", "neg_"))
     mask = [_mask(draw, x)] if method == "masked_fill_" else []
     scalar = [] if method == "neg_" else [draw.scalar(x)]
-    behaviour = {"add_": ARITHMETIC, "mul_": ARITHMETIC, "clamp_min_": HAS_A_KINK}.get(
-        method, MOVES
-    )
-    draw.write(behaviour, method, x, *mask, *scalar)
+    behaviours = {"add_": ARITHMETIC, "mul_": ARITHMETIC, "clamp_min_": HAS_A_KINK}
+    draw.write(behaviours.get(method, MOVES), method, x, *mask, *scalar)
 
 
 def update_in_a_list(draw: Drawing, x: Ref) -> None:
@@ -405,7 +401,7 @@ def update_by_index(draw: Drawing, x: Ref) -> None:
 
 
 POINTWISE: tuple[Recipe, ...] = (
-    *(arithmetic, arithmetic, with_a_scalar, with_a_scalar, smooth, of_a_positive, of_three),
+    *(arithmetic, arithmetic, with_a_scalar, with_a_scalar, smooth, positive_domain, ternary),
     *(power, kink, clamp, choose, jump, bitwise, cast),
 )
 REDUCTIONS: tuple[Recipe, ...] = (total, total, extreme, along_a_dim, ordered)
@@ -414,7 +410,7 @@ VIEWS: tuple[Recipe, ...] = (view, view, piece)
 IDENTITIES: tuple[Recipe, ...] = (same_tensor, same_tensor, same_values, same_values, filled)
 LAYERS: tuple[Recipe, ...] = (*[product] * 5, normalized, windowed, attention)
 WITH_SCALARS: tuple[Recipe, ...] = (
-    *(with_a_scalar, scaled, choose, of_three, padded, filled, activation, activation),
+    *(with_a_scalar, scaled, choose, ternary, padded, filled, activation, activation),
     *(clamp, normalized) * 4,
 )
 WRITES: tuple[Recipe, ...] = (
