@@ -133,7 +133,7 @@ def _likeliest_conditions(failures: list[Case]) -> dict[str, Conditions]:
 
 
 def _ways(case: Case) -> set[Conditions]:
-    """Resizing is no condition of a failure that any `out` brings on."""
+    """Resizing is no condition of a failure that any `out` triggers."""
     names = [
         name
         for name in case.variations

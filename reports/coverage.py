@@ -20,7 +20,7 @@ _PLACES: dict[Execution, str] = {
     "fallback": "fell back",
     "unknown": "could not be told",
 }
-# The kernel behind each op of the core suites. Such a run lists no ATen ops to look a name up in.
+# The kernel behind each op of the default suites. Such a run lists no ATen ops to look one up in.
 _KERNELS_OF_EXACT_OPS = {"to": "_to_copy"} | {
     name: name for name in ("bincount", "bucketize", "histc", "searchsorted")
 }
@@ -48,7 +48,7 @@ class Scope(NamedTuple):
 
 class Coverage(NamedTuple):
     partial: str  # Why a whole run would have covered more. Empty if this is one.
-    scopes: list[Scope]  # Empty for a run of the core suites.
+    scopes: list[Scope]  # Empty for a run of the default suites.
 
 
 def coverage(results: Results) -> Coverage:

@@ -72,7 +72,7 @@ def test_weights(device: Device, dtype: torch.dtype, weights: torch.dtype) -> No
 @pytest.mark.parametrize("weights", REAL_DTYPES)
 @two_for_smoke
 def test_extreme_weights(device: Device, weights: torch.dtype) -> None:
-    """Alone in its bin a weight comes through exactly, and a NaN spoils no other bin."""
+    """Alone in its bin a weight comes through exactly, and a NaN corrupts no other bin."""
     values = edge_values(weights)
     if weights.is_floating_point:  # Atomic adders flush subnormals.
         values = values[~((values != 0) & (values.abs() < torch.finfo(weights).smallest_normal))]

@@ -1,4 +1,4 @@
-"""The `conformance` command. Each subcommand is a module with `configure` and `run`."""
+"""Runs the `conformance` command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""`conformance audit`: run a script unchanged, and judge the calls that it makes on the device."""
+"""`conformance audit` runs a script unchanged, and judges its calls on the device."""
 
 import argparse
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""`conformance devices`: what `--device` would give here, and why."""
+"""`conformance devices` shows what `--device` would give here, and why."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from conformance.torchapi.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    """Adds nothing, since the command has no options."""
 
 
 def run(options: argparse.Namespace) -> int:

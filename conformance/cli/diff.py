@@ -1,4 +1,4 @@
-"""`conformance diff`: compare two runs."""
+"""`conformance diff` compares two runs."""
 
 import argparse
 from pathlib import Path

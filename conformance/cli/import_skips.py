@@ -1,4 +1,4 @@
-"""`conformance import-skips`: add a vendor's list of switched-off PyTorch tests to a baseline."""
+"""`conformance import-skips` adds a vendor's list of switched-off PyTorch tests to a baseline."""
 
 import argparse
 from collections import defaultdict
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _ops_by_name() -> dict[str, str]:
-    """The op that cases name, for each name that PyTorch's tests may have for it."""
+    """Finds the op that cases name, for each name that PyTorch's tests may have for it."""
     from conformance.torchapi import opinfo
 
     entries = opinfo.database()
@@ -81,7 +81,7 @@ def _ops_by_name() -> dict[str, str]:
 
 
 def _is_emulated(device: str, emulate: Emulate) -> bool:
-    """As a run on this machine would be. A device that is not here at all is taken to be real."""
+    """Tells whether a run here would emulate it. A device that is not here is taken to be real."""
     from conformance.devices import open_device
 
     try:

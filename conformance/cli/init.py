@@ -1,4 +1,4 @@
-"""`conformance init`: the files that a vendor's repository needs."""
+"""`conformance init` writes the files that a vendor's repository needs."""
 
 import argparse
 import json

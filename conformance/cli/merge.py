@@ -1,4 +1,4 @@
-"""`conformance merge`: join the shards of a run, and gate the whole."""
+"""`conformance merge` joins the shards of a run, and gates the whole."""
 
 import argparse
 from pathlib import Path

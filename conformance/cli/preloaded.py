@@ -1,4 +1,4 @@
-"""Imported once by the process that selfcheck forks its runs from, so that none of them has to."""
+"""Loads OpInfo once in the process that selfcheck forks its runs from, so that no run has to."""
 
 from conformance.torchapi import opinfo
 

@@ -1,4 +1,4 @@
-"""`conformance record`: write the distinct calls of a script to a workload file."""
+"""`conformance record` writes the distinct calls of a script to a workload file."""
 
 import argparse
 import re

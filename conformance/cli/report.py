@@ -1,4 +1,4 @@
-"""`conformance report`: make the HTML report and the badge from one or more results files."""
+"""`conformance report` makes the HTML report and the badge from one or more results files."""
 
 import argparse
 from pathlib import Path

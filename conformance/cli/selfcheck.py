@@ -1,4 +1,4 @@
-"""`conformance selfcheck`: the suites must catch each fault, and blame no correct device."""
+"""`conformance selfcheck` shows that the suites catch each fault, and blame no correct device."""
 
 import argparse
 import multiprocessing
@@ -21,7 +21,7 @@ from conformance.reports import read_results
 
 @dataclass
 class _Score:
-    """How the suites did on one fault."""
+    """Records how the suites did on one fault."""
 
     fault: Fault
     blamed: list[Case] = field(default_factory=list)
@@ -111,7 +111,7 @@ def _score_fault(fault: Fault, options: argparse.Namespace) -> _Score:
 
 
 def blamed_cases(fault: Fault, folder: str, arguments: list[str]) -> list[Case]:
-    """Those that fail the gate when the fault's own suite, or ops, are run with it."""
+    """Runs the fault's own suite, or ops, with it, and returns the cases that fail the gate."""
     command = [f"--device={fault.device}", "--emulate=always", f"--fault={fault.name}"]
     command += [f"--suite={fault.suite}", *(f"--op={op}" for op in fault.ops)]
     command += ["--compile=emulator"] if fault.is_in_compiler else []
@@ -138,7 +138,7 @@ def _problem_with_repro(case: Case, folder: Path, fault: Fault) -> str:
 
 
 def forked(job: Callable[..., None], *arguments: object) -> int | None:
-    """The exit status. The fork has torch already imported, which is most of a short job's time."""
+    """Runs a job in a fork and returns its exit status. The fork is spared importing torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "conformance.cli.preloaded"])
     process = context.Process(target=_run_quietly, args=(job, *arguments))

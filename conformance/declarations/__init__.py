@@ -1,4 +1,4 @@
-"""What a vendor says about a device, as data: what it lacks, and how it knowingly differs."""
+"""Holds what a vendor says about a device: what it lacks, and how it knowingly differs."""
 
 import re
 from collections.abc import Set
@@ -60,7 +60,7 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
         force_setattr(self, "dtypes", tuple(map(dtype_named, self.dtypes)))
 
     def covers(self, op: str, dtypes: Set[str]) -> bool:
-        """Whether this speaks of a call of `op` that involves these dtypes."""
+        """Tells whether this speaks of a call of `op` that involves these dtypes."""
         return (not self.ops or short_name(op) in map(short_name, self.ops)) and (
             not self.dtypes or not dtypes.isdisjoint(self.dtypes)
         )
@@ -71,11 +71,11 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
 
 class Unsupported(_Scoped, frozen=True, kw_only=True):
-    """Calls that the device refuses with a clean error."""
+    """Declares calls that the device refuses with a clean error."""
 
     @property
     def key(self) -> str:
-        """In `Case.declared`."""
+        """Gives its key in `Case.declared`."""
         return f"{UNSUPPORTED}{self.name}"
 
 
@@ -86,13 +86,13 @@ class Tolerance(_Scoped, frozen=True, kw_only=True):
 
 
 class Deviation(_Declared, frozen=True, kw_only=True):
-    """A known difference from PyTorch."""
+    """Declares a known difference from PyTorch."""
 
     name: DeviationName
 
 
 class Autocast(_Declared, frozen=True, kw_only=True):
-    """Ops that the backend's autocast treats otherwise than PyTorch's cast lists do."""
+    """Declares ops that the backend's autocast treats otherwise than PyTorch's cast lists do."""
 
     ops: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     policy: CastPolicy
@@ -106,7 +106,7 @@ class Autocast(_Declared, frozen=True, kw_only=True):
 
 
 class Declarations(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Everything declared about one device. Adding two of them joins their lists."""
+    """Holds everything declared about one device. Adding two of them joins their lists."""
 
     float8: tuple[Float8Name, ...] = ()  # It promises these. Others are covered if it takes them.
     unsupported: tuple[Unsupported, ...] = ()
@@ -115,7 +115,7 @@ class Declarations(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     autocast: tuple[Autocast, ...] = ()
 
     def autocast_of(self, op: str) -> Autocast | None:
-        """The last that names the op, so that a vendor's file overrides its adapter."""
+        """Finds the last that names the op, so that a vendor's file overrides its adapter."""
         naming = [each for each in self.autocast if short_name(op) in map(short_name, each.ops)]
         return naming[-1] if naming else None
 
@@ -130,7 +130,7 @@ def load_declarations(path: Path) -> Declarations:
 
 
 def short_name(op: str) -> str:
-    """The same for OpInfo's name and ATen's: "gelu", "linalg_det", "uniform" for `uniform_`."""
+    """Gives the name that OpInfo and ATen share: "gelu", "linalg_det", "uniform" for `uniform_`."""
     name = op.removeprefix("nn.functional.").replace(".", "_").strip("_")
     return "to" if name in ("cast", "copy", "to_copy") else name
 

@@ -1,4 +1,4 @@
-"""The harness's own errors, and the wording of anyone's."""
+"""Defines the harness's own errors, and puts any error into words."""
 
 import difflib
 import re
@@ -22,11 +22,11 @@ _NO_SUCH_OP = re.compile(
 
 
 class SetupError(Exception):
-    """Bad input or a missing prerequisite. Shown as one short message, with exit status 4."""
+    """Reports bad input or a missing prerequisite, as one short message with exit status 4."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
-    """The error for a name that is not one of `known`, with the nearest match if there is one."""
+    """Makes the error for a name that is not among `known`, with the nearest match if any."""
     names = sorted(set(known))
     longer = [each for each in names if name and each.startswith(name.lower())]
     near = difflib.get_close_matches(name.lower(), longer or names, n=1, cutoff=0.5 * (not longer))
@@ -36,7 +36,7 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SetupError:
 
 
 def in_full(error: BaseException) -> str:
-    """Its type and its text. A very long one keeps its start and its end."""
+    """Gives an error's type and text. A very long one keeps its start and its end."""
     text, rest, _ = str(error).strip().partition(". This could be because")
     if rest:  # The dispatcher goes on to list every backend.
         text += f" {CUT}"
@@ -50,7 +50,7 @@ def in_brief(error: BaseException) -> str:
 
 
 def abridged(error: str) -> str:
-    """One line of an error's text, with a sign if there is more.
+    """Gives one line of an error's text, with a sign if there is more.
 
     An interpreter such as TorchScript's gives a traceback, and only then the real error.
     """
@@ -76,7 +76,7 @@ class TooLarge(InvalidCall):
 
 
 class Gap(Enum):
-    """What it means for a run that a check was not made."""
+    """Says what it means for a run that a check was not made."""
 
     # Nothing is lost. PyTorch leaves the result open, or there is no such call on this device.
     HARMLESS = auto()
@@ -95,6 +95,6 @@ class Unjudgeable(Exception):
 
 
 def says_an_op_is_missing(error: BaseException) -> bool:
-    """As the dispatcher does, or in words: a backend with its own table has its own errors."""
+    """Tells by the error's type or its words, since a backend may have errors of its own."""
     opening = in_brief(error).partition(f" {CUT}")[0]
     return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(opening))

@@ -1,4 +1,4 @@
-"""Reading and writing whole files, with errors that a user can act on."""
+"""Reads and writes whole files, with errors that a user can act on."""
 
 import errno
 import json
@@ -17,7 +17,7 @@ TOML_SIZE_LIMIT = 16 * MEBIBYTE  # Many times the baseline of a run of 200,000 c
 
 @contextmanager
 def explaining(action: str, path: Path | str) -> Iterator[None]:
-    """Turn an error of the file system into a `SetupError`."""
+    """Turns an error of the file system into a `SetupError`."""
     try:
         yield
     except OSError as error:
@@ -35,7 +35,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The text of a file in any Unicode encoding, with Unix line ends."""
+    """Reads the text of a file in any Unicode encoding, with Unix line ends."""
     data = read_bytes(path, limit)
     try:
         text = data.decode(json.detect_encoding(data))
@@ -46,25 +46,25 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def check_writable(path: Path) -> None:
-    """Raise now what `write_atomically` would raise later, and leave nothing behind."""
+    """Raises now what `write_atomically` would raise later, and leave nothing behind."""
     with explaining("write", path):
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         try_writing_in(folder)
 
 
 def try_writing_in(folder: Path) -> None:
-    """Raise `OSError` if no byte can be written there. A full disk still takes an empty file."""
+    """Raises `OSError` if no byte can be written there. A full disk still takes an empty file."""
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         file.write(b"?")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace a file so that a reader sees all of the old one, or all of the new."""
+    """Replaces a file so that a reader sees all of the old one, or all of the new."""
     write_together({path: content})
 
 
 def write_together(contents: Mapping[Path, str | bytes]) -> None:
-    """Replace several files. If the disk has no room for all of them, each stays as it was."""
+    """Replaces several files. If the disk has no room for all of them, each stays as it was."""
     scratches = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
     with ExitStack() as cleanup:
         for path, content in contents.items():

@@ -1,4 +1,4 @@
-"""Reading TOML that people write into a typed model, with the line and cause of each error."""
+"""Reads TOML that people write into a typed model, with the line and cause of each error."""
 
 import re
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class TomlFile:
         return SetupError(f"{self.path}:{self._line(location)}: {cause}")
 
     def _line(self, location: Location) -> int:
-        """The line of a value, or of what encloses it. The parser keeps no positions."""
+        """Finds the line of a value, or of what encloses it. The parser keeps no positions."""
         start, headers = 0, list[int]()
         for step in location:
             if isinstance(step, int):
@@ -70,7 +70,7 @@ class TomlFile:
         return self.text.count("\n", 0, start) + 1
 
     def _tidy(self, value: Any, kind: inspect.Type, at: Location) -> Any:
-        """Forgive letter case and a lone item for a list. Suggest a near match for a wrong name."""
+        """Forgives letter case and a lone item for a list. Suggests a match for a wrong name."""
         match kind, value:
             case inspect.UnionType(types=(first, *_)), _:
                 return self._tidy(value, first, at)

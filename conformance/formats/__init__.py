@@ -1,1 +1,1 @@
-"""The files that users keep: results, workloads and settings. None of them needs torch."""
+"""Defines the files that users keep: results, workloads and settings. None of them needs torch."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def project_settings(
     start: Path, *, lenient: bool = False
 ) -> "tuple[TomlFile | None, dict[str, Any]]":
-    """The nearest pyproject.toml, if it has that table, and the table.
+    """Returns the nearest pyproject.toml, if it has that table, and the table.
 
     `lenient` takes a file that cannot be read for one with no table. It is for asking whether a
     pytest run is ours at all.

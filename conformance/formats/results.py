@@ -1,4 +1,4 @@
-"""The model of `results.json`, and a failure in words.
+"""Defines the model of `results.json`, and puts a failure into words.
 
 It holds all that the gate and the reports know about a run.
 """
@@ -83,7 +83,7 @@ def least_native(executions: Iterable[Execution]) -> Execution:
 
 
 class Element(msgspec.Struct, array_like=True, gc=False):
-    """One element of a result. Values are text, since JSON has no NaN and no 64-bit integers."""
+    """Holds one element of a result. Values are text, since JSON has no NaN or 64-bit integers."""
 
     position: list[int]
     actual: str
@@ -93,7 +93,7 @@ class Element(msgspec.Struct, array_like=True, gc=False):
 
 
 class Where(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Where a model made a call."""
+    """Says where a model made a call."""
 
     module: str = ""  # Its path, as in "GPT2Model.h.0.mlp.c_proj".
     source: str = ""  # The nearest line outside torch, as in "train.py:31".
@@ -103,7 +103,7 @@ class Where(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The first failure of a case, shrunk where it could be."""
+    """Describes the first failure of a case, shrunk where it could be."""
 
     kind: Kind | None = None  # None for a crash or a timeout.
     call: str = ""  # As Python source: "torch.bincount(input, minlength=3)".
@@ -121,14 +121,14 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class FailingVariation(msgspec.Struct, kw_only=True, gc=False):
-    """One of the smallest variations in which a case fails."""
+    """Names one of the smallest variations in which a case fails."""
 
     name: str
     kinds: list[Kind]
 
 
 class Severity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How badly a case went wrong."""
+    """Says how badly a case went wrong."""
 
     checks: float = 0.0  # The share of its checks that failed.
     elements: float = 0.0  # The share of elements that were wrong, on average over those checks.
@@ -137,7 +137,7 @@ class Severity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Case(msgspec.Struct, kw_only=True, gc=False):
-    """What happened to one pytest item, whatever the baseline expected."""
+    """Records what happened to one pytest item, whatever the baseline expected."""
 
     id: str
     suite: str
@@ -176,7 +176,7 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def open_checks(self) -> int:
-        """Count the checks that PyTorch leaves open, or that were no valid call on this device."""
+        """Counts the checks that PyTorch leaves open, or that were no valid call on this device."""
         not_made = sum(count for why, count in self.unchecked.items() if why != SAMPLED_OUT)
         return max(not_made - self.unjudged_checks, 0)
 
@@ -186,24 +186,24 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def has_verdict(self) -> bool:
-        """Whether it shows anything, good or bad, about the results that the device gives."""
+        """Tells whether it shows anything, good or bad, about the results that the device gives."""
         if self.status in ("unsupported", "unjudged"):
             return self.checks > 0
         return self.status not in ("skipped", "error")
 
     @property
     def is_failure(self) -> bool:
-        """Whether the device went wrong, or refused a call with no excuse."""
+        """Tells whether the device went wrong, or refused a call with no excuse."""
         return self.status in FAILING or (self.status == "unsupported" and not self.excuse)
 
     @property
     def blames_a_copy(self) -> bool:
-        """Whether all that failed are copies to and from the device, and not the case's op."""
+        """Tells whether only copies to and from the device failed, and not the case's op."""
         return self.status == "fail" and self.kinds == ["broken copy"]
 
 
 class DeviceInfo(msgspec.Struct, kw_only=True):
-    """What ran the cases."""
+    """Describes what ran the cases."""
 
     name: str
     emulated: bool
@@ -217,7 +217,7 @@ class DeviceInfo(msgspec.Struct, kw_only=True):
 
 
 class AtenOps(msgspec.Struct, kw_only=True):
-    """The ATen ops of the torch that ran, by name."""
+    """Lists the ATen ops of the torch that ran, by name."""
 
     core: list[str] = []
     other: list[str] = []
@@ -229,7 +229,7 @@ class AtenOps(msgspec.Struct, kw_only=True):
 
 
 class Run(msgspec.Struct, kw_only=True):
-    """How the cases were chosen, and whether all of them ran."""
+    """Records how the cases were chosen, and whether all of them ran."""
 
     harness: str = ""  # Its version.
     started: str = ""  # ISO 8601, UTC.
@@ -247,7 +247,7 @@ class Run(msgspec.Struct, kw_only=True):
     audit: str = ""  # What was audited, if this is an audit: a script's name, or "a block".
     # False if its release did not tell unjudged checks from those that PyTorch leaves open.
     counts_unjudged: bool = True
-    all_aten_ops: AtenOps | None = None  # For a run that goes beyond the core suites.
+    all_aten_ops: AtenOps | None = None  # For a run that goes beyond the default suites.
 
     @property
     def is_shard(self) -> bool:
@@ -255,7 +255,7 @@ class Run(msgspec.Struct, kw_only=True):
 
     @property
     def why_partial(self) -> str:
-        """What narrowed the run to less than the core suites. Empty if nothing did."""
+        """Says what narrowed the run to less than the default suites, or "" if nothing did."""
         if self.shard and self.is_shard:
             return "shard {}/{}".format(*self.shard)
         if self.filters:
@@ -269,7 +269,7 @@ class Run(msgspec.Struct, kw_only=True):
 
 
 class Finding(msgspec.Struct, kw_only=True):
-    """One reason why the gate fails."""
+    """Gives one reason why the gate fails."""
 
     category: Category
     case: str = ""  # Its id. Empty for a finding about the run or the baseline.
@@ -282,7 +282,7 @@ class Finding(msgspec.Struct, kw_only=True):
 
 
 class Known(msgspec.Struct, kw_only=True):
-    """The cases of this run that one baseline entry accounts for."""
+    """Lists the cases of this run that one baseline entry accounts for."""
 
     cases: list[str]
     reason: str = ""
@@ -290,14 +290,14 @@ class Known(msgspec.Struct, kw_only=True):
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
-    """Rules that a vendor may add to the gate."""
+    """Holds the rules that a vendor may add to the gate."""
 
     require_reasons: bool = False
     forbid_fallback: bool = False
 
 
 class Gate(msgspec.Struct, kw_only=True):
-    """The verdict on a run, with all that a report needs from the baseline."""
+    """Holds the verdict on a run, with all that a report needs from the baseline."""
 
     passed: bool
     findings: list[Finding] = []  # By category, then by case.
@@ -313,13 +313,13 @@ class Gate(msgspec.Struct, kw_only=True):
 
     @property
     def is_inconclusive(self) -> bool:
-        """Tell whether the gate fails only because work went unjudged."""
+        """Tells whether the gate fails only because work went unjudged."""
         categories = {finding.category for finding in self.findings}
         return categories - {"nothing judged"} == {"unjudged"}
 
 
 class Culprit(msgspec.Struct, kw_only=True):
-    """An ATen kernel that explains failures. No case has two culprits."""
+    """Names an ATen kernel that explains failures. No case has two culprits."""
 
     op: str
     cases: list[str]  # Those that a fix should clear. The first is its simplest failure.
@@ -330,7 +330,7 @@ class Culprit(msgspec.Struct, kw_only=True):
 
 
 class Results(msgspec.Struct, kw_only=True):
-    """One run, or the merged shards of one."""
+    """Holds one run, or the merged shards of one."""
 
     format: int = FORMAT
     device: DeviceInfo
@@ -347,7 +347,7 @@ class Results(msgspec.Struct, kw_only=True):
 
     @property
     def why_incomplete(self) -> str:
-        """Why these are not the results of a whole, current run. Empty if they are."""
+        """Says why these are not the results of a whole, current run, or "" if they are."""
         if self.run.superseded:
             return f"superseded by a run that failed to start at {self.run.superseded}"
         if self.run.incomplete:
@@ -362,7 +362,7 @@ def acceptable(element: Element) -> str:
 
 
 def location(where: Where) -> str:
-    """As in "in Net.fc (backward), at train.py:31, step 2"."""
+    """Puts a place into words, as in "in Net.fc (backward), at train.py:31, step 2"."""
     module = f"in {where.module}" if where.module else ""
     if where.phase in ("backward", "optimizer"):
         module = f"{module} ({where.phase})" if module else f"in the {where.phase} step"
@@ -384,6 +384,6 @@ def in_words(failure: Failure, *, wrong_shown: int = _WRONG_SHOWN) -> str:
 
 
 def describe_latest_call(call: Failure, where: Where) -> str:
-    """For a script that ended early."""
+    """Describes the latest call of a script that ended early."""
     name, shapes = call.call.partition("(")[0], ", ".join(call.arguments.values())
     return f"Its latest call was {name}({shapes}) {location(where)}".strip()

@@ -1,4 +1,4 @@
-"""What a run is asked to do: the options, over the project's `[tool.conformance]` table."""
+"""Works out what a run is asked to do, from the options and the `[tool.conformance]` table."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ _PATHS = ("report_dir", "baseline", "declarations")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
-    """A field for each option, of the same name."""
+    """Has a field for each option, of the same name."""
 
     device: str = ""
     device_import: tuple[str, ...] = ()
@@ -67,14 +67,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
 
     @property
     def op_names(self) -> set[str]:
-        """What `--case`, or else `--op`, may mean."""
+        """Gives the names of the ops that `--case`, or else `--op`, may mean."""
         in_cases = [name for case in self.case for name in re.findall(r"\bop=([^],]+)", case)]
         names = {each for op in (in_cases if self.case else self.op) for each in meanings_of(op)}
         return names if self.case else names.union(*map(ops_with_main_kernel, names))
 
     @property
     def rerun(self) -> Iterator[str]:
-        """The options that make another run meet the same device and the same inputs."""
+        """Yields the options that make another run meet the same device and the same inputs."""
         yield f"--device={self.device}"
         yield from (f"--device-import={target}" for target in self.device_import)
         yield from (f"--fault={fault}" for fault in self.fault)
@@ -100,7 +100,7 @@ WORKLOADS = pytest.StashKey[list[Workload]]()
 
 
 def meanings_of(op: str) -> list[str]:
-    """The likeliest first. A dot starts an overload, or is part of a name."""
+    """Lists what a name may mean, likeliest first. A dot may start an overload, or may not."""
     name = op.removeprefix("aten::").removeprefix("aten.")
     bare = name.partition(".")[0]
     return [name, bare, bare if bare.endswith("__") else bare.removesuffix("_")]
@@ -120,7 +120,7 @@ def _main_kernels() -> dict[str, list[str]]:
 
 
 def is_asked_for(config: pytest.Config, *op_names: str, level: Level = "smoke") -> bool:
-    """Whether a run may include such a case. A large suite need collect no other."""
+    """Tells whether a run may include such a case. A large suite need collect no other."""
     settings = config.stash[SETTINGS]
     if (settings.op or settings.case) and settings.op_names.isdisjoint(op_names):
         return False
@@ -129,7 +129,7 @@ def is_asked_for(config: pytest.Config, *op_names: str, level: Level = "smoke") 
 
 
 def resolve(options: Mapping[str, Any], start: Path) -> Settings:
-    """`options` holds, by field name, those given on the command line."""
+    """Lays the command line's options, given by field name, over the project's settings."""
     file, table = project_settings(start)
     settings = Settings()
     if file:
@@ -152,7 +152,7 @@ def _split(values: Iterable[str]) -> tuple[str, ...]:
 
 
 def report_folder(options: Mapping[str, Any], start: Path) -> Path:
-    """Where the report was to go, even if some other setting is wrong."""
+    """Finds where the report was to go, even if some other setting is wrong."""
     if options.get("report_dir"):
         return Path(options["report_dir"])
     file, table = project_settings(start, lenient=True)

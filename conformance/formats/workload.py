@@ -1,4 +1,4 @@
-"""The workload file: the distinct ATen calls of a script, with none of its weights or data."""
+"""A workload file holds the distinct ATen calls of a script, with none of its weights or data."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -26,7 +26,7 @@ class _Data(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
 
 
 class Constant(_Data, frozen=True, tag="constant"):
-    """What JSON has no word for: a dtype, a layout, a memory format, a device, or an infinity."""
+    """Names what JSON has no word for: a dtype, layout, memory format, device or infinity."""
 
     name: Name
 
@@ -44,7 +44,7 @@ class Complex(_Data, frozen=True, tag="complex"):
 
 
 class Tensor(_Data, frozen=True, tag="tensor"):
-    """A tensor argument, without its values."""
+    """Describes a tensor argument, without its values."""
 
     dtype: Name
     shape: Sizes
@@ -64,7 +64,7 @@ Argument = Item | Annotated[tuple[Item, ...], Meta(max_length=10_000)]
 
 
 class RecordedCall(_Data, frozen=True):
-    """One distinct call."""
+    """Describes one distinct call."""
 
     op: Name  # An ATen overload, such as "add.Tensor".
     arguments: dict[Name, Argument]
@@ -75,7 +75,7 @@ class RecordedCall(_Data, frozen=True):
 
     @property
     def name(self) -> str:
-        """The name that all forms of its op share: "add" for "add_.Tensor"."""
+        """Gives the name that all forms of its op share: "add" for "add_.Tensor"."""
         packet = self.op.partition(".")[0]
         return packet if packet.endswith("__") else packet.removesuffix("_")
 
@@ -86,7 +86,7 @@ class RecordedCall(_Data, frozen=True):
 
     @property
     def dtype(self) -> str:
-        """The one by which its case is named. Indices and masks beside floats do not count."""
+        """Gives the dtype that names its case. Indices and masks beside floats do not count."""
         asked = self.arguments.get("dtype")
         names = [tensor.dtype for tensor in self.tensors]
         names = names or [asked.name if isinstance(asked, Constant) else "default"]
@@ -120,7 +120,7 @@ def read_workload(path: Path) -> Workload:
 
 
 def write_workload(workload: Workload, path: Path) -> None:
-    """With one call on each line, so that a person can read it, and take a call out."""
+    """Writes one call on each line, so that a person can read the file, and take a call out."""
     head = {"format": workload.format, "name": workload.name, "torch": workload.torch}
     calls = b",\n".join(map(msgspec.json.encode, workload.calls))
     text = msgspec.json.encode(head)[:-1] + b',"calls":[\n' + calls + b"\n]}\n"

@@ -1,4 +1,4 @@
-"""The gate: whether anything got worse, given a run's results and a baseline."""
+"""The gate decides whether anything got worse, given a run's results and a baseline."""
 
 from conformance.gate.baseline import Baseline, Entry, load_baseline
 from conformance.gate.evaluation import evaluate_run

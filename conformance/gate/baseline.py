@@ -1,4 +1,4 @@
-"""The model of a baseline file: the failures that a vendor knows of."""
+"""Reads a baseline file, which lists the failures that a vendor knows of."""
 
 import re
 from functools import cached_property
@@ -27,14 +27,14 @@ ListedStatus = Literal["fail", "crash", "timeout", "flaky", "unsupported", "unju
 
 
 class CaseSeverity(Severity, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How badly one of an entry's cases went wrong when it was listed."""
+    """Says how badly one of an entry's cases went wrong when it was listed."""
 
     case: str
     unjudged: Share = 0.0  # In an `unjudged` entry: the share of its checks that were not made.
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
-    """Cases that are known to go wrong in one way."""
+    """Lists cases that are known to go wrong in one way."""
 
     cases: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]  # Ids or patterns.
     excluded: tuple[str, ...] = msgspec.field(default=(), name="except")  # Ids.
@@ -91,7 +91,7 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     inventory: dict[str, SuiteInventory] = {}
 
     def check_device(self, device: DeviceInfo) -> None:
-        """Raise a `SetupError` unless this baseline is about that device."""
+        """Raises a `SetupError` unless this baseline is about that device."""
         if (self.device.strip().lower(), self.emulated) != (device.name.lower(), device.emulated):
             raise SetupError(
                 f"the baseline is for {_describe(self.device, self.emulated)}, but this run is on "
@@ -100,7 +100,7 @@ class Baseline(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 def load_baseline(path: Path, *, missing_ok: bool = False) -> Baseline | None:
-    """Read a baseline. With `missing_ok`, a file that is absent or empty gives None."""
+    """Reads a baseline. With `missing_ok`, a file that is absent or empty gives None."""
     with explaining("read", path):
         missing = not path.exists()
     if missing:
@@ -127,7 +127,7 @@ def parse_baseline(file: TomlFile) -> Baseline:
 
 
 def facts_of(device: DeviceInfo) -> dict[str, str]:
-    """What a condition may ask about."""
+    """Gathers what a condition may ask about."""
     return {name.lower(): value for name, value in device.versions.items()} | {"chip": device.chip}
 
 

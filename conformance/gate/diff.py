@@ -1,4 +1,4 @@
-"""What changed between two runs: the gate's verdict on the new, with the old as its baseline."""
+"""Finds what changed between two runs, by gating the new with the old as its baseline."""
 
 from typing import Literal, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Writing a revised baseline over the old text, so that comments stay with their entries.
+"""Writes a revised baseline over the old text, so that comments stay with their entries.
 
 tomlkit is slow, and gives the comment above a table to the table before. So the text is cut
 into one block per table, and only the blocks that change go through tomlkit.
@@ -31,7 +31,7 @@ _ID_KEYS = {"severity": "case", "unchecked": "cases"}  # In the lists that hold 
 
 
 def save(path: Path, old: Baseline | None, new: Baseline, origins: list[int | None]) -> Baseline:
-    """Write `new` over `old`, and return it as read back. `origins` is as `revise` gives it."""
+    """Writes `new` over `old`, and returns it as read back. `origins` is as `revise` gives it."""
     file = TomlFile.read(path) if path.exists() else TomlFile(path, "")
     text = _rewrite(file, old, new, origins)
     if len(text.encode()) > TOML_SIZE_LIMIT:
@@ -87,7 +87,7 @@ def _skip_fields(skip: Skip) -> dict[str, Any]:
 
 
 def _blocks(text: str) -> Iterator[str]:
-    """The text before the first table, then each table with the comments that lead up to it."""
+    """Yields the text before the first table, then each table with the comments above it."""
     lines: list[str] = []
     for line in text.split("\n"):
         if _HEADER.match(line) and _is_whole("".join(lines)):
@@ -100,7 +100,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 
 def _is_whole(text: str) -> bool:
-    """False if it ends inside a string, where what follows is no header and no comment."""
+    """Tells whether the text parses. If it ends inside a string, what follows is no header."""
     try:
         tomli.loads(text)
     except tomli.TOMLDecodeError:
@@ -124,13 +124,13 @@ def _head(baseline: Baseline) -> dict[str, Any]:
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
-    """What to write: whatever is not a default, and what a reader looks for even if it is."""
+    """Picks what to write: whatever is not a default, and what a reader looks for even if it is."""
     fields = msgspec.to_builtins(entry).items()
     return {k: value for k, value in fields if k in ("outcome", "reason") or value != _BLANK[k]}
 
 
 def _edit(text: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """Change only the keys whose values differ."""
+    """Changes only the keys whose values differ."""
     if before == after:
         return text
     document = tomlkit.parse(text.rstrip() + "\n" if text else "")
@@ -162,7 +162,7 @@ def _edit_array(array: Array, values: Sequence[str]) -> None:
 
 
 def _figures_item(rows: Sequence[Mapping[str, Any]], id_key: str) -> Any:
-    """Write one row to a line, with its id first."""
+    """Writes one row to a line, with its id first."""
     lines = []
     for row in rows:
         pairs = [f"{id_key} = {_string(row[id_key]).as_string()}"]

@@ -1,4 +1,4 @@
-"""The gate over a whole run."""
+"""Applies the gate to a whole run."""
 
 import difflib
 from collections import defaultdict
@@ -31,7 +31,7 @@ LENIENT = Policy()
 def evaluate_run(
     results: Results, baseline: Baseline | None = None, policy: Policy = LENIENT
 ) -> Gate:
-    """Decide whether a run passes. Raises a `SetupError` if the baseline is another device's."""
+    """Decides whether a run passes. Raises a `SetupError` if the baseline is another device's."""
     comparison = Comparison(results, baseline)
     findings = [*run_findings(results), *_policy_findings(comparison, policy)]
     findings += ops_without_a_case(results)
@@ -76,7 +76,7 @@ def evaluate_run(
 
 
 def run_findings(results: Results) -> Iterator[Finding]:
-    """What makes a run worthless as evidence, whatever the baseline says."""
+    """Finds what makes a run worthless as evidence, whatever the baseline says."""
     if reason := results.why_incomplete:
         yield Finding(category="incomplete", reason=reason)
     elif not any(case.has_verdict for case in results.cases):
@@ -86,7 +86,7 @@ def run_findings(results: Results) -> Iterator[Finding]:
 
 
 def _score(results: Results) -> float | None:
-    """The share of all cases that pass with no help from a declaration."""
+    """Gives the share of all cases that pass with no help from a declaration."""
     if results.run.why_partial or any(run_findings(results)):
         return None
     passes = sum(
@@ -179,7 +179,7 @@ def _idle_entries(comparison: Comparison) -> Iterator[str]:
 
 
 def _misspelt_suite(name: str, comparison: Comparison) -> bool:
-    """Whether neither a full run nor the inventory knows a case by this name."""
+    """Tells whether neither a full run nor the inventory knows a case by this name."""
     results = comparison.results
     return (
         bool(comparison.sections)

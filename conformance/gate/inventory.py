@@ -1,4 +1,4 @@
-"""The baseline's record of which cases were judged, as products: `a/b[x={1|2},y={3|4}]`."""
+"""The inventory records which cases were judged, as products such as `a/b[x={1|2},y={3|4}]`."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ class UncheckedCases(Unchecked, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 class SuiteInventory(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One suite's cases, by the lowest level that runs them, and again by how well they worked."""
+    """Lists a suite's cases by the lowest level that runs them, and by how well they worked."""
 
     filters: tuple[str, ...] = ()  # Set if every run that it was taken from had just these.
     smoke: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class SuiteInventory(msgspec.Struct, frozen=True, forbid_unknown_fields=True, om
 
 
 class Section(NamedTuple):
-    """Where a case lies in the inventory."""
+    """Says where a case lies in the inventory."""
 
     suite: str
     level: Level
@@ -59,7 +59,7 @@ Inventory = Mapping[str, SuiteInventory]
 
 
 def sections(inventory: Inventory) -> dict[str, Section]:
-    """Every id in the inventory, with its suite and level."""
+    """Maps every id in the inventory to its suite and level."""
     found: dict[str, Section] = {}
     for suite, level in itertools.product(inventory, LEVELS):
         found |= dict.fromkeys(unpack(getattr(inventory[suite], level)), Section(suite, level))
@@ -67,7 +67,7 @@ def sections(inventory: Inventory) -> dict[str, Section]:
 
 
 def standings(inventory: Inventory) -> dict[str, Standing]:
-    """Every id that the inventory says worked, with how well."""
+    """Maps every id that the inventory says worked to how well it did."""
     found: dict[str, Standing] = {}
     for suite, standing in itertools.product(inventory.values(), STANDINGS):
         found |= dict.fromkeys(unpack(getattr(suite, standing)), standing)
@@ -75,7 +75,7 @@ def standings(inventory: Inventory) -> dict[str, Standing]:
 
 
 def unchecked(inventory: Inventory, sections: Mapping[str, Section]) -> dict[str, Unchecked]:
-    """Return how much went unchecked of each case for which the inventory can tell."""
+    """Returns how much went unchecked of each case for which the inventory can tell."""
     measured = (case_id for case_id, at in sections.items() if inventory[at.suite].harness)
     found = dict.fromkeys(measured, Unchecked())
     for suite in inventory.values():
@@ -88,7 +88,7 @@ def unchecked(inventory: Inventory, sections: Mapping[str, Section]) -> dict[str
 
 
 def pack_unchecked(figures: Mapping[str, Unchecked]) -> tuple[UncheckedCases, ...]:
-    """Return sorted lines for the cases in which anything went unchecked."""
+    """Returns sorted lines for the cases in which anything went unchecked."""
     alike: dict[Unchecked, list[str]] = defaultdict(list)
     for case_id, each in figures.items():
         if any(astuple(each)):
@@ -102,7 +102,7 @@ def pack_unchecked(figures: Mapping[str, Unchecked]) -> tuple[UncheckedCases, ..
 
 
 def standing_of(case: Case) -> Standing | None:
-    """None for a case that failed, or did not work at all."""
+    """Says how well a case worked, or gives None if it failed or did not work at all."""
     if case.status not in ("pass", "deviation"):
         return None
     if case.refused:
@@ -111,7 +111,7 @@ def standing_of(case: Case) -> Standing | None:
 
 
 def exceeded_limit(inventory: Inventory) -> str:
-    """The limit that the ids would exceed, or "". It is worked out without making them."""
+    """Names the limit that the ids would exceed, or gives "". It does not make the ids."""
     suites = inventory.values()
     for lines in (
         [line for suite in suites for key in LEVELS for line in getattr(suite, key)],
@@ -136,7 +136,7 @@ def _average_length_of_ids(line: str) -> float:
 
 
 def covers(run: Run, section: Section, inventory: Inventory) -> bool:
-    """Whether the run was bound to hold every inventoried case of this suite and level."""
+    """Tells whether the run was bound to hold every inventoried case of this suite and level."""
     taken_with = inventory.get(section.suite, SuiteInventory()).filters
     return (
         not run.is_shard
@@ -147,7 +147,7 @@ def covers(run: Run, section: Section, inventory: Inventory) -> bool:
 
 
 def pack(ids: Iterable[str]) -> tuple[str, ...]:
-    """Sorted lines that `unpack` turns into exactly these ids."""
+    """Makes sorted lines that `unpack` turns into exactly these ids."""
     tests: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for case_id in ids:
         pieces = split(case_id.translate(_RESERVED))
@@ -161,7 +161,7 @@ def pack(ids: Iterable[str]) -> tuple[str, ...]:
 
 
 def _join_on(column: int, rows: list[list[str]]) -> list[list[str]]:
-    """Make one row of those that differ in this column alone."""
+    """Makes one row of those that differ in this column alone."""
     choices: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row in rows:
         choices[(*row[:column], *row[column + 1 :])].append(row[column])

@@ -25,7 +25,7 @@ _ANY_STEM = "*"
 
 
 class BaselineIndex:
-    """A baseline as it applies to one run on one device. Refuses a baseline for another."""
+    """Applies a baseline to one run on one device. It refuses a baseline for another device."""
 
     def __init__(self, baseline: Baseline, device: DeviceInfo, run: Run) -> None:
         baseline.check_device(device)
@@ -44,11 +44,11 @@ class BaselineIndex:
                     self._exact[name].append(entry)
 
     def entry(self, case_id: str) -> Entry | None:
-        """The entry that speaks for a case that is about to run."""
+        """Finds the entry that speaks for a case that is about to run."""
         return next(iter(self.candidates(case_id)), None)
 
     def skip_for(self, case: Case, entry: Entry | None) -> Skip | None:
-        """Return the skip that accounts for a failure of which the baseline knows nothing else."""
+        """Returns the skip that accounts for a failure of which the baseline knows nothing else."""
         skip = None if entry else self.skips.covering(case)
         return skip if skip and case.id not in self.standings else None
 
@@ -61,7 +61,7 @@ class BaselineIndex:
         return entry is None or entry.run
 
     def candidates(self, case_id: str) -> list[Entry]:
-        """Every entry that matches, strongest first."""
+        """Lists every entry that matches, strongest first."""
         patterns = [*self._patterns.get(stem(case_id), ()), *self._patterns.get(_ANY_STEM, ())]
         if not patterns and case_id not in self._exact:
             return []
@@ -71,7 +71,7 @@ class BaselineIndex:
         return [entry for _, entry in found if case_id not in entry.excluded]
 
     def choose(self, case: Case, candidates: Sequence[Entry]) -> Entry | None:
-        """The entry to judge a case by. Of those from other seeds, any that agrees will do."""
+        """Picks the entry that judges a case. From other seeds, any that agrees will do."""
         if not candidates:
             return None
         best = candidates[0]
@@ -86,7 +86,7 @@ class BaselineIndex:
         return level in (None, self.run.level) and seed in (None, self.run.seed)
 
     def names(self, case_id: str, entry: Entry) -> bool:
-        """Whether the entry gives this id in full, and not only through a pattern."""
+        """Tells whether the entry gives this id in full, and not only through a pattern."""
         return any(each is entry for each in self._exact.get(case_id, ()))
 
     def _rank(self, name: str, entry: Entry) -> tuple[int, ...]:
@@ -94,7 +94,7 @@ class BaselineIndex:
 
 
 class Comparison:
-    """A finished run beside its baseline: what the gate, `diff` and an update all start from."""
+    """Sets a finished run beside its baseline, for the gate, `diff` and an update to start from."""
 
     def __init__(self, results: Results, baseline: Baseline | None) -> None:
         device = results.device
@@ -112,7 +112,7 @@ class Comparison:
         ]
 
     def _mark_unjudged(self, case: Case, answers_for_its_op: bool) -> Case:
-        """Give the status `unjudged` to a case that the gate treats as such.
+        """Gives the status `unjudged` to a case that the gate treats as such.
 
         A listed one stays so in a run that judges its op elsewhere, or does not name it.
         """
@@ -186,14 +186,14 @@ class Comparison:
         return how_much_less(case, before, on_the_same_inputs=is_exact)
 
     def covers(self, section: Section) -> bool:
-        """Whether the run is bound to hold every inventoried case of this suite and level."""
+        """Tells whether the run is bound to hold every inventoried case of this suite and level."""
         if self.results.why_incomplete:
             return False
         return inventory.covers(self.results.run, section, self.baseline.inventory)
 
     @cached_property
     def vanished(self) -> set[str]:
-        """The inventoried cases that the run should hold, and does not."""
+        """Finds the inventoried cases that the run should hold, and does not."""
         covered = set(filter(self.covers, set(self.sections.values())))
         expected = {case_id for case_id, section in self.sections.items() if section in covered}
         missing = expected.difference(case.id for case in self.results.cases)
@@ -201,11 +201,11 @@ class Comparison:
 
     @cached_property
     def ids(self) -> list[str]:
-        """Every case that exists, as far as the run and the inventory can tell. Sorted."""
+        """Lists in order every case that exists, as far as the run and the inventory can tell."""
         return sorted((self.sections.keys() - self.vanished) | {c.id for c in self.results.cases})
 
     def is_idle(self, name: str, entry: Entry) -> bool:
-        """Whether an id or a pattern matches nothing, in a run that would have shown it."""
+        """Tells whether an id or a pattern matches nothing, in a run that would have shown it."""
         run = self.results.run
         section = Section(suite_of(name), entry.level or self.baseline.level or run.level)
         if "*" in section.suite:

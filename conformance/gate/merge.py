@@ -1,4 +1,4 @@
-"""Joining the shards of a run."""
+"""Joins the shards of a run."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ Named = tuple[str, Results]  # A shard, and what to call it in an error.
 
 
 def merge(shards: Sequence[Named], build_id: str = "") -> Results:
-    """The results that one run would have given. Refuses shards that do not make up one run."""
+    """Gives the results of one whole run. Refuses shards that do not make up one run."""
     for name, results in shards:
         if build_id not in ("", results.run.build_id):
             found = results.run.build_id or "none"
@@ -46,7 +46,7 @@ def _number(results: Results) -> tuple[int, int]:
 
 
 def _traits(results: Results) -> Mapping[str, object]:
-    """What all the shards of a run have in common."""
+    """Gathers what all the shards of a run have in common."""
     device, run = results.device, results.run
     return {
         "build id": run.build_id or "none",

@@ -1,4 +1,4 @@
-"""Case ids, and patterns of them. Only `*` is special, since ids are full of brackets."""
+"""Matches case ids with patterns. Only `*` is special, since ids are full of brackets."""
 
 import bisect
 import fnmatch
@@ -13,12 +13,12 @@ _VALUE = re.compile(r"(?<=[=\[,])([^\[\],=]+)(?=[,\]])")
 
 
 def split(case_id: str) -> list[str]:
-    """An id in pieces, with the values of its parameters at the odd positions."""
+    """Splits an id into pieces, with the values of its parameters at the odd positions."""
     return _VALUE.split(case_id)
 
 
 def stem(name: str) -> str:
-    """What comes before the parameters."""
+    """Returns what comes before the parameters."""
     return name.partition("[")[0]
 
 
@@ -32,7 +32,7 @@ def matcher(pattern: str) -> Callable[[str], object]:
 
 
 def matching(name: str, sorted_ids: Sequence[str]) -> Iterator[str]:
-    """The ids that an id or a pattern stands for."""
+    """Yields the ids that an id or a pattern stands for."""
     prefix, star, _ = name.partition("*")
     for index in range(bisect.bisect_left(sorted_ids, prefix), len(sorted_ids)):
         case_id = sorted_ids[index]
@@ -43,7 +43,7 @@ def matching(name: str, sorted_ids: Sequence[str]) -> Iterator[str]:
 
 
 def abbreviate(ids: Set[str], sorted_ids: Sequence[str]) -> list[str]:
-    """Few ids and patterns that together match `ids`, and nothing else in `sorted_ids`."""
+    """Finds a few ids and patterns that match `ids`, and nothing else in `sorted_ids`."""
     counts = Counter(pattern for case_id in ids for pattern in _generalisations(case_id))
     names, left = [], set(ids)
     for pattern in sorted(counts, key=lambda each: (-counts[each], -each.count("*"), each)):
@@ -58,7 +58,7 @@ def abbreviate(ids: Set[str], sorted_ids: Sequence[str]) -> list[str]:
 
 
 def _generalisations(case_id: str) -> set[str]:
-    """The id with a star for every value, for one value, or for all but one."""
+    """Spells the id with a star for every value, for one value, or for all but one."""
     pieces = split(case_id)
     values = set(range(1, len(pieces), 2))
     choices = [values, *({at} for at in values), *(values - {at} for at in values)]

@@ -1,4 +1,4 @@
-"""The one function that decides what a case's result means for the gate, and for `diff`."""
+"""Decides what a case's result means for the gate, and for `diff`."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ from conformance.gate.unjudged import Unchecked, how_much_less
 
 
 class Context(NamedTuple):
-    """What the rest of the run and the baseline say about one case."""
+    """Holds what the rest of the run and the baseline say about one case."""
 
     same_inputs: bool = True  # The run is at the entry's level and seed.
     inventoried: bool | None = None  # The baseline saw it judged. None if there is no inventory.
@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What the gate makes of one case. A reason that comes with "ok" or "known" is a warning."""
+    """Says what the gate makes of one case. A reason with "ok" or "known" is a warning."""
 
     category: Category | Literal["ok", "known"]
     reason: str = ""
@@ -41,7 +41,7 @@ UPDATE = "Run with --update-baseline"
 
 
 class _Margin(NamedTuple):
-    """How far a severity may move and still be the same bug."""
+    """Says how far a severity may move and still be the same bug."""
 
     factor: float  # A share may grow to `factor * share + offset`.
     offset: float
@@ -176,7 +176,7 @@ def _classify_flaky(case: Case, entry: Entry, listed: Severity) -> Verdict:
 
 
 def how_worse(now: Severity, before: Severity, *, on_the_same_inputs: bool) -> str:
-    """In what `now` is clearly worse than `before`, or "" if the difference may be noise."""
+    """Says in what `now` is clearly worse than `before`, or "" if the difference may be noise."""
     margin = _ON_THE_SAME_INPUTS if on_the_same_inputs else _ON_OTHER_INPUTS
     if now.refused > before.refused and (on_the_same_inputs or not before.refused):
         return f"{now.refused} calls are refused, and {before.refused} were"

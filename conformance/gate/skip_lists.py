@@ -57,7 +57,7 @@ class Unmapped(Exception):
 
 
 def read_skip_list(path: Path) -> list[ListedTest]:
-    """torch_npu's JSON object, or any text with a name to a line."""
+    """Reads torch_npu's JSON object, or any text with a name to a line."""
     lines = read_text(path, SIZE_LIMIT).split("\n")
     # Comments and Markdown's fences are blanked, so that an error gives the right line.
     lines = ["" if line.lstrip().startswith(("#", "//", "```")) else line for line in lines]
@@ -147,7 +147,7 @@ class NameMapper:
         )
 
     def _split(self, stem: str) -> tuple[str, str]:
-        """The template, and the op with the longest name: `index_add` is no test of `add`."""
+        """Finds the template, and the op with the longest name: `index_add` is no test of `add`."""
         for start in (0, *(underscore.end() for underscore in re.finditer("_", stem))):
             name = stem[start:]
             if op := self._ops.get(name) or self._ops_in_any_case.get(name.lower()):
@@ -156,7 +156,7 @@ class NameMapper:
 
 
 def joined(skips: Iterable[Skip]) -> list[Skip]:
-    """One skip for each op, dtype and set of chips, with all of their tests and reasons."""
+    """Makes one skip for each op, dtype and set of chips, with all of their tests and reasons."""
     groups: dict[tuple[object, ...], list[Skip]] = {}
     for skip in skips:
         groups.setdefault(skip.scope, []).append(skip)

@@ -84,7 +84,7 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @cached_property
     def subjects(self) -> set[Subject]:
-        """Return the kinds of check that it covers. If it names none, it hides no wrong result."""
+        """Returns the kinds of check that it covers. If it names none, it hides no wrong result."""
         if not (self.tests or self.covers):
             return {"refusals"}
         return {*self.covers, *(each for test in self.tests for each in subjects_of(test, self.op))}
@@ -101,7 +101,7 @@ class Skip(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 def subjects_of(test: str, op: str) -> tuple[Subject, ...]:
-    """Return the kinds of check that this test of the op makes. An unknown template makes none."""
+    """Returns the kinds of check that this test of the op makes. An unknown template makes none."""
     name = test.lower().removeprefix("test_")
     own_names = {op.replace(".", "_").lower(), short_name(op).lower()}
     # An op's name may hold any word, so the patterns see only what comes before it.
@@ -114,7 +114,7 @@ def subjects_of(test: str, op: str) -> tuple[Subject, ...]:
 
 
 class SkipIndex:
-    """The skips that apply to one device."""
+    """Holds the skips that apply to one device."""
 
     def __init__(self, skips: Iterable[Skip], device: DeviceInfo) -> None:
         self._by_op: dict[str, list[Skip]] = defaultdict(list)
@@ -123,12 +123,12 @@ class SkipIndex:
                 self._by_op[short_name(skip.op)].append(skip)
 
     def about(self, case: Case) -> list[Skip]:
-        """Return the skips of the case's op: those for its dtype, then those for every dtype."""
+        """Returns the skips of the case's op: those for its dtype, then those for every dtype."""
         skips = self._by_op.get(short_name(case.op), []) if self._by_op else []
         return [skip for skip in skips if not skip.dtype or skip.dtype in _dtypes_of(case)]
 
     def covering(self, case: Case) -> Skip | None:
-        """Return a skip for a failing case, if the skips together cover each way that it fails."""
+        """Returns a skip for a failing case, if the skips together cover each way that it fails."""
         if not (case.is_failure and (skips := self.about(case))):
             return None
         covering = [
@@ -138,7 +138,7 @@ class SkipIndex:
         return covering[0] if all(covering) else None
 
     def needless(self, results: Results) -> dict[Skip, int]:
-        """Return those whose cases all work in this run, each with the number of its cases."""
+        """Returns those whose cases all work in this run, each with the number of its cases."""
         return {
             skip: len(cases)
             for skip, cases in self._cases_by_skip(results).items()
@@ -146,7 +146,7 @@ class SkipIndex:
         }
 
     def superseded(self, results: Results) -> set[Skip]:
-        """Return those whose place the entries of an update from this run can take."""
+        """Returns those whose place the entries of an update from this run can take."""
         if not _runs_pytorchs_samples(results.run):
             return set()
         return {
@@ -167,13 +167,13 @@ class SkipIndex:
 
 
 def _runs_pytorchs_samples(run: Run) -> bool:
-    """Tell whether it puts each op that it runs through the samples of PyTorch's own tests."""
+    """Tells whether it puts each op that it runs through the samples of PyTorch's own tests."""
     is_whole = all(each.startswith("--op=") for each in run.filters)
     return is_whole and "opinfo" in run.suites and run.level != "smoke"
 
 
 def _checks_that_would_fail(case: Case) -> list[set[Subject]]:
-    """Return, for each way in which the case fails, the kinds of check that would show it."""
+    """Returns, for each way in which the case fails, the kinds of check that would show it."""
     plain = _subjects_of_a_plain_call(case)
     if case.status == "unsupported":
         is_of_a_form = case.message.startswith(MISSING_SPELLING)
@@ -219,7 +219,7 @@ def _subjects_of_choices(variation: str) -> set[Subject]:
 
 
 def _dtypes_of(case: Case) -> set[str]:
-    """Those among its parameters. If it has none, those of the call that failed."""
+    """Finds the dtypes among its parameters, or if it has none, those of the call that failed."""
     named = set(case.params.values()).intersection(DTYPES)
     if named or not case.failure:
         return named

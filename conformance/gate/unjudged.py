@@ -17,7 +17,7 @@ _FEW_ELEMENTS = 8
 
 
 def cases_of_unjudged_ops(results: Results) -> set[str]:
-    """Return the ids of the cases that answer for such ops, though their own status would pass."""
+    """Returns the ids of the cases that answer for such ops, though their own status would pass."""
     if not _sees_whole_ops(results):
         return set()
     by_op: dict[str, list[Case]] = defaultdict(list)
@@ -44,18 +44,18 @@ def cases_of_unjudged_ops(results: Results) -> set[str]:
 
 
 def lost_its_checks(case: Case) -> bool:
-    """Tell whether the case had checks to make and made none, yet has a status that passes."""
+    """Tells whether the case had checks to make and made none, yet has a status that passes."""
     is_excused = case.status == "unsupported" and bool(case.excuse)
     return bool(case.unjudged) and not case.checks and (case.status == "skipped" or is_excused)
 
 
 def why_unjudged(case: Case) -> str:
-    """Return the commonest reason among its unjudged checks, or else its message."""
+    """Returns the commonest reason among its unjudged checks, or else its message."""
     return max(sorted(case.unjudged), key=case.unjudged.__getitem__, default=case.message)
 
 
 def ops_without_a_case(results: Results) -> Iterator[Finding]:
-    """Yield a finding for each op that `--op` names, and whose cases the run all left out."""
+    """Yields a finding for each op that `--op` names, and whose cases the run all left out."""
     selecting = {option for case in results.cases for option in case.selected_by}
     # `--case` overrides `--op`, and a stored run may not say what selected a case.
     if not _sees_whole_ops(results) or not any(each.startswith("--op=") for each in selecting):
@@ -98,7 +98,7 @@ _ON_OTHER_INPUTS = _Margin(of_the_share=1, offset=0.3, of_the_rest=0.75, fewest_
 
 
 def measure(case: Case) -> Unchecked:
-    """Return the case's figures, rounded as a baseline records them."""
+    """Returns the case's figures, rounded as a baseline records them."""
     total, free = _total(case), case.free_elements
     return Unchecked(
         unjudged=round(case.unjudged_checks / total * _STEPS) / _STEPS,
@@ -108,7 +108,7 @@ def measure(case: Case) -> Unchecked:
 
 
 def how_much_less(case: Case, before: Unchecked, *, on_the_same_inputs: bool) -> str:
-    """Say in what clearly less of the case was judged than before, or return ""."""
+    """Says in what clearly less of the case was judged than before, or returns ""."""
     margin = _ON_THE_SAME_INPUTS if on_the_same_inputs else _ON_OTHER_INPUTS
     for count, listed, why in (
         (case.unjudged_checks, before.unjudged, why_unjudged(case)),
@@ -126,7 +126,7 @@ def how_much_less(case: Case, before: Unchecked, *, on_the_same_inputs: bool) ->
 
 
 def is_clearly_less(now: Unchecked, before: Unchecked) -> bool:
-    """Tell whether so much less went unchecked that a baseline should record it."""
+    """Tells whether so much less went unchecked that a baseline should record it."""
     return (
         before.unjudged > _most(now.unjudged, _ON_THE_SAME_INPUTS)
         or before.open > _most(now.open, _ON_THE_SAME_INPUTS)

@@ -1,4 +1,4 @@
-"""What a baseline should say after a run: the logic of `--update-baseline`."""
+"""Works out what a baseline should say after a run, for `--update-baseline`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Set
@@ -22,7 +22,7 @@ from conformance.gate.unjudged import Unchecked, how_much_less, is_clearly_less,
 def finalize(
     results: Results, path: Path | None = None, policy: Policy = LENIENT, *, update: bool = False
 ) -> Gate:
-    """End a run or a merge: update the baseline at `path` if asked, and return the gate."""
+    """Ends a run or a merge: updates the baseline at `path` if asked, and returns the gate."""
     baseline = load_baseline(path, missing_ok=update) if path else None
     if not (update and path):
         return evaluate_run(results, baseline, policy)
@@ -36,7 +36,7 @@ def finalize(
 
 
 def baseline_of(results: Results, for_device: DeviceInfo) -> Baseline:
-    """A baseline that says what an update would say of this run, with an entry for each case."""
+    """Makes the baseline that an update would make of this run, with an entry for each case."""
     comparison, run = Comparison(results, None), results.run
     return Baseline(
         device=for_device.name,
@@ -57,7 +57,7 @@ def _needs_an_entry(case: Case) -> bool:
 
 
 def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
-    """For cases that all go wrong in the same way."""
+    """Makes the entry for cases that all go wrong in the same way."""
     return Entry(
         cases=tuple(names),
         outcome=cast(ListedStatus, cases[0].status),
@@ -70,14 +70,14 @@ def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
 
 
 class Revision(NamedTuple):
-    """An entry of the new baseline."""
+    """Holds an entry of the new baseline."""
 
     entry: Entry
     origin: int | None  # The position of the old entry whose comments it keeps.
 
 
 def revise(results: Results, before: Baseline | None) -> tuple[Baseline, list[int | None]]:
-    """The new baseline, and for each of its entries the position of the one that it came from."""
+    """Returns the new baseline, and for each entry the position of the one that it came from."""
     comparison = Comparison(results, before)
     old = comparison.baseline
     revisions = sorted(_Reviser(comparison).revisions(), key=lambda each: min(each.entry.cases))
@@ -170,12 +170,12 @@ class _Reviser:
 
     @staticmethod
     def _likeness(entry: Entry) -> str:
-        """The entry's suite, and all of it that is not about one case."""
+        """Gives the entry's suite, and all of it that is not about one case."""
         suite = suite_of(entry.cases[0])
         return repr(replace(entry, cases=(suite,), counterexamples={}, severity=()))
 
     def _remainder(self, old: Entry) -> Entry | None:
-        """The entry without the cases that it no longer describes."""
+        """Returns the entry without the cases that it no longer describes."""
         comparison, leaving, staying = self.comparison, self.leaving[id(old)], self.staying[id(old)]
         same_inputs = comparison.index.same_inputs(old)
         names, members, excluded = list[str](), set[str](), set(old.excluded)
@@ -221,7 +221,7 @@ class _Reviser:
         return _sort_by_case(listed)
 
     def _entries_for(self, cases: Iterable[Case]) -> Iterable[Entry]:
-        """An entry for each way in which the cases of a suite go wrong."""
+        """Yields an entry for each way in which the cases of a suite go wrong."""
         groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
         for case in cases:
             groups[case.suite, case.status, tuple(case.kinds), tuple(case.variations)].append(case)
@@ -234,7 +234,7 @@ class _Reviser:
             )
 
     def _names_for(self, ids: Set[str]) -> list[str]:
-        """Patterns only where the run saw the whole suite, so that none hides a passing case."""
+        """Uses patterns only where the run saw the whole suite, so that none hides a pass."""
         whole = all(map(self._sees_all_of, set(map(suite_of, ids))))
         return abbreviate(ids, self.comparison.ids) if whole else sorted(ids)
 
@@ -272,7 +272,7 @@ def _counterexamples(cases: Iterable[Case]) -> dict[str, str]:
 
 
 def _tighten(entry: Entry, cases: Iterable[Case]) -> Entry:
-    """Drop the kinds and variations that were fixed, so that the gate notices their return."""
+    """Drops the kinds and variations that were fixed, so that the gate notices their return."""
     kinds = {kind for case in cases for kind in case.kinds}
     variations = {name for case in cases for name in case.variations}
     if entry.kinds and kinds and kinds != set(entry.kinds):
@@ -283,7 +283,7 @@ def _tighten(entry: Entry, cases: Iterable[Case]) -> Entry:
 
 
 def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
-    """The old inventory, with what this run showed of each of its cases."""
+    """Returns the old inventory, with what this run showed of each of its cases."""
     sections = {
         key: at for key, at in comparison.sections.items() if key not in comparison.vanished
     }
@@ -326,7 +326,7 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
 
 
 def _unchecked(comparison: Comparison) -> dict[str, Unchecked]:
-    """Return the old figures, but for those that the run shows to be clearly wrong."""
+    """Returns the old figures, but for those that the run shows to be clearly wrong."""
     run, figures = comparison.results.run, dict(comparison.unchecked)
     if not run.counts_unjudged:
         return figures
@@ -347,7 +347,7 @@ def _unchecked(comparison: Comparison) -> dict[str, Unchecked]:
 
 
 def _measuring_release(comparison: Comparison, suite: str, measured: Set[str]) -> str:
-    """Return the old release until this one has seen every case, so that margins stay wide."""
+    """Returns the old release until this one has seen every case, so that margins stay wide."""
     run, old = comparison.results.run, comparison.baseline.inventory.get(suite, SuiteInventory())
     unseen = measured - {case.id for case in comparison.cases}
     sections = comparison.sections

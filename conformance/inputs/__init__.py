@@ -1,4 +1,4 @@
-"""The sizes, shapes and values where kernels go wrong. All are made on the CPU."""
+"""Makes, on the CPU, the sizes, shapes and values where kernels go wrong."""
 
 import math
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ _FRACTIONS = (0.1, 0.25, 0.5, 0.99999, 1.5, 2.5, 3.14, 42.8, 127.5, 255.5, 448, 
 
 
 def edge_values(dtype: torch.dtype) -> torch.Tensor:
-    """Every special value of the dtype, and its nearest to the limits of each other dtype."""
+    """Gives every special value of the dtype, and its nearest to the limits of each other dtype."""
     if dtype == torch.bool:
         return torch.tensor([False, True, True, False, False, True])
     if not is_inexact(dtype):
@@ -77,7 +77,7 @@ def edge_values(dtype: torch.dtype) -> torch.Tensor:
 
 
 def _odd_nans(dtype: torch.dtype) -> torch.Tensor:
-    """The least and the greatest payload of each sign, which rounding by bits turns to numbers."""
+    """Makes the least and greatest NaN of each sign, which rounding by bits turns to numbers."""
     unsigned, sign = f"u{dtype.itemsize}", 1 << (8 * dtype.itemsize - 1)
     infinity = int(raw_bytes(torch.tensor([math.inf], dtype=dtype)).view(unsigned)[0])
     bits = [infinity + 1, sign - 1, sign + infinity + 1, 2 * sign - 1]
@@ -85,13 +85,13 @@ def _odd_nans(dtype: torch.dtype) -> torch.Tensor:
 
 
 def every_value(dtype: torch.dtype) -> torch.Tensor:
-    """Each bit pattern of an 8- or 16-bit dtype."""
+    """Gives each bit pattern of an 8- or 16-bit dtype."""
     count = 256**dtype.itemsize
     return from_bytes(np.arange(count).astype(f"u{dtype.itemsize}"), dtype, (count,))
 
 
 def neighbours(values: torch.Tensor) -> torch.Tensor:
-    """The values, with the next one below and above each. Those that overflow are left out."""
+    """Gives the values, with the next below and above each. Those that overflow are left out."""
     if values.is_floating_point():
         bits = raw_bytes(values).view(f"u{values.dtype.itemsize}")
         three = np.concatenate([bits - 1, bits, bits + 1])
@@ -102,7 +102,7 @@ def neighbours(values: torch.Tensor) -> torch.Tensor:
 
 
 def rounding_ties(source: torch.dtype, target: torch.dtype) -> torch.Tensor:
-    """Each value halfway between two of a narrow float dtype, with both its neighbours."""
+    """Gives each value halfway between two of a narrow float dtype, with both its neighbours."""
     values = numbers(every_value(target))
     held = np.unique(np.abs(values[np.isfinite(values)]))
     ties = held + format_of(target).spacing(held) * (held > 0) / 2
@@ -113,7 +113,7 @@ def rounding_ties(source: torch.dtype, target: torch.dtype) -> torch.Tensor:
 def random_tensor(
     shape: int | tuple[int, ...], dtype: torch.dtype, low: float = -100, high: float = 100
 ) -> torch.Tensor:
-    """Uniform from `low` to `high`, as far as the dtype reaches. Each case has its own seed."""
+    """Draws evenly from `low` to `high`, as far as the dtype reaches. Each case has its seed."""
     shape = (shape,) if isinstance(shape, int) else shape
     count = math.prod(shape) * (1 + dtype.is_complex)
     if is_inexact(dtype):
@@ -142,7 +142,7 @@ def tensors(
     min_value: float | None = None,
     max_value: float | None = None,
 ) -> st.SearchStrategy[torch.Tensor]:
-    """A Hypothesis strategy for small tensors. Floats with no bounds include NaN and infinity."""
+    """Makes a Hypothesis strategy for small tensors. Unbounded floats include NaN and infinity."""
     shapes = array_shapes(
         min_dims=ndim or 0,
         max_dims=4 if ndim is None else ndim,

@@ -1,4 +1,4 @@
-"""A covering array: few rows of choices, in which every two choices meet at least once."""
+"""A covering array is a few rows of choices, in which every two choices meet at least once."""
 
 import random
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The dimensions along which an op's results do not depend on each other.
+"""Finds the dimensions along which an op's results do not depend on each other.
 
 Row 7 of a matrix product needs only row 7 of its left factor. So a few rows of a large call make a
 small call, which must give those rows of the large one's result.
@@ -18,14 +18,14 @@ EVERY_RESULT = "every result"
 
 
 class Split(NamedTuple):
-    """Some results of a call, and the dimensions along which they are independent."""
+    """Names some results of a call, and the dimensions along which they are independent."""
 
     dimensions: list[Dimension]
     results: tuple[int, ...] | None = None  # None stands for all of them.
 
 
 def _tensors(arguments: Arguments) -> dict[str, torch.Tensor]:
-    """By name. The first tensor of a list stands for the list."""
+    """Finds the tensor arguments by name. The first tensor of a list stands for the list."""
     firsts = {n: v[0] if isinstance(v, list) and v else v for n, v in arguments.items()}
     return {name: value for name, value in firsts.items() if isinstance(value, torch.Tensor)}
 
@@ -49,7 +49,7 @@ def rows_and_columns(arguments: Arguments) -> list[Split]:
 
 
 def beside_dim(arguments: Arguments) -> list[Split]:
-    """Of an op such as softmax, whose result has the shape of its operands."""
+    """Splits an op such as softmax, whose result has the shape of its operands."""
     rank = next(iter(_tensors(arguments).values())).ndim
     others = (dim for dim in range(rank) if dim != arguments["dim"] % rank)
     return [Split([_shared(arguments, dim) for dim in others])]
@@ -81,7 +81,7 @@ def layer_norm_gradients(arguments: Arguments) -> list[Split]:
 
 
 def batch_norm(arguments: Arguments) -> list[Split]:
-    """Its gradient too. Each channel is on its own."""
+    """Splits batch norm and its gradient, in which each channel is on its own."""
     return [Split([_shared(arguments, 0) | {"input": 1, "grad_out": 1, 0: 1}])]
 
 
@@ -90,7 +90,7 @@ def group_norm(arguments: Arguments) -> list[Split]:
 
 
 def _channels(arguments: Arguments) -> tuple[int, int]:
-    """The dimensions of a convolution's weight that hold its output and its input channels."""
+    """Gives the dimensions of a convolution's weight that hold its output and input channels."""
     return (1, 0) if arguments["transposed"] else (0, 1)
 
 
@@ -111,7 +111,7 @@ def convolution_gradients(arguments: Arguments) -> list[Split]:
 
 
 def attention(arguments: Arguments) -> list[Split]:
-    """The batch, and the heads unless several of them share a key."""
+    """Splits along the batch, and along the heads unless several of them share a key."""
     query, key = arguments["query"], arguments["key"]
     dims = (dim for dim in range(query.ndim - 2) if query.shape[dim] == key.shape[dim])
     is_alike = query.ndim == key.ndim == arguments["value"].ndim
@@ -120,7 +120,7 @@ def attention(arguments: Arguments) -> list[Split]:
 
 
 def planes(arguments: Arguments) -> list[Split]:
-    """Of pooling and upsampling: the first dimension, and the channels of a batch of images."""
+    """Splits pooling and upsampling along the first dimension, and the channels of images."""
     window = arguments.get("kernel_size") or arguments.get("output_size") or ()
     has_channels = len(window) == 2 and next(iter(_tensors(arguments).values())).ndim == 4
     dims = range(2 if has_channels else 1)

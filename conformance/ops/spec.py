@@ -1,4 +1,4 @@
-"""The facts that can be stated about an op: how accurate it is, and the rest of `OpSpec`."""
+"""Defines the facts that can be stated about an op, such as how accurate it is."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Arguments = Mapping[str, Any]  # By the names of the op's parameters.
 
 @dataclass(frozen=True, eq=False)
 class Accuracy:
-    """The errors that a class of kernels makes. `oracles/reference` turns them into bounds."""
+    """Describes the errors of a class of kernels. `oracles/reference` turns them into bounds."""
 
     rounds: bool = True
     ulps: int = 16  # In float32 or float64. OpenCL allows no math function more.
@@ -49,7 +49,7 @@ ATOMIC_ALGORITHM = Accuracy(adds_up=True, is_atomic=True, is_normwise=True, take
 
 
 class Cancellation(Enum):
-    """How an op's usual formula subtracts nearly equal terms, so that small results err more."""
+    """Says how an op's usual formula subtracts nearly equal terms, so small results err more."""
 
     NONE = auto()
     FROM_ONE = auto()  # It takes something from 1, as exp(x) - 1 does.
@@ -63,7 +63,7 @@ class Cancellation(Enum):
 
 
 class AtenCall(NamedTuple):
-    """One call of an ATen op, as the CPU has made it."""
+    """Holds one call of an ATen op, as the CPU has made it."""
 
     op: Op
     arguments: Arguments
@@ -105,7 +105,7 @@ Opening = Options | UnsettledOperand | OpenResults
 
 @dataclass(frozen=True)
 class OpSpec:
-    """All that is known of one op. The defaults suit an op of which nothing is."""
+    """Holds all that is known of one op. The defaults suit an op of which nothing is."""
 
     # How accurate it is. None is `FORMULA` for a pointwise op, and `ALGORITHM` for any other.
     accuracy: Accuracy | None = None

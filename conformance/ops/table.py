@@ -1,4 +1,4 @@
-"""The table of ops. Each is named as ATen names it, in one row, which holds all of its facts."""
+"""Lists the ops by their ATen names. Each has one row, which holds all of its facts."""
 
 import math
 from functools import cache
@@ -431,7 +431,7 @@ _LIST_REDUCTIONS = ("_foreach_max", "_foreach_mm", "_foreach_norm", "_foreach_po
 
 
 def spec_of(name: str) -> OpSpec:
-    """`name` is the one that all of an op's forms share: "add" for `add_` and `add.out` too."""
+    """Looks an op up by the name that its forms share: "add" for `add_` and `add.out` too."""
     return _SPECS.get(name, _UNKNOWN)
 
 
@@ -442,18 +442,18 @@ def writable_names(op: torch_private.Op) -> frozenset[str]:
 
 @cache
 def is_elementwise(op: torch_private.Op) -> bool:
-    """Or does the same to each tensor of a list, as `_foreach_add` and `_fused_adam` do."""
+    """Tells whether it is pointwise, on a tensor or on each of a list, as `_foreach_add` is."""
     name = torch_private.name_of(op)
     return torch.Tag.pointwise in op.tags or (works_on_lists(op) and name not in _LIST_REDUCTIONS)
 
 
 def works_on_lists(op: torch_private.Op) -> bool:
-    """Whether it does to the first tensors of its lists what it does to the second, and so on."""
+    """Tells whether it treats the first tensors of its lists as it does the second, and so on."""
     return torch_private.name_of(op).startswith(_ON_LISTS)
 
 
 def accuracy_of(op: torch_private.Op, call: AtenCall) -> Accuracy:
-    """Of one call that has a float among its results."""
+    """Finds the accuracy of one call that has a float among its results."""
     name = torch_private.name_of(op)
     spec, is_pointwise = spec_of(name), is_elementwise(op)
     if torch_private.is_view(op):

@@ -1,4 +1,4 @@
-"""How many terms an op adds up for one element of a result, and what those terms are.
+"""Says how many terms an op adds up for one element of a result, and what those terms are.
 
 A sum's error grows with its own terms, and not with the batch that it is part of.
 """
@@ -15,7 +15,7 @@ _MOST_PRODUCTS = 2**24  # To list more takes over a second, and gigabytes.
 
 
 def guessed(call: AtenCall) -> int:
-    """For an op whose row does not say. It errs on the large side, by taking a whole axis."""
+    """Guesses for an op whose row does not say. It errs on the large side, taking a whole axis."""
     dims = call.arguments.get("dim")
     if call.operands and call.operands[0].ndim and (dims or dims == 0):
         shape = call.operands[0].shape
@@ -28,7 +28,7 @@ def guessed(call: AtenCall) -> int:
 
 
 def per_result(call: AtenCall) -> int:
-    """The elements of the largest operand, shared out among those of the smallest result."""
+    """Shares out the elements of the largest operand among those of the smallest result."""
     fewest = min((tensor.numel() for tensor in call.results if tensor.numel()), default=1)
     return max([1, *(tensor.numel() // fewest for tensor in call.operands)])
 
@@ -60,7 +60,7 @@ def diagonal(call: AtenCall) -> int:
 
 
 def window(call: AtenCall) -> int:
-    """Of a pooling op. One size stands for up to three dimensions."""
+    """Counts the elements in a pooling window. One size stands for up to three dimensions."""
     sizes: Sequence[int] = call.arguments["kernel_size"]
     return sizes[0] ** 3 if len(sizes) == 1 else math.prod(sizes)
 
@@ -80,7 +80,7 @@ def convolution_gradients(call: AtenCall) -> list[int]:
     given = call.arguments
     names = ("grad_output", "input") if given["transposed"] else ("grad_output",)
     positions = max(given[name].numel() // max(given[name].shape[1], 1) for name in names)
-    return _counts_of_gradients(call, _taps(call, is_transposed=not given["transposed"]), positions)
+    return _by_result(call, _taps(call, is_transposed=not given["transposed"]), positions)
 
 
 def _taps(call: AtenCall, *, is_transposed: bool) -> int:
@@ -91,18 +91,16 @@ def _taps(call: AtenCall, *, is_transposed: bool) -> int:
 
 def layer_norm_gradients(call: AtenCall) -> list[int]:
     width = math.prod(call.arguments["normalized_shape"])
-    return _counts_of_gradients(call, width, call.arguments["input"].numel() // max(width, 1))
+    return _by_result(call, width, call.arguments["input"].numel() // max(width, 1))
 
 
 def group_norm_gradients(call: AtenCall) -> list[int]:
     given = call.arguments
-    return _counts_of_gradients(
-        call, given["C"] // given["group"] * given["HxW"], given["N"] * given["HxW"]
-    )
+    return _by_result(call, given["C"] // given["group"] * given["HxW"], given["N"] * given["HxW"])
 
 
-def _counts_of_gradients(call: AtenCall, of_input: int, of_parameters: int) -> list[int]:
-    """One count for each gradient that came back. The input's is the first, if it was wanted."""
+def _by_result(call: AtenCall, of_input: int, of_parameters: int) -> list[int]:
+    """Gives a count for each gradient that came back. The input's is first, if it was wanted."""
     counts = [of_parameters] * len(call.results)
     return [of_input, *counts[1:]] if call.arguments["output_mask"][0] else counts
 
@@ -124,7 +122,7 @@ def targets(call: AtenCall) -> int:
 
 
 def repeats_of_an_index(call: AtenCall) -> int:
-    """The most writes that one element can get, and its own earlier value."""
+    """Counts the most writes that one element can get, and its own earlier value."""
     index = call.arguments.get("index", call.arguments.get("indices"))
     if not index.numel():
         return 1
@@ -153,7 +151,7 @@ def pairs_of_classes(call: AtenCall) -> int:
 
 
 def _rows(tensor: Tensor, dims: int | Sequence[int] | None) -> Tensor:
-    """A matrix with one row for each result of a reduction over `dims`."""
+    """Makes a matrix with one row for each result of a reduction over `dims`."""
     listed = [dims] if isinstance(dims, int) else list(dims or ())
     if not (listed and tensor.ndim):
         return tensor.reshape(1, -1)
@@ -182,7 +180,7 @@ def exponentials(call: AtenCall) -> list[Tensor]:
 
 
 def moments(call: AtenCall) -> list[Tensor]:
-    """Those of a mean, and of a variance."""
+    """Gives the terms of a mean, and those of a variance."""
     shape = call.arguments.get("normalized_shape")
     dims = range(-len(shape), 0) if shape else call.arguments.get("dim")
     rows = _rows(call.operands[0].double(), dims)

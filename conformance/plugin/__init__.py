@@ -1,4 +1,4 @@
-"""The pytest plugin. A controller records and judges, and its workers run the cases."""
+"""This is the pytest plugin. A controller records and judges, and its workers run the cases."""
 
 import argparse
 from collections.abc import Generator

@@ -27,7 +27,7 @@ HAS_STARTED = pytest.StashKey[bool]()
 
 
 class Assignment(msgspec.Struct, kw_only=True):
-    """Whole in itself, since a worker may be on a host that has none of the user's files."""
+    """Holds all that a worker needs, since its host may have none of the user's files."""
 
     settings: Settings
     run: Run
@@ -43,7 +43,7 @@ class Assignment(msgspec.Struct, kw_only=True):
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """pytest shows these as one line, and exits 4."""
+    """Turns a `SetupError` into the error that pytest shows as one line, with exit status 4."""
     try:
         yield
     except SetupError as error:
@@ -52,7 +52,7 @@ def usage_errors() -> Iterator[None]:
 
 @cache
 def suite_of(path: Path) -> str | None:
-    """The installed suite that a file or folder belongs to."""
+    """Names the installed suite that a file or folder belongs to."""
     if path == SUITES or not path.is_relative_to(SUITES):
         return None
     return path.relative_to(SUITES).parts[0].removeprefix("test_").removesuffix(".py")

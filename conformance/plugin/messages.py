@@ -1,4 +1,4 @@
-"""What a worker tells the controller, and the xdist channel that carries it."""
+"""Defines what a worker tells the controller, and the xdist channel that carries it."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class Started(_Message):
 
 
 class Calling(_Message):
-    """Sent only for a suspect, before each of its calls."""
+    """A worker sends this only for a suspect, before each of its calls."""
 
     failure: Failure
     script: str
@@ -68,7 +68,7 @@ def unpack(data: bytes) -> Message:
 
 
 class WorkerLink:
-    """A worker's end. The other way come only the ids of new suspects."""
+    """Holds a worker's end of the channel. Only the ids of new suspects come the other way."""
 
     def __init__(self, workerinput: dict[str, Any]) -> None:
         self._channel = workerinput["conformance_channel"]

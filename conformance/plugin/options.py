@@ -1,4 +1,4 @@
-"""The command-line options. `conformance.settings` gives them their meaning and defaults."""
+"""Defines the command-line options. `formats/settings.py` gives their meaning and defaults."""
 
 import argparse
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ _OPTIONS = {
     "--device-import=MODULE[:FUNC]": "import, and call, this before the device is opened",
     "--compile=BACKEND": "put every check through torch.compile with this backend",
     "--emulate=auto|never|always": "auto emulates only where the vendor's stack is not installed",
-    "--suite=NAME,...": "core (the default), all, or suites by name",
-    "--workload=FILE": "run the calls that `conformance record` wrote, in place of the core suites",
+    "--suite=NAME,...": "core (the default suites), all, or suites by name",
+    "--workload=FILE": "run what `conformance record` wrote, in place of the default suites",
     "--op=NAME,...": "only these ops, by OpInfo or ATen name",
     "--case=ID": "only this case. Writes no report unless --report-dir is given",
     "--level=smoke|standard|exhaustive": "how deep to go. Default: standard",
@@ -42,7 +42,7 @@ _OPTIONS = {
 
 
 def flags() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each flag, with the keywords that argparse takes for it."""
+    """Yields each flag, with the keywords that argparse takes for it."""
     for usage, purpose in _OPTIONS.items():
         flag, _, metavar = usage.partition("=")
         action = "append" if flag in _REPEATABLE else "store" if metavar else "store_true"
@@ -52,12 +52,12 @@ def flags() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def given(config: pytest.Config) -> dict[str, Any]:
-    """The options that the command line has, by the name of their setting."""
+    """Returns the options that the command line has, by the name of their setting."""
     return by_setting(config.option)
 
 
 def parse(args: list[str]) -> dict[str, Any]:
-    """The same, for a command line that pytest has refused."""
+    """Does as `given` does, for a command line that pytest has refused."""
     return by_setting(_split(args)[0])
 
 
@@ -73,14 +73,14 @@ def is_active(config: pytest.Config) -> bool:
 
 
 def writes_report(config: pytest.Config, given: dict[str, Any]) -> bool:
-    """Not if pytest is only to show something, nor for a `--case` with no `--report-dir`."""
+    """A run writes none if pytest is only to show something, or for `--case` alone."""
     if any(getattr(config.option, name, None) for name in _RUN_NO_CASE):
         return False
     return "case" not in given or "report_dir" in given
 
 
 def other_arguments(args: list[str]) -> list[str]:
-    """Without these options, whose values pytest would take for paths until it knows them."""
+    """Takes out these options, whose values pytest would take for paths until it knows them."""
     return _split(args)[1]
 
 

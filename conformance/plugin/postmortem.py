@@ -42,13 +42,13 @@ shutil.rmtree(folder, ignore_errors=True)
 
 
 def _process(node: Any) -> "subprocess.Popen[bytes] | None":
-    """The worker itself if it is local, or else the ssh that leads to it."""
+    """Finds the worker itself if it is local, or else the ssh that leads to it."""
     process: subprocess.Popen[bytes] | None = getattr(node.gateway._io, "popen", None)
     return process
 
 
 def silence_xdist(config: pytest.Config) -> None:
-    """It calls every departure a crash, and most are not a case's verdict."""
+    """xdist calls every departure a crash, and most are not a case's verdict."""
     session: Any = config.pluginmanager.get_plugin("dsession")
     session.report_line = lambda line: None
     if session.terminal:
@@ -115,12 +115,12 @@ def examine(node: Any, black_box: str, limit: float) -> tuple[Ending, Failure]:
 
 
 def is_in_an_oracle(stack: str) -> bool:
-    """Whether the worker died while the CPU worked out a reference. No device runs in an oracle."""
+    """Tells whether the worker died in an oracle, where the CPU works and no device runs."""
     return bool(re.search(r"[/\\]conformance[/\\]oracles[/\\]", stack))
 
 
 def cause_of_death(status: int | None, stack: str) -> str:
-    """A signal's name or its like, given the exit status, if known, and faulthandler's dump."""
+    """Names the signal or its like, given the exit status, if known, and faulthandler's dump."""
     if status is not None and status < 0:
         return signal.Signals(-status).name if -status in set(signal.Signals) else str(-status)
     if status in _WINDOWS_STATUSES:
@@ -144,7 +144,7 @@ def _fetch(node: Any, black_box: str) -> tuple[str, str]:
 
 
 def short_stack(stack: str) -> str:
-    """Without the frames of pytest, nor the threads that only serve it."""
+    """Drops the frames of pytest, and the threads that only serve it."""
     frames_of_pytest = re.compile(
         r"[/\\](_pytest|pluggy|xdist|execnet)[/\\]|Extension modules|<string>"
     )

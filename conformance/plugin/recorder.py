@@ -28,7 +28,7 @@ def _interrupt_once(*_: object) -> None:
 
 
 class Recorder:
-    """The controller's plugin: it writes each finished case to the report folder."""
+    """Writes each finished case to the report folder. It is a plugin of the controller."""
 
     def __init__(self, config: pytest.Config, assignment: Assignment) -> None:
         self._config, self._assignment = config, assignment

@@ -35,7 +35,7 @@ _LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
 
 
 class Runner:
-    """The plugin of the process that holds the device."""
+    """Runs the cases. It is the plugin of the process that holds the device."""
 
     adapter: Adapter
     info: DeviceInfo
@@ -59,7 +59,7 @@ class Runner:
 
     @pytest.fixture
     def device(self) -> Device:
-        """The device under test."""
+        """Gives the device under test."""
         return self.current.device
 
     @pytest.hookimpl(tryfirst=True)
@@ -142,7 +142,7 @@ class Runner:
     def _named_selections(
         self, items: list[pytest.Item], chosen: list[pytest.Item]
     ) -> Iterator[tuple[str, list[pytest.Item]]]:
-        """Yield each case or op that the user named, with the items that it selects.
+        """Yields each case or op that the user named, with the items that it selects.
 
         An op has many names, so the selection itself is asked about each.
         """
@@ -255,7 +255,7 @@ class Runner:
         return report
 
     def _show(self, case: Case, report: pytest.TestReport, item: pytest.Item) -> None:
-        """Make pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
+        """Makes pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
         vars(report)["conformance_status"] = case.status
         if case.status in ("pass", "deviation"):
             report.outcome, report.longrepr = "passed", None

@@ -99,12 +99,12 @@ def _is_placeholder(item: pytest.Item) -> bool:
 
 
 def _shard_of(case_id: str, shards: int) -> int:
-    """By the id alone, so that no filter and no new case moves a case to another shard."""
+    """Goes by the id alone, so that no filter and no new case moves a case to another shard."""
     return int.from_bytes(hashlib.sha256(case_id.encode()).digest()[:8], "big") % shards + 1
 
 
 def _params(item: pytest.Item) -> dict[str, Any]:
-    """In the order of the function's own parameters."""
+    """Gives the item's parameters, in the order of the function's own."""
     params = getattr(getattr(item, "callspec", None), "params", {})
     names = [*getattr(item, "fixturenames", ()), *params]
     return {name: params[name] for name in names if name in params}

@@ -1,4 +1,4 @@
-"""The controller's part in surviving the device: a worker's death costs one case."""
+"""Lets the controller survive the device, so that a worker's death costs one case."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ from conformance.reports.text import one_line
 
 @dataclass
 class _Worker:
-    """What the controller knows of one worker."""
+    """Holds what the controller knows of one worker."""
 
     channel: Any
     spared: frozenset[str]  # The probes that it was told to leave out.
@@ -38,7 +38,7 @@ class _Worker:
 
 
 class Supervisor:
-    """The controller's plugin that listens to the workers, and replaces those that die."""
+    """Listens to the workers, and replaces those that die. It is a plugin of the controller."""
 
     def __init__(self, config: pytest.Config, assignment: Assignment, recorder: Recorder) -> None:
         self._config, self._assignment, self._recorder = config, assignment, recorder
@@ -101,7 +101,7 @@ class Supervisor:
         self._read_messages()
 
     def _after_retry(self, retry: Finished) -> Finished:
-        """A case that killed one worker, and not the next."""
+        """Settles the result of a case that killed one worker, and not the next."""
         if (first := self._suspects.pop(retry.case.id, None)) is None:
             return retry
         if retry.case.is_failure:  # A retry is not shrunk or traced, and either can meet a crash.

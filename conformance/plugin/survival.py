@@ -1,4 +1,4 @@
-"""A worker's part in surviving the device: a watchdog, a black box, and leaving when poisoned."""
+"""Gives a worker a watchdog and a black box, and makes it leave when the device is poisoned."""
 
 import ctypes
 import faulthandler
@@ -24,7 +24,7 @@ _MOST_SLACK = 1.0  # Seconds by which a hang may outlast its limit.
 
 
 class WorkerLife:
-    """A worker's plugin. It ends the process on a hang, and leaves a record of why it died."""
+    """Ends the worker's process on a hang, and leaves a record of why it died."""
 
     def __init__(self, link: WorkerLink, runner: Runner) -> None:
         self._runner = runner
@@ -56,7 +56,7 @@ class WorkerLife:
         faulthandler.dump_traceback_later(seconds + self._slack, exit=True, file=self._stack)
 
     def _on_progress(self) -> None:
-        """Each call gets the whole limit. Arming starts a thread, which is too dear for each."""
+        """Gives each call the whole limit. Arming starts a thread, too expensive to do for each."""
         if time.monotonic() - self._armed_at > self._slack:
             self._arm(self._timeout)
 

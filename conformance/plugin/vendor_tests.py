@@ -66,7 +66,7 @@ print("passed")
 
 
 class VendorTests:
-    """It imports torch late, as the runner does."""
+    """Sets the scene for a vendor's tests. It imports torch late, as the runner does."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._seed = runner, runner.assignment.settings.seed
@@ -196,7 +196,7 @@ def _rerun_script(item: pytest.Item, runner: Runner, failure: Failure) -> str:
 
 
 def _load_flags(item: pytest.Item) -> Iterator[str]:
-    """Those of pytest's own options that decide how a file and its fixtures are loaded."""
+    """Yields those of pytest's own options that decide how a file and its fixtures are loaded."""
     option = item.config.option
     if option.noconftest:
         yield "--noconftest"

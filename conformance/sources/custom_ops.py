@@ -1,4 +1,4 @@
-"""The arguments of a vendor's op, drawn from its schema and from their declared shapes."""
+"""Draws the arguments of a vendor's op from its schema and from their declared shapes."""
 
 import math
 import re
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 
 class Shape:
-    """A declared shape, as "... n"."""
+    """Parses a declared shape, such as "... n"."""
 
     def __init__(self, text: str) -> None:
         self._dimensions = text.split()
@@ -56,7 +56,7 @@ Maker = Callable[[Mapping[str, Any], torch.dtype], Any]
 
 
 class Signature:
-    """The choices for each of an op's parameters. The first is that of the usual call."""
+    """Holds the choices for each of an op's parameters. The first is that of the usual call."""
 
     def __init__(self, parameters: list[Parameter], declared: Mapping[str, Any]) -> None:
         self.parameters = parameters
@@ -70,14 +70,14 @@ class Signature:
 
     @property
     def dimensions(self) -> list[str]:
-        """The names in its shapes. "..." is one of them."""
+        """Lists the names in its shapes. "..." is one of them."""
         return list(dict.fromkeys(name for shape in self._shapes for name in shape.names))
 
     def fits(self, sizes: Sizes) -> bool:
         return all(math.prod(shape.at(sizes)) <= _MOST_ELEMENTS for shape in self._shapes)
 
     def variants(self) -> Iterator[dict[str, Any]]:
-        """The usual choices, and then each other choice of one parameter."""
+        """Yields the usual choices, and then each other choice of one parameter."""
         yield {}
         for name, choices in self._choices.items():
             yield from ({name: choice} for choice in choices[1:])

@@ -1,1 +1,1 @@
-"""What the harness knows of the installed torch: its dtypes, its versions and its OpInfo."""
+"""Holds what the harness knows of the installed torch: its dtypes, its versions and its OpInfo."""

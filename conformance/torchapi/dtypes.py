@@ -1,4 +1,4 @@
-"""Families of dtypes, their float formats, and exact passage between CPU tensors and numpy."""
+"""Groups dtypes, describes their float formats, and converts CPU tensors to numpy exactly."""
 
 import ctypes
 import math
@@ -31,7 +31,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def part_of(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a real or imaginary part. A real dtype is its own."""
+    """Gives the dtype of a real or imaginary part. A real dtype is its own."""
     return dtype.to_real() if dtype.is_complex else dtype
 
 
@@ -55,7 +55,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def raw_bytes(tensor: torch.Tensor) -> Array:
-    """The elements' bytes, in row-major order."""
+    """Gives the elements' bytes, in row-major order."""
     if tensor.numel() == 0:
         return np.empty(0, np.uint8)
     if tensor.dtype in _IN_NUMPY:
@@ -65,7 +65,7 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
 
 
 def bits_of(tensor: torch.Tensor) -> bytes:
-    """The same as `raw_bytes`, for comparing. It is several times as fast for a small tensor."""
+    """Gives the same as `raw_bytes`, to compare. It is several times as fast for a small tensor."""
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
     if is_plain and not (tensor.is_conj() or tensor.is_neg()) and (address := tensor.data_ptr()):
         return ctypes.string_at(address, tensor.nbytes)
@@ -82,7 +82,7 @@ def from_bytes(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch
 
 
 def numbers(tensor: torch.Tensor) -> Array:
-    """The exact values, flat. Floats are float64, and a complex element is two of them."""
+    """Gives the exact values, flat. Floats are float64, and a complex element is two of them."""
     values = raw_bytes(tensor).view(numpy_dtype(tensor.dtype))
     if not is_inexact(tensor.dtype):
         return values
@@ -93,14 +93,14 @@ def numbers(tensor: torch.Tensor) -> Array:
 
 
 def from_numbers(values: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """The inverse of `numbers`, for values that the dtype can hold."""
+    """Undoes `numbers`, for values that the dtype can hold."""
     with np.errstate(all="ignore"):
         return from_bytes(np.asarray(values).astype(numpy_dtype(dtype)), dtype, shape)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A binary float format, whose values are held in float64."""
+    """Describes a binary float format, whose values are held in float64."""
 
     precision: int  # Significant bits, the implicit one included.
     smallest_normal: float
@@ -110,17 +110,17 @@ class Format:
 
     @property
     def roundoff(self) -> float:
-        """The largest relative error of one rounding."""
+        """Gives the largest relative error of one rounding."""
         return 2.0**-self.precision
 
     def spacing(self, values: Array) -> Array:
-        """The unit in the last place, at each value."""
+        """Gives the unit in the last place, at each value."""
         size = np.fmax(np.fmin(np.abs(values), self.largest), self.smallest_normal)
         ulp: Array = np.ldexp(1.0, np.frexp(size)[1] - self.precision)
         return ulp
 
     def round(self, values: Array, to_integer: Callable[[Array], Array] = np.rint) -> Array:
-        """To nearest, ties to even. Overflow gives infinity, even where the format has none."""
+        """Rounds to nearest, ties to even. Overflow gives infinity, even if the format has none."""
         if values.dtype.kind != "f":
             values = values.astype(np.float64) if self.precision == 53 else _round_to_odd(values)
         with np.errstate(all="ignore"):
@@ -140,14 +140,14 @@ def format_of(dtype: torch.dtype) -> Format:
 
 
 def roundings(values: Array, dtype: torch.dtype) -> tuple[Array, Array]:
-    """Rounded once, and as the CPU does it: it reaches the narrow floats through float32."""
+    """Rounds once, and also as the CPU does, which reaches the narrow floats through float32."""
     target, single = format_of(dtype), format_of(torch.float32)
     once = target.round(values)
     return once, target.round(single.round(values)) if target.precision < 24 else once
 
 
 def _round_to_odd(integers: Array) -> Array:
-    """As float64, with the bits that it cannot hold folded into one, so that no tie is made."""
+    """Converts to float64, and folds the bits that do not fit into one, so that no tie is made."""
     if integers.itemsize < 8:
         return integers.astype(np.float64)
     dropped = integers & 0x7FF

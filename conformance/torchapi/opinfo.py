@@ -27,12 +27,12 @@ _LEFT_OUT = dict.fromkeys(
 
 
 def database() -> list[Any]:
-    """OpInfo's entries, one for each op. Importing them takes seconds."""
+    """Loads OpInfo's entries, one for each op. Importing them takes seconds."""
     return list(_imported("common_methods_invocations").op_db)
 
 
 def foreach_database() -> dict[str, list[Any]]:
-    """The entries of the `_foreach_*` ops, by family."""
+    """Loads the entries of the `_foreach_*` ops, by family."""
     module = _imported("common_methods_invocations")
     families = ("unary", "binary", "pointwise", "reduce", "other")
     return {family: getattr(module, f"foreach_{family}_op_db") for family in families}
@@ -48,7 +48,7 @@ def module_database() -> list[Any]:
 
 @cache
 def ops_that_autocast() -> set[str]:
-    """Those on the cast lists for CUDA, which every build of torch has."""
+    """Names the ops on the cast lists for CUDA, which every build of torch has."""
     return set(map(torch_private.name_of, torch_private.overloads_with_a_kernel("AutocastCUDA")))
 
 
@@ -78,7 +78,7 @@ def _import_without_the_compiler(module: str) -> None:
 
 
 def says_unsupported(backend: str, op: str, dtype: torch.dtype, *, for_gradients: bool) -> bool:
-    """Whether PyTorch lists this op, and lacks this dtype on this backend in a variant of it."""
+    """Tells whether PyTorch lists this op, and a variant of it lacks the dtype on this backend."""
     every = chain(database(), *foreach_database().values())
     entries = [entry for entry in every if short_name(entry.name) == short_name(op)]
     if backend == "rocm":  # It has one list for the op and its gradient.
@@ -93,7 +93,7 @@ def says_unsupported(backend: str, op: str, dtype: torch.dtype, *, for_gradients
 
 
 def aten_ops() -> AtenOps:
-    """Every op of the installed torch. All overloads of one name, in place too, are one op."""
+    """Lists every op of the installed torch. All overloads of a name, in place too, are one op."""
     is_core: dict[str, bool] = {}
     for op in torch_private.aten_overloads():
         name = torch_private.name_of(op)

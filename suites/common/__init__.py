@@ -1,1 +1,1 @@
-"""What the suites beyond the core share. It holds no tests."""
+"""Holds what the suites beyond the default ones share. It has no tests."""

@@ -1,4 +1,4 @@
-"""Makes invalid calls, by spoiling one argument of a valid one."""
+"""Makes invalid calls, by corrupting one argument of a valid one."""
 
 import copy
 from collections.abc import Callable, Iterator

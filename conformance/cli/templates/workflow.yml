@@ -3,7 +3,7 @@ name: Conformance
 on:
   pull_request:
   schedule:
-    - cron: "17 2 * * *"  # Every op, each night. A pull request gets the core suites.
+    - cron: "17 2 * * *"  # Every op, each night. A pull request gets the default suites.
   workflow_dispatch:
 
 permissions:

@@ -1,4 +1,4 @@
-"""What is not random in a random op: its range, its distribution, and what follows from a draw."""
+"""Checks what is not random in a random op: its range, its distribution, and a draw's effects."""
 
 import math
 from collections.abc import Callable, Mapping

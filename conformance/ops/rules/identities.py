@@ -1,4 +1,4 @@
-"""The identities that define results which are not unique, such as the factors of a matrix."""
+"""Checks the identities that define results which are not unique, such as a matrix's factors."""
 
 import math
 from collections.abc import Mapping

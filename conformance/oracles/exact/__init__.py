@@ -1,4 +1,4 @@
-"""The exact oracles, which judge the ops of the default suites.
+"""The exact oracles judge the ops of the default suites.
 
 They compute with numpy and never with torch's kernels, since the CPU has bugs of its own.
 """
@@ -92,7 +92,7 @@ class ExactOracle(Oracle):
 
 
 def _tiny(like: Any, allowed: tuple[torch.dtype, ...], otherwise: torch.dtype) -> torch.Tensor:
-    """Two elements in the dtype of `like`, unless that dtype is what makes a call invalid."""
+    """Makes two elements in the dtype of `like`, unless that dtype is what makes a call invalid."""
     dtype = getattr(like, "dtype", None)
     return torch.tensor([0, 1], dtype=dtype if dtype in allowed else otherwise)
 

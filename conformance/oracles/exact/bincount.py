@@ -1,4 +1,4 @@
-"""bincount: exact counts, and weights summed in any order."""
+"""Judges bincount, whose counts are exact, and whose weights may be summed in any order."""
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def bincount(
 
 
 def _sum_in_any_order(bins: Array, terms: Array, counts: Array, result: Format) -> Bounds:
-    """Higham's bound: n - 1 roundings, each relative to at most the sum of magnitudes."""
+    """Applies Higham's bound: n - 1 roundings, each relative to at most the sum of magnitudes."""
     finite = np.where(np.isfinite(terms), terms, 0.0)
     with np.errstate(all="ignore"):
         sums = np.bincount(bins, terms, counts.size).astype(np.float64)
@@ -58,7 +58,7 @@ def _sum_in_any_order(bins: Array, terms: Array, counts: Array, result: Format) 
 
 
 def _quantum(terms: Array, result: Format) -> float:
-    """The largest power of two that divides every term. Small sums of such terms never round."""
+    """Finds the largest power of two that divides every term. Small sums of these never round."""
     fraction, exponent = np.frexp(terms[terms != 0])
     digits = np.ldexp(fraction, 53).astype(np.int64)
     steps = np.ldexp((digits & -digits).astype(np.float64), exponent - 53)

@@ -1,4 +1,4 @@
-"""Casts: truncate to integers, round to floats, wrap between integers."""
+"""Judges casts, which truncate to integers, round to floats, and wrap between integers."""
 
 import numpy as np
 import torch

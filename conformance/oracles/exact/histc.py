@@ -1,4 +1,4 @@
-"""histc: each element in its true bin, or in a neighbour if rounding can put it there."""
+"""Judges histc: each element is in its true bin, or in a neighbour if rounding can put it there."""
 
 import math
 
@@ -63,7 +63,7 @@ def _range(values: Array, low: float, high: float) -> tuple[float, float]:
 
 
 def _reach(values: Array, bins: int, low: float, high: float, working: Format) -> Array:
-    """The first and the last bin that each value may be put in."""
+    """Finds the first and the last bin that each value may be put in."""
     if low == high:  # Rounding closed the range.
         return np.array([np.zeros(values.shape), np.full(values.shape, bins - 1)], np.int64)
     if math.isinf(high - low):
@@ -82,7 +82,7 @@ def _reach(values: Array, bins: int, low: float, high: float, working: Format) -
 def _is_exact(
     values: Array, bins: int, low: float, span: float, edge: float, working: Format
 ) -> Array:
-    """Where no formula rounds: scaling by powers of two, from edges that the format holds."""
+    """Masks where no formula rounds: scaling by powers of two, from edges that the format holds."""
     width = span / bins
     if any(math.frexp(size)[0] != 0.5 for size in (span, bins)) or width < edge or low % width:
         return np.zeros(values.shape, bool)
@@ -92,7 +92,7 @@ def _is_exact(
 
 
 def _as_dtype(fewest: Array, most: Array, dtype: torch.dtype) -> tuple[Bounds, bool]:
-    """The counts as the result holds them, rounded once, and whether that lost nothing."""
+    """Rounds the counts once, as the result holds them, and tells whether that lost nothing."""
     if is_inexact(dtype):
         result = format_of(dtype)
         counts = Bounds(result.round(fewest), result.round(most))

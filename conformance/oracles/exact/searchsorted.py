@@ -1,4 +1,4 @@
-"""searchsorted and bucketize: one right index, unless the boundaries are out of order."""
+"""Judges searchsorted and bucketize: one index is right, unless the boundaries are out of order."""
 
 import bisect
 import math
@@ -71,7 +71,7 @@ def _promoted(values: Array, dtype: torch.dtype) -> list[Array]:
 
 
 def _exact_keys(values: Array) -> Array:
-    """Keys that put int64 and floats in one exact order, on machines with no wider float too.
+    """Makes keys that put int64 and floats in one exact order, with no need of a wider float.
 
     Each is complex: the nearest float64, and what that leaves over. numpy orders them by both.
     """
@@ -94,7 +94,7 @@ def _validate(boundaries: torch.Tensor, input: torch.Tensor, sorter: torch.Tenso
 
 
 def _search(boundaries: Array, values: Array, right: bool) -> Array:
-    """The least and the greatest acceptable index of each value. numpy also sorts NaN last."""
+    """Finds the least and greatest acceptable index of each value. numpy also sorts NaN last."""
     ends = np.zeros((2, *values.shape), np.int64)
     for row, (sequence, wanted) in enumerate(zip(boundaries, values, strict=True)):
         if (sequence[:-1] <= sequence[1:]).all() and not np.isnan(sequence).any():
@@ -105,7 +105,7 @@ def _search(boundaries: Array, values: Array, right: bool) -> Array:
 
 
 def _methods(boundaries: Array, values: Array, right: bool) -> dict[str, Array]:
-    """What two common kernels give."""
+    """Works out what two common kernels give."""
     searched, counted = [], []
     for sequence, wanted in zip(boundaries, values, strict=True):
         for value in wanted:

@@ -1,4 +1,4 @@
-"""The oracle of any function: what PyTorch's CPU gives, and how far from it rounding may lead.
+"""Judges any function by what PyTorch's CPU gives, and how far from it rounding may lead.
 
 The call is recorded on the CPU as a tape of ATen ops. If none of them rounds, the result must be
 the CPU's. Otherwise the tape is replayed in float64, and then again with each op perturbed by as
@@ -72,7 +72,7 @@ _LOST_DIVISOR = "the call divides by a number of which no digit is certain"
 
 @dataclass(frozen=True)
 class ReferenceForAnyValues:
-    """A reference that also says what the function must give for NaN and infinity."""
+    """Marks a reference that also says what the function must give for NaN and infinity."""
 
     function: Function
 
@@ -105,7 +105,7 @@ class ReferenceOracle(Oracle):
         return with_forward_call(program, replace(forward_call(program), function=self.reference))
 
     def accepts(self, program: Program) -> bool:
-        """Whether the CPU runs it with no error. That is much quicker to learn than its bounds."""
+        """Tells whether the CPU runs it with no error, which is far quicker than bounding it."""
         try:
             with safe_cpu_kernels(program):
                 run_nodes(self.on_the_cpu(program).nodes, host_scope(program))
@@ -189,7 +189,7 @@ class ReferenceOracle(Oracle):
             return freedom.unjudged(outline, replayer.results, NO_FLOAT64, Gap.COUNTED)
 
     def canonical_of(self, program: Program, *, in_float64: bool = False) -> Node | None:
-        """The call of `canonical`, with the program's inputs in it as CPU tensors."""
+        """Builds the call of `canonical`, with the program's inputs in it as CPU tensors."""
         if self.canonical is None:
             return None
         tensors = {name: spec.values.contiguous() for name, spec in program.inputs.items()}
@@ -248,7 +248,7 @@ class _Replayer:
 
 
 class _Stages:
-    """The bounds of one tape. It makes more replays each time that a looser one is asked for."""
+    """Bounds one tape. It makes more replays each time that a looser bound is asked for."""
 
     def __init__(self, replayer: _Replayer, bits: Mapping[str, int], outline: Expected) -> None:
         self._replay, self._tape, self._operand_bits = replayer, replayer.tape, bits
@@ -289,9 +289,8 @@ class _Stages:
             return self._unjudged("any rounding makes the call invalid, so its error is unknown")
         try:
             for seed, drifts, lost in self._lost_divisors:
-                expected = self._set_free(
-                    expected, self._mask_quotients(seed, drifts, lost), _LOST_DIVISOR
-                )
+                quotients = self._quotients(seed, drifts, lost)
+                expected = self._set_free(expected, quotients, _LOST_DIVISOR)
         except NoReplay:
             return self._unjudged(_LOST_DIVISOR)
         judged = list(expected.parts[len(self._outline.parts) :])
@@ -342,9 +341,7 @@ class _Stages:
         last_steps = () if self._is_canonical else self._dependencies.last_steps
         return RoundingPerturbation(seed, self._operand_bits, last_steps, drifts=drifts)
 
-    def _mask_quotients(
-        self, seed: int, drifts: bool, lost: dict[Step, torch.Tensor]
-    ) -> list[Array]:
+    def _quotients(self, seed: int, drifts: bool, lost: dict[Step, torch.Tensor]) -> list[Array]:
         """Masks what depends on the divisors that one perturbed replay has lost."""
         divisors = {step: UnsettledOperand(_LOST_DIVISOR, "other", [lost[step]]) for step in lost}
         return freedom.depend_on(

@@ -52,7 +52,7 @@ _MOST_COUNTED = 4096  # With this many, 55% outside is a failure. More would gai
 
 
 def anything(tensor: torch.Tensor) -> ExpectedTensor:
-    """Any values, in this dtype and shape."""
+    """Accepts any values, in this dtype and shape."""
     size, inexact = tensor.numel() * (1 + tensor.is_complex()), is_inexact(tensor.dtype)
     most = np.inf if inexact else 2**63 - 1
     bounds = Bounds(np.full(size, -most - 1), np.full(size, most), np.full(size, inexact))
@@ -73,7 +73,7 @@ def _with_zeros(low: Array, high: Array, tape: Tape) -> tuple[Array, Array]:
 
 
 class ReplayEnvelope:
-    """Of one result: its float64 values, and how far the perturbed replays have strayed."""
+    """Holds one result's float64 values, and how far the perturbed replays have strayed."""
 
     def __init__(
         self, native: torch.Tensor, center: Array, sources: list[Source], tape: Tape
@@ -128,7 +128,7 @@ class ReplayEnvelope:
 
     @property
     def _depends_on_the_formula(self) -> bool:
-        """Whether correct kernels may differ on which infinity or NaN they give, if any."""
+        """Tells whether correct kernels may differ on which infinity or NaN they give, if any."""
         is_complex = self._native.is_complex()
         return self._is_normwise or is_complex or self._tape.feeds_infinity_to_a_formula
 
@@ -151,7 +151,7 @@ class ReplayEnvelope:
         return ExpectedTensor(dtype, tuple(self._native.shape), bounds)
 
     def is_lost(self, expected: ExpectedTensor) -> bool:
-        """Whether the replays stray by more than the result, and the CPU further still."""
+        """Tells whether the replays stray by more than the result, and the CPU further still."""
         if not (is_inexact(self._native.dtype) and self._is_normwise):
             return False
         with np.errstate(invalid="ignore"):
@@ -279,7 +279,7 @@ class ReplayEnvelope:
 
     @property
     def _convincing_share(self) -> float:
-        # A wider result may come of 16-bit steps.
+        # A wider result may come from 16-bit steps.
         is_narrow = any(source.step.dtype.itemsize <= 2 for source in self._sources)
         return _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
 
@@ -308,7 +308,7 @@ def _root_mean_square(sizes: Array) -> float:
 
 
 def most_outside(count: int) -> int:
-    """By Hoeffding's inequality, if each element is on its own, and likelier inside than out."""
+    """Applies Hoeffding's inequality to independent elements, each likelier inside than out."""
     return math.floor(count / 2 + math.sqrt(count * math.log(1 / _FALSE_ALARM) / 2))
 
 
@@ -326,7 +326,7 @@ class ErrorSample:
         positions = np.flatnonzero(is_normal)
         if len(positions) > _MOST_COUNTED:
             positions = np.random.default_rng(0).choice(positions, _MOST_COUNTED, replace=False)
-        # Equal results come of equal operands, as in a broadcast, and have one error between them.
+        # Equal results come from equal operands, as in a broadcast, and share one error.
         _, firsts = np.unique(sizes[positions], return_index=True)
         self._positions = np.sort(positions[firsts])
         self._exact = exact[self._positions]

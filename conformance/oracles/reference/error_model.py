@@ -1,4 +1,4 @@
-"""How far one step of a correct device may be off, and the edits of a replay that imitate that.
+"""Says how far one step of a correct device may be off, and imitates that in a replay.
 
 Each constant has its derivation beside it. Here `u` is a dtype's roundoff, the largest relative
 error of one rounding. An ulp is at most `2u`.
@@ -63,12 +63,12 @@ _MOST_COMBINED = 4  # Steps that overflow. Each set of them costs a replay.
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What PyTorch computes in: 16-bit floats are only stored."""
+    """Gives the dtype that PyTorch computes in, since 16-bit floats are only stored."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def relative_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
-    """The most that a step may be off, before its result is rounded to `dtype`, drift aside."""
+    """Bounds how far a step may be off, before its result is rounded to `dtype`, drift aside."""
     error = _working_error(accuracy, dtype, terms)
     stored_ulp = 2 * format_of(dtype).roundoff
     if accuracy.is_atomic:
@@ -93,7 +93,7 @@ def _working_error(accuracy: Accuracy, dtype: torch.dtype, terms: int) -> float:
 
 
 def shared_error(source: Source, dtype: torch.dtype) -> float:
-    """The most by which all elements of a result may be off in one direction, drift aside."""
+    """Bounds how far all elements of a result may be off in one direction, drift aside."""
     accuracy = source.step.accuracy
     if not accuracy.adds_up or accuracy.is_atomic:
         return relative_error(accuracy, dtype, source.terms)
@@ -102,7 +102,7 @@ def shared_error(source: Source, dtype: torch.dtype) -> float:
 
 
 def drift(source: Source, dtype: torch.dtype) -> float:
-    """The error of a sum whose roundings all fall the same way, which is no random walk.
+    """Bounds the error of a sum whose roundings all fall the same way, which is no random walk.
 
     That happens when equal terms are added one by one, or when small terms follow a large one.
     Most terms do nothing of the kind, so where an op's terms are known, they are added up to see.
@@ -120,7 +120,7 @@ def drift(source: Source, dtype: torch.dtype) -> float:
 
 
 def cancelled_drift(step: Step) -> float:
-    """The drift that is left where terms cancel, as a share of each term.
+    """Bounds the drift that is left where terms cancel, as a share of each term.
 
     A run of equal terms drifts by a share of its own sum. If a later run of the other sign takes
     that sum away, the drift stays, and no share of the small result allows for it.
@@ -158,7 +158,7 @@ def _measured_drift(step: Step) -> _MeasuredDrift:
 
 
 def _known_sums(step: Step) -> list[Array]:
-    """Matrices with the terms of one sum in each row, from the first to the last and in reverse."""
+    """Makes matrices with the terms of one sum in each row, in their order and in reverse."""
     is_real = not any(operand.is_complex() for operand in step.call.operands)
     if not (step.spec.summands and is_real and step.operands_are_intact):
         return []
@@ -169,7 +169,7 @@ def _known_sums(step: Step) -> list[Array]:
 
 
 def _drift_of_each(rows: Array) -> Array:
-    """The largest relative error in float32. A partial sum stands for a block of that length."""
+    """Finds the largest relative error in float32. A partial sum stands for a block that long."""
     with np.errstate(all="ignore"):
         error = np.abs(np.cumsum(rows, 1, np.float32) - np.cumsum(rows, 1))
         shares: Array = np.nan_to_num(error / np.cumsum(np.abs(rows), 1))
@@ -177,7 +177,7 @@ def _drift_of_each(rows: Array) -> Array:
 
 
 def _cancelled_share(rows: Array) -> Array:
-    """0 for a sum whose terms have one sign, and 1 for one that comes to nothing."""
+    """Gives 0 for a sum whose terms have one sign, and 1 for one that comes to nothing."""
     with np.errstate(all="ignore"):
         return np.asarray(np.nan_to_num(1 - np.abs(rows.sum(1)) / np.abs(rows).sum(1)))
 
@@ -229,14 +229,14 @@ def cancelled(
 
 
 def _largest(tensor: Tensor | None) -> float:
-    """Among its finite elements. A missing weight is 1."""
+    """Finds the largest size among its finite elements. A missing weight is 1."""
     if tensor is None:
         return 1.0
     return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
 class RoundingPerturbation(Edit):
-    """One way in which the roundings of a correct device might fall."""
+    """Imitates one way in which the roundings of a correct device might fall."""
 
     def __init__(
         self,
@@ -268,7 +268,7 @@ class RoundingPerturbation(Edit):
             return value
         if name == step.spec.exact_operand:
             return value
-        size = _rounded_error(step, step.terms)
+        size = _error(step, step.terms)
         if self._drifts and not (step.spec.only_adds or step.accuracy.is_atomic):
             # It may take its sum off an operand, as a norm does, and leave only that sum's drift.
             size += drift(Source(step, step.terms), step.dtype)
@@ -329,10 +329,8 @@ class RoundingPerturbation(Edit):
             if not accuracy.is_conditioned:
                 return 0.0
             if step.spec.terms and not accuracy.is_atomic:
-                return _rounded_error(step, 1)  # What it rounds on the way, apart from its sum.
-        return _rounded_error(step, terms) + (
-            drift(Source(step, terms), step.dtype) if self._drifts else 0
-        )
+                return _error(step, 1)  # What it rounds on the way, apart from its sum.
+        return _error(step, terms) + (drift(Source(step, terms), step.dtype) if self._drifts else 0)
 
     def _narrow(self, step: Step, name: str, value: Any) -> Any:
         """A scalar or a wider operand may first be rounded to the op's dtype, or to float32."""
@@ -356,7 +354,7 @@ class RoundingPerturbation(Edit):
         return value
 
     def _noise(self, like: torch.Tensor, recorded: Any = None) -> torch.Tensor:
-        """Between -1 and 1. Elements that were equal in the `recorded` tensor get the same.
+        """Draws noise from -1 to 1. Elements that were equal in `recorded` get the same.
 
         A kernel gives equal values equal errors, so on repeated data they do not average out.
         """
@@ -387,14 +385,14 @@ class OtherTerms(Edit):
         return value * torch.empty(value.shape).uniform_(0.5, 1.5, generator=self._generator)
 
 
-def _rounded_error(step: Step, terms: int) -> float:
-    """With the rounding to its dtype, which the error of a correctly rounded step leaves out."""
+def _error(step: Step, terms: int) -> float:
+    """Adds the rounding to its dtype, which the error of a correctly rounded step leaves out."""
     error = relative_error(step.accuracy, step.dtype, terms)
     return error + 2 * format_of(step.dtype).roundoff if step.accuracy.is_nearest else error
 
 
 class Overflowing(Edit):
-    """Has some steps overflow as their own dtype would. A device may keep any of them wider."""
+    """Makes some steps overflow as their own dtype would. A device may keep any of them wider."""
 
     def __init__(self, steps: Collection[Step]) -> None:
         self._steps = steps

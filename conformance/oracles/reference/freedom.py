@@ -32,7 +32,7 @@ _STAND_INS = (101.5, -101.5, 0.001)
 
 
 class Reach:
-    """The steps and the tensors that some open results of a tape have an effect on."""
+    """Finds the steps and the tensors that some open results of a tape have an effect on."""
 
     def __init__(self, tape: Tape, open_results: Mapping[Step, Sequence[Slot]]) -> None:
         self._tape = tape
@@ -150,7 +150,7 @@ class _OtherChoice(Edit):
 
 
 class OpenElements:
-    """The right answers that a tape's open elements have, besides the CPU's own."""
+    """Finds the right answers that a tape's open elements have, besides the CPU's own."""
 
     def __init__(self, tape: Tape, slots: list[Slot], replay: Replay) -> None:
         self._tape, self._slots, self._replay = tape, slots, replay
@@ -226,7 +226,7 @@ class OpenElements:
         return answers
 
     def _are_only_moved(self) -> bool:
-        """Whether each element of a result depends on the choice of only one open element."""
+        """Tells whether each element of a result depends on the choice of only one open element."""
         are_apart = all(options.are_apart for options in self._options.values())
         return all(
             (open_operands == 1 or step.name in ("cat", "stack"))

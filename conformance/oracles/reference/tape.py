@@ -46,7 +46,7 @@ class Slot(int):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One ATen call of a tape."""
+    """Holds one ATen call of a tape."""
 
     op: Op
     name: str
@@ -76,7 +76,7 @@ class Step:
 
     @property
     def reads_values(self) -> bool:
-        """Whether it makes a shape or a Python number of its operands' values."""
+        """Tells whether it makes a shape or a Python number of its operands' values."""
         if self.name == "index":  # Only a mask does that.
             return any(each.dtype in (torch.bool, torch.uint8) for each in self.call.operands[1:])
         tags = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
@@ -84,7 +84,7 @@ class Step:
 
     @property
     def operands_are_intact(self) -> bool:
-        """Whether they still hold what the call was given."""
+        """Tells whether they still hold what the call was given."""
         return _writes_to(self.call.operands) == self.earlier_writes
 
 
@@ -93,7 +93,7 @@ def _writes_to(tensors: list[torch.Tensor]) -> int:
 
 
 class _PendingCall(NamedTuple):
-    """What is noted of an ATen call before it runs, since it may change its operands."""
+    """Holds what is noted of an ATen call before it runs, since it may change its operands."""
 
     given: dict[str, Any]
     arguments: dict[str, Any]  # The same, with slots.
@@ -103,12 +103,12 @@ class _PendingCall(NamedTuple):
 
 
 class _HarnessError(Exception):
-    """Raised inside a call on the CPU, where any other error means that the call is invalid."""
+    """The harness failed inside a call on the CPU, where other errors mean an invalid call."""
 
 
 @dataclass
 class Tape:
-    """The ATen calls that the CPU made for a program, and every tensor that they touched."""
+    """Holds the ATen calls that the CPU made for a program, and every tensor that they touched."""
 
     inputs: Tensors  # As the call left them.
     arithmetic: Arithmetic
@@ -133,7 +133,7 @@ class Tape:
 
     @cached_property
     def overflowing_steps(self) -> list[Step]:
-        """Those before the last that may have overflowed where float64 would not."""
+        """Lists the steps before the last that may have overflowed where float64 would not."""
         return [
             step
             for step in self.rounding_steps[:-1]
@@ -141,7 +141,7 @@ class Tape:
         ]
 
     def has_a_number_beyond(self, limit: float) -> bool:
-        """Whether an operand is that large, or is so small that its reciprocal is."""
+        """Tells whether an operand is that large, or is so small that its reciprocal is."""
         for operand in (each for step in self.rounding_steps for each in step.call.operands):
             if is_inexact(operand.dtype) and not operand.is_meta:
                 sizes = np.abs(numbers(results_in(operand)[0]))
@@ -155,7 +155,7 @@ class Tape:
 
     @cached_property
     def unwritten(self) -> set[Slot]:
-        """The tensors that were allocated, and that no step was then given to write to."""
+        """Finds the tensors that were allocated, and that no step was then given to write to."""
         found: set[Slot] = set()
         for step in self.steps:
             is_alias = step.name == "detach" and step.operands[0] in found
@@ -166,7 +166,7 @@ class Tape:
 
     @property
     def captures_tensors(self) -> bool:
-        """Whether an op got a tensor that is no argument, no scalar and no op's result."""
+        """Tells whether an op got a tensor that is no argument, no scalar and no op's result."""
         known = {*self.input_slots.values(), *(s for step in self.steps for s in step.results)}
         steps = (step for step in self.steps if step.name != "lift_fresh")
         return any(s not in known and self.tensors[s].ndim for step in steps for s in step.operands)
@@ -277,7 +277,7 @@ def safe_cpu_kernels(program: Program) -> AbstractContextManager[object]:
 
 
 def record(program: Program, arithmetic: Arithmetic) -> Tape:
-    """Run a program on the CPU, on copies of its inputs."""
+    """Runs a program on the CPU, on copies of its inputs."""
     copies = make_inputs(program.inputs, lambda storage: dense_copy(storage, storage.dtype))
     tape = Tape(copies, arithmetic)
     tape.input_slots = {name: tape.slot(copy, is_result=True) for name, copy in copies.items()}
@@ -321,7 +321,7 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
 
 
 def _holds_new_tensors(arguments: object, inputs: Tensors) -> bool:
-    """Whether a module or a container among the arguments now holds a tensor that is no input."""
+    """Tells whether a module or a container argument now holds a tensor that is no input."""
     storages = set(map(storage_id, inputs.values()))
     return any(
         isinstance(leaf, torch.Tensor) and storage_id(leaf) not in storages
@@ -334,7 +334,7 @@ def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
-    """For an op that only adds: whether its terms are whole, and every sum of them fits."""
+    """Tells whether the terms of an op that only adds are whole, and every sum of them fits."""
     if torch_private.written_names(op):  # Its operands are gone.
         return False
     floats = [operand for operand in call.operands if is_inexact(operand.dtype)]
@@ -351,21 +351,21 @@ def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
 
 
 def _holds_small_whole_numbers(tensor: torch.Tensor) -> bool:
-    """Such as a device keeps even if it cuts its operands to bfloat16."""
+    """Tells whether a device keeps its values even if it cuts its operands to bfloat16."""
     if tensor.is_complex():
         return False
     return torch.equal(tensor, tensor.round().clamp(-EXACT_INTEGERS, EXACT_INTEGERS))
 
 
 class Source(NamedTuple):
-    """A step whose rounding errors reach a tensor, and the terms of the result that they are in."""
+    """Names a step whose rounding errors reach a tensor, and counts the terms of their result."""
 
     step: Step
     terms: int
 
 
 class Dependencies:
-    """It follows storages and not tensors, since a write to one view shows in the others."""
+    """Traces errors through storages, not tensors, since a write to one view shows in all."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -381,7 +381,7 @@ class Dependencies:
 
     @cached_property
     def last_steps(self) -> set[Step]:
-        """Those whose results no later step reads, unless to make a view."""
+        """Finds the steps whose results no later step reads, unless to make a view."""
         last, read = set(), set[int]()
         for step in reversed(self._tape.steps):
             if read.isdisjoint(map(self._storage, step.results)):
@@ -412,7 +412,7 @@ def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
 
 
 def widened(tensor: torch.Tensor, real: torch.dtype = torch.float64) -> torch.Tensor:
-    """A copy whose floats, and the parts of whose complex numbers, are of the dtype `real`."""
+    """Makes a copy whose floats, and the parts of whose complex numbers, have the dtype `real`."""
     return dense_copy(tensor, _wide(tensor.dtype, real))
 
 
@@ -421,7 +421,7 @@ class NoReplay(Exception):
 
 
 class Edit:
-    """A change to some steps of a replay."""
+    """Changes some steps of a replay."""
 
     def touches(self, step: Step) -> bool:
         raise NotImplementedError
@@ -435,7 +435,7 @@ class Edit:
 
 
 class Both(Edit):
-    """One edit, and then another if there is one."""
+    """Applies one edit, and then another if there is one."""
 
     def __init__(self, first: Edit, second: Edit | None) -> None:
         self._edits = [first, second] if second else [first]
@@ -460,7 +460,7 @@ def replay(
     edit: Edit | None,
     real: torch.dtype,
 ) -> dict[int, torch.Tensor]:
-    """The counterpart of each tensor of the tape, by slot, with floats of the dtype `real`."""
+    """Runs the tape again with floats of the dtype `real`, and gives each tensor by its slot."""
     held = _Counterparts(tape, real)
     tensors = make_inputs(inputs, lambda storage: widened(storage, real))
     held.update((slot, tensors[name]) for name, slot in tape.input_slots.items())

@@ -1,4 +1,4 @@
-"""The source of `--suite=programs`: short programs that are drawn at random."""
+"""Draws short programs at random, for `--suite=programs`."""
 
 import math
 import random
@@ -67,7 +67,7 @@ def generated_calls(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GeneratedCall(Call):
-    """A generated program, as the engine runs it."""
+    """Holds a generated program, as the engine runs it."""
 
     is_varied = False
     budget = Budget(attempts=60, seconds=math.inf, rounds=1)  # Each attempt costs a compilation.
@@ -162,7 +162,7 @@ class CallBuilder:
 
 @dataclass
 class _ProgramParts:
-    """Those of a `Program`, while they are gathered."""
+    """Gathers the parts of a `Program`."""
 
     generated: Generated
     inputs: dict[str, TensorSpec] = field(default_factory=dict)

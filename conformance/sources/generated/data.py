@@ -17,7 +17,7 @@ _NEAR = 2e-7  # About the least that changes a float32 below 4. Six decimals do 
 
 
 class Behaviour(Enum):
-    """What an op does to rounding errors, which decides where a program may have it."""
+    """Says what an op does to rounding errors, which decides where a program may have it."""
 
     MOVES = auto()  # It copies or picks elements, and rounds nothing.
     ARITHMETIC = auto()  # It adds and multiplies, which is exact for numbers with few digits.
@@ -28,7 +28,7 @@ class Behaviour(Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """One line of the function. One that writes in place has a node with no name."""
+    """Holds one line of the function. One that writes in place has a node with no name."""
 
     op: str
     node: Node
@@ -57,7 +57,7 @@ class Generated:
 
     @property
     def values(self) -> list[str]:
-        """The names that its steps define."""
+        """Lists the names that its steps define."""
         return [step.node.name for step in self.steps if step.node.name]
 
     def with_replaced(self, new: Mapping[str, str]) -> "Generated":
@@ -86,7 +86,7 @@ class Generated:
         return Generated(calls, steps, self.returned, leaves).with_replaced(new)
 
     def pruned(self) -> "Generated":
-        """Without the steps and the parameters that nothing uses."""
+        """Drops the steps and the parameters that nothing uses."""
         used, steps = set(self.returned), list[Step]()
         for step in reversed(self.steps):
             if step.target or step.node.name in used:
@@ -111,7 +111,7 @@ class Generated:
 
 
 def side_by_side(programs: Sequence[Generated]) -> Generated:
-    """One function that does what each of these does. They must have as many calls."""
+    """Makes one function that does what each of these does. They must have as many calls."""
     members = [each.numbered_afresh(f"_{at}") for at, each in enumerate(programs)]
     calls = zip(*(member.calls for member in members), strict=True)
     return Generated(
@@ -123,7 +123,7 @@ def side_by_side(programs: Sequence[Generated]) -> Generated:
 
 
 def with_other_values(arguments: Arguments, shift: int) -> Arguments:
-    """The same elements in other places, so that indices stay valid. Strides stay too."""
+    """Moves the same elements to other places, so that indices stay valid. Strides stay too."""
     other = copy.deepcopy(dict(arguments))
     for tensor in filter(torch.is_tensor, other.values()):
         tensor.copy_(tensor.flatten().roll(shift).view(tensor.shape))
@@ -137,7 +137,7 @@ def with_other_scalars(arguments: Arguments, shift: int) -> Arguments:
 
 
 def lengths_in(arguments: Arguments) -> list[int]:
-    """Those that could be shorter, the longest first."""
+    """Lists the lengths that could be shorter, the longest first."""
     tensors = filter(torch.is_tensor, arguments.values())
     return sorted({size for t in tensors for size in t.shape if size > _SHORTEST}, reverse=True)
 

@@ -1,4 +1,4 @@
-"""A program while it is drawn. Each op's recipe takes its operands from here, and adds a step."""
+"""Holds a program while it is drawn. Each op's recipe takes operands from here, and adds a step."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _LONG = (16, 17, 33, 40, 67)
 
 
 class Drawing:
-    """Every method that adds a step raises `Unsound` if the step would spoil the program."""
+    """Every method that adds a step raises `Unsound` if the step would make the program unsound."""
 
     def __init__(
         self, generator: random.Random, dtype: torch.dtype, *, has_gradients: bool, has_views: bool
@@ -59,7 +59,7 @@ class Drawing:
         return (*(self.one_of(_SHORT) for _ in range(rank - 1)), self.length())
 
     def tensor(self, value: Ref) -> torch.Tensor:
-        """What it holds by now."""
+        """Gives what it holds by now."""
         tensor: torch.Tensor = self.trace.values[value.name]
         return tensor
 
@@ -77,7 +77,7 @@ class Drawing:
         return Ref(defined[-1] if defined and self.chance(0.6) else self.one_of(names))
 
     def operand_like(self, value: Ref, *, may_broadcast: bool = True) -> Ref:
-        """Another tensor of its dtype, which has its shape or broadcasts to that."""
+        """Picks another tensor of its dtype, which has its shape or broadcasts to that."""
         like = self.tensor(value)
         fitting = [
             Ref(name)
@@ -116,13 +116,13 @@ class Drawing:
         return Ref(name)
 
     def constant(self, like: Ref) -> float | int:
-        """A number that the dtype of `like` holds exactly."""
+        """Draws a number that the dtype of `like` holds exactly."""
         if not self.tensor(like).is_floating_point():
             return self.one_of((1, 2, 3, 5, 7))
         return self.one_of((-2, -1, -0.5, 0.25, 0.5, 1.0, 1.5, 2, 3))
 
     def scalar(self, like: Ref) -> Any:
-        """As `constant`, or a number that the program takes as an argument, if it takes any."""
+        """Draws a constant, or a number that the program takes as an argument, if it takes any."""
         kind = float if self.tensor(like).is_floating_point() else int
         arguments = [Ref(name) for name, v in self.trace.values.items() if type(v) is kind]
         if not arguments or self.chance(0.15):
@@ -132,7 +132,7 @@ class Drawing:
         return Node(Operator(self.one_of("*+")), (self.one_of(arguments), 2))
 
     def float_parameter(self) -> Any:
-        """A positive float for a parameter that cannot be a tensor."""
+        """Draws a positive float for a parameter that cannot be a tensor."""
         arguments = [Ref(name) for name, v in self.trace.values.items() if type(v) is float and v]
         if not arguments:
             return self.one_of((1e-5, 0.125))
@@ -140,14 +140,14 @@ class Drawing:
         return argument if self.chance(0.3) else Node(Operator("*"), (argument, 0.5))
 
     def positive(self, value: Ref) -> Ref:
-        """The value if it is well above zero, and else one that is made of it."""
+        """Gives the value if it is well above zero, and else one that is made of it."""
         if self.tensor(value).min() >= 0.5:
             return value
         square = self.add(Behaviour.ARITHMETIC, torch.mul, value, value)
         return self.add(Behaviour.ARITHMETIC, torch.add, square, 1)
 
     def add(self, behaviour: Behaviour, function: Any, /, *args: Any, **kwargs: Any) -> Ref:
-        """A step that calls the function, or the method of that name."""
+        """Adds a step that calls the function, or the method of that name."""
         node = call(function, *args, **kwargs)
         return self.add_step(Step(name_of(node), node, behaviour))
 
@@ -176,7 +176,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Node:
 
 
 def name_of(node: Node) -> str:
-    """That of its op. A step that picks one of an op's results is named after the op."""
+    """Names a node's op. A step that picks one of an op's results is named after the op."""
     if isinstance(node.function, Operator):
         return name_of(node.args[0]) if isinstance(node.args[0], Node) else "__getitem__"
     return node.function.name if isinstance(node.function, Method) else node.function.__name__

@@ -43,7 +43,7 @@ _ATTEMPTS_AT_A_PROGRAM = 200  # So that a theme which a dtype cannot have ends i
 
 
 class Calls(Enum):
-    """How a program's function is called."""
+    """Says how a program's function is called."""
 
     ONCE = auto()
     WITH_OTHER_SCALARS = auto()

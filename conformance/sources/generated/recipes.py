@@ -1,4 +1,4 @@
-"""The ops that programs are made of, in families. A recipe adds one of them to a drawing.
+"""Lists the ops that programs are made of, in families. A recipe adds one of them to a drawing.
 
 A recipe need not check its operand: the CPU rejects what does not fit, and another is drawn.
 """
@@ -164,7 +164,7 @@ def ordered(draw: Drawing, x: Ref) -> Ref:
 
 
 def rearranged(draw: Drawing, x: Ref) -> Ref:
-    """A new tensor of the same shape."""
+    """Makes a new tensor of the same shape."""
     dim, shape = draw.dim(x), draw.shape(x)
     match draw.one_of(("flip", "flip", "roll", "select", "transpose")):
         case "flip":
@@ -289,7 +289,7 @@ def filled(draw: Drawing, x: Ref) -> Ref:
 
 
 def repeated(draw: Drawing, x: Ref) -> Ref:
-    """An earlier step once more."""
+    """Adds an earlier step once more."""
     step = draw.one_of([step for step in draw.program.steps if not step.target])
     return draw.add_step(step)
 
@@ -347,7 +347,7 @@ def windowed(draw: Drawing, x: Ref) -> Ref:
 
 
 def attention(draw: Drawing, x: Ref) -> Ref:
-    """Written out, as compilers look for it."""
+    """Writes attention out step by step, as compilers look for it."""
     _require_floats(draw, x)
     _require(len(draw.shape(x)) > 1)
     key, value = (draw.input(draw.shape(x), draw.tensor(x).dtype) for _ in range(2))
@@ -361,7 +361,7 @@ def attention(draw: Drawing, x: Ref) -> Ref:
 
 
 def _source_for(draw: Drawing, target: Ref) -> Ref:
-    """Often made of the target's own elements, which must all be read before any is written."""
+    """Often makes it of the target's own elements, which must be read before any is written."""
     if draw.chance(0.6):
         return rearranged(draw, target)
     return draw.operand_like(target)

@@ -73,7 +73,7 @@ STAGES = _first_calls, _less_returned, _fewer_steps, _less_returned, _plainer_in
 
 
 def step_alone(program: Generated, step: Step, *, writes_inputs: bool) -> Generated:
-    """The step on inputs that hold what its operands did, in a single call: the last."""
+    """Puts the step on inputs that hold what its operands did in the last call."""
     before = replace(program, steps=program.steps[: program.steps.index(step)], leaves=())
     values = traces_of(before)[-1].values
     arguments = contiguous({name: values[name] for name in step.operands})

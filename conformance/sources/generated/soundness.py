@@ -25,7 +25,7 @@ class Unsound(Exception):
 
 @dataclass
 class Trace:
-    """One call of a program, made on copies of its arguments."""
+    """Records one call of a program, made on copies of its arguments."""
 
     values: dict[str, Any]  # By name, as they are at the end.
     has_gradients: bool
@@ -52,7 +52,7 @@ class Trace:
         return {name: value for name, value in self.values.items() if torch.is_tensor(value)}
 
     def is_exact(self, name: str) -> bool:
-        """Whether every correct device gives it these very values."""
+        """Tells whether every correct device gives it these very values."""
         return storage_id(self.values[name]) not in self._rounded
 
     def _take(self, step: Step) -> None:
@@ -90,7 +90,7 @@ class Trace:
 
 
 def traces_of(program: Generated) -> list[Trace]:
-    """One for each call. Raises `Unsound`."""
+    """Traces each call. Raises `Unsound`."""
     traces = [Trace.of(program, arguments) for arguments in program.calls]
     for trace in traces if program.leaves else ():
         _refuse_without_gradients(program, trace)
@@ -127,7 +127,7 @@ def _rounds_nothing(behaviour: Behaviour, result: torch.Tensor) -> bool:
 
 
 def _places(tensor: torch.Tensor) -> set[int]:
-    """Those of its storage that it covers."""
+    """Finds the places in its storage that a tensor covers."""
     every = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize)
     view = every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return set(view.flatten().tolist())
