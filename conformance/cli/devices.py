@@ -1,4 +1,4 @@
-"""`conformance devices`: what `--device` would give here, and why."""
+"""`conformance devices` shows what `--device` would give here, and why."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from conformance.torchapi.versions import check_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    """Adds nothing, since the command has no options."""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -18,10 +18,6 @@ def run(options: argparse.Namespace) -> int:
     devices = survey()
     width = max(len(device.name) for device in devices)
     for device in devices:
-        print(
-            one_line(device.name).ljust(width),
-            device.state.ljust(11),
-            one_line(device.why, 300),
-            sep="  ",
-        )
+        name, why = one_line(device.name), one_line(device.why, 300)
+        print(f"{name:{width}}  {device.state:11}  {why}")
     return 0

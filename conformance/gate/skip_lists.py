@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from conformance.declarations import DTYPES
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, read_text
-from conformance.gate.baseline import Skip
+from conformance.gate.skips import Skip
 
 SIZE_LIMIT = 16 * MEBIBYTE  # torch_npu's list of 32,000 tests has 3 MiB.
 
@@ -57,23 +57,23 @@ class Unmapped(Exception):
 
 
 def read_skip_list(path: Path) -> list[ListedTest]:
-    """torch_npu's JSON object, or any text with a name to a line."""
+    """Reads torch_npu's JSON object, or any text with a name to a line."""
     lines = read_text(path, SIZE_LIMIT).split("\n")
     # Comments and Markdown's fences are blanked, so that an error gives the right line.
     lines = ["" if line.lstrip().startswith(("#", "//", "```")) else line for line in lines]
     text = "\n".join(lines)
     if not text.lstrip().startswith("{"):
-        return [test for line in lines for test in _tests_in(line)]
+        return [test for line in lines for test in _parse_line(line)]
     try:
         listed = json.loads(text)
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError) as error:
         raise SetupError(f"{path}: not valid JSON: {error}") from None
-    return [_test_of(key, value) for key, value in listed.items()]
+    return [_parse_json_entry(key, value) for key, value in listed.items()]
 
 
-def _tests_in(line: str) -> Iterator[ListedTest]:
+def _parse_line(line: str) -> Iterator[ListedTest]:
     """The reason is whatever follows the names, or else the columns before them."""
     text, *comments = _COMMENT.split(line, maxsplit=1)
     names, found = [], _NAME.search(text)
@@ -90,7 +90,7 @@ def _tests_in(line: str) -> Iterator[ListedTest]:
         yield ListedTest(text.strip(), problem="it holds no name that starts with test_")
 
 
-def _test_of(key: str, value: object) -> ListedTest:
+def _parse_json_entry(key: str, value: object) -> ListedTest:
     if not (found := _NAME.search(key)):
         return ListedTest(key, problem="it holds no name that starts with test_")
     match value:
@@ -147,7 +147,7 @@ class NameMapper:
         )
 
     def _split(self, stem: str) -> tuple[str, str]:
-        """The template, and the op with the longest name: `index_add` is no test of `add`."""
+        """Finds the template, and the op with the longest name: `index_add` is no test of `add`."""
         for start in (0, *(underscore.end() for underscore in re.finditer("_", stem))):
             name = stem[start:]
             if op := self._ops.get(name) or self._ops_in_any_case.get(name.lower()):
@@ -156,7 +156,7 @@ class NameMapper:
 
 
 def joined(skips: Iterable[Skip]) -> list[Skip]:
-    """One skip for each op, dtype and set of chips, with all of their tests and reasons."""
+    """Makes one skip for each op, dtype and set of chips, with all of their tests and reasons."""
     groups: dict[tuple[object, ...], list[Skip]] = {}
     for skip in skips:
         groups.setdefault(skip.scope, []).append(skip)

@@ -1,4 +1,4 @@
-"""All that the controller works out before a case runs, and hands to each worker."""
+"""Starts a run: works out all that each worker is handed, and notes a start that fails."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +14,20 @@ from conformance import __version__
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
 from conformance.files import check_writable
+from conformance.formats.project import project_settings
 from conformance.formats.results import Run
-from conformance.formats.settings import Settings, resolve
+from conformance.formats.settings import Settings, report_folder, resolve
 from conformance.formats.workload import Workload, read_workload
 from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
 from conformance.reports.text import one_line
 
 SUITES = Path(find_spec("conformance.suites").origin).parent  # type: ignore[union-attr, arg-type]
+HAS_STARTED = pytest.StashKey[bool]()
 
 
 class Assignment(msgspec.Struct, kw_only=True):
-    """Whole in itself, since a worker may be on a host that has none of the user's files."""
+    """Holds all that a worker needs, since its host may have none of the user's files."""
 
     settings: Settings
     run: Run
@@ -41,7 +43,7 @@ class Assignment(msgspec.Struct, kw_only=True):
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """pytest shows these as one line, and exits 4."""
+    """Turns a `SetupError` into the error that pytest shows as one line, with exit status 4."""
     try:
         yield
     except SetupError as error:
@@ -50,7 +52,7 @@ def usage_errors() -> Iterator[None]:
 
 @cache
 def suite_of(path: Path) -> str | None:
-    """The installed suite that a file or folder belongs to."""
+    """Names the installed suite that a file or folder belongs to."""
     if path == SUITES or not path.is_relative_to(SUITES):
         return None
     return path.relative_to(SUITES).parts[0].removeprefix("test_").removesuffix(".py")
@@ -113,3 +115,16 @@ def _read_workloads(files: tuple[str, ...]) -> list[Workload]:
         if workloads.setdefault(workload.name, workload) is not workload:
             raise SetupError(f'two workloads are named {workload.name}. Change "name" in {file}.')
     return list(workloads.values())
+
+
+def supersede_unless_started(config: pytest.Config) -> None:
+    """Sees to it that a run which never starts leaves no report that says "Gate passed"."""
+    if config.stash.get(HAS_STARTED, False) or hasattr(config, "workerinput"):
+        return
+    start = config.invocation_params.dir
+    given = options.given(config) or options.parse(list(config.invocation_params.args))
+    settings = project_settings(start, lenient=True)[1]
+    if ("device" in given or "device" in settings) and options.writes_report(config, given):
+        from conformance.reports.claim import note_failed_start
+
+        note_failed_start(Path(start, report_folder(given, start)))

@@ -1,4 +1,4 @@
-"""searchsorted and bucketize: one right index, unless the boundaries are out of order."""
+"""Judges searchsorted and bucketize: one index is right, unless the boundaries are out of order."""
 
 import bisect
 import math
@@ -43,10 +43,8 @@ def searchsorted(
         readings = list(zip(*(_promoted(each, common) for each in readings[0]), strict=True))
     ends = []
     for flat_boundaries, flat_values in readings:
-        boundaries, values = (
-            flat_boundaries.reshape(rows, length),
-            flat_values.reshape(rows, per_row),
-        )
+        boundaries = flat_boundaries.reshape(rows, length)
+        values = flat_values.reshape(rows, per_row)
         if sorter is not None:
             boundaries = np.take_along_axis(boundaries, numbers(sorter).reshape(rows, length), 1)
         ends.append(_search(boundaries, values, right))
@@ -66,14 +64,14 @@ def searchsorted(
 
 def _promoted(values: Array, dtype: torch.dtype) -> list[Array]:
     """PyTorch compares in the promoted dtype, which can lose digits. Losing none is as good."""
-    exact = _exactly(values)
+    exact = _exact_keys(values)
     if not dtype.is_floating_point:
         return [exact, values.astype(numpy_dtype(dtype))]
     return [exact, *roundings(values, dtype)]
 
 
-def _exactly(values: Array) -> Array:
-    """Keys that put int64 and floats in one exact order, on machines with no wider float too.
+def _exact_keys(values: Array) -> Array:
+    """Makes keys that put int64 and floats in one exact order, with no need of a wider float.
 
     Each is complex: the nearest float64, and what that leaves over. numpy orders them by both.
     """
@@ -96,7 +94,7 @@ def _validate(boundaries: torch.Tensor, input: torch.Tensor, sorter: torch.Tenso
 
 
 def _search(boundaries: Array, values: Array, right: bool) -> Array:
-    """The least and the greatest acceptable index of each value. numpy also sorts NaN last."""
+    """Finds the least and greatest acceptable index of each value. numpy also sorts NaN last."""
     ends = np.zeros((2, *values.shape), np.int64)
     for row, (sequence, wanted) in enumerate(zip(boundaries, values, strict=True)):
         if (sequence[:-1] <= sequence[1:]).all() and not np.isnan(sequence).any():
@@ -107,7 +105,7 @@ def _search(boundaries: Array, values: Array, right: bool) -> Array:
 
 
 def _methods(boundaries: Array, values: Array, right: bool) -> dict[str, Array]:
-    """What two common kernels give."""
+    """Works out what two common kernels give."""
     searched, counted = [], []
     for sequence, wanted in zip(boundaries, values, strict=True):
         for value in wanted:

@@ -1,4 +1,4 @@
-"""The oracle of any function: what PyTorch's CPU gives, and how far from it rounding may lead.
+"""Judges any function by what PyTorch's CPU gives, and how far from it rounding may lead.
 
 The call is recorded on the CPU as a tape of ATen ops. If none of them rounds, the result must be
 the CPU's. Otherwise the tape is replayed in float64, and then again with each op perturbed by as
@@ -72,7 +72,7 @@ _LOST_DIVISOR = "the call divides by a number of which no digit is certain"
 
 @dataclass(frozen=True)
 class ReferenceForAnyValues:
-    """A reference that also says what the function must give for NaN and infinity."""
+    """Marks a reference that also says what the function must give for NaN and infinity."""
 
     function: Function
 
@@ -105,7 +105,7 @@ class ReferenceOracle(Oracle):
         return with_forward_call(program, replace(forward_call(program), function=self.reference))
 
     def accepts(self, program: Program) -> bool:
-        """Whether the CPU runs it with no error. That is much quicker to learn than its bounds."""
+        """Tells whether the CPU runs it with no error, which is far quicker than bounding it."""
         try:
             with safe_cpu_kernels(program):
                 run_nodes(self.on_the_cpu(program).nodes, host_scope(program))
@@ -143,7 +143,7 @@ class ReferenceOracle(Oracle):
                 return freedom.unjudged(outline, native, RANDOM.reason, RANDOM.gap)
             free = tuple(map(bounds.anything, native))
             outline = replace(outline, parts=free, canonical=self.canonical_of(program))
-            return self._bounded(outline, _Replayer(self, program, tape, slots, outline))
+            return self._add_bounds(outline, _Replayer(self, program, tape, slots, outline))
         is_open = bool(tape.unwritten) or any(step.opening for step in tape.steps)
         open_results = freedom.open_results(tape, slots) if is_open else {}
         if tape.rounding_steps:
@@ -157,7 +157,7 @@ class ReferenceOracle(Oracle):
         replayer = _Replayer(self, program, tape, slots, outline)
         open_elements = freedom.OpenElements(tape, slots, replayer) if is_open else None
         if not (open_results or open_elements):
-            return self._bounded(outline, replayer)
+            return self._add_bounds(outline, replayer)
 
         def opened(expected: Expected) -> Expected:
             """The CPU's own choices are tried first, since most devices make the same."""
@@ -172,23 +172,24 @@ class ReferenceOracle(Oracle):
                 return replace(expected, looser=cache(partial(open_elements.added_to, expected)))
             return expected
 
-        return opened(self._bounded(outline, replayer))
+        return opened(self._add_bounds(outline, replayer))
 
-    def _bounded(self, outline: Expected, replayer: "_Replayer") -> Expected:
+    def _add_bounds(self, outline: Expected, replayer: "_Replayer") -> Expected:
         """Gives the results that rounding allows, if a device makes the CPU's choices."""
         tape = replayer.tape
         if not tape.rounding_steps:
             exact = (bounds.exactly(tensor, tape) for tensor in replayer.native)
             return replace(outline, parts=(*outline.parts, *exact))
+        bits = self.operand_bits
+        if "convolution" in bits and has_a_recurrent_layer(replayer.program):
+            bits = {"matmul": bits["convolution"], **bits}
         try:
-            return _Stages(
-                replayer, _operand_bits(self.operand_bits, replayer.program), outline
-            ).stage(0)
+            return _Stages(replayer, bits, outline).stage(0)
         except NoReplay:
             return freedom.unjudged(outline, replayer.results, NO_FLOAT64, Gap.COUNTED)
 
     def canonical_of(self, program: Program, *, in_float64: bool = False) -> Node | None:
-        """The call of `canonical`, with the program's inputs in it as CPU tensors."""
+        """Builds the call of `canonical`, with the program's inputs in it as CPU tensors."""
         if self.canonical is None:
             return None
         tensors = {name: spec.values.contiguous() for name, spec in program.inputs.items()}
@@ -196,12 +197,6 @@ class ReferenceOracle(Oracle):
             tensors = {name: widened(tensor) for name, tensor in tensors.items()}
         args, kwargs = substituted((program.call.args, dict(program.call.kwargs)), tensors)
         return Node(self.canonical, (ACTUAL, *args), kwargs)
-
-
-def _operand_bits(bits: Mapping[str, int], program: Program) -> Mapping[str, int]:
-    if "convolution" in bits and has_a_recurrent_layer(program):
-        return {"matmul": bits["convolution"], **bits}
-    return bits
 
 
 def has_a_recurrent_layer(program: Program) -> bool:
@@ -217,7 +212,7 @@ def _was_written(name: str, program: Program, tape: Tape) -> bool:
     return writes_to(after) > 1 or bits_of(after) != bits_of(before)
 
 
-def _compared(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
+def _apply_canonical(results: list[torch.Tensor], canonical: Node | None) -> list[torch.Tensor]:
     if canonical is None:
         return results
     return list(evaluate(canonical, {ACTUAL.name: results, Place.CARD: "cpu"}))
@@ -237,14 +232,14 @@ class _Replayer:
         self.program, self.tape, self.slots = program, tape, slots
         self.canonical = oracle.canonical_of(program, in_float64=True)
         self.results = [tape.tensors[slot] for slot in slots]
-        self.native = _compared(self.results, outline.canonical)
+        self.native = _apply_canonical(self.results, outline.canonical)
 
     def __call__(self, edit: Edit | None, dtype: torch.dtype = torch.float64) -> list[Array]:
         # How many replays are made depends on the device, and the case's next inputs must not.
         try:
             with torch.random.fork_rng([]) if self.tape.draws else nullcontext():
                 held = replay(self.tape, self.program.inputs, edit, dtype)
-            results = _compared([held[slot] for slot in self.slots], self.canonical)
+            results = _apply_canonical([held[slot] for slot in self.slots], self.canonical)
         except (RuntimeError, IndexError):
             raise NoReplay from None
         if [result.shape for result in results] != [tensor.shape for tensor in self.native]:
@@ -253,7 +248,7 @@ class _Replayer:
 
 
 class _Stages:
-    """The bounds of one tape. It makes more replays each time that a looser one is asked for."""
+    """Bounds one tape. It makes more replays each time that a looser bound is asked for."""
 
     def __init__(self, replayer: _Replayer, bits: Mapping[str, int], outline: Expected) -> None:
         self._replay, self._tape, self._operand_bits = replayer, replayer.tape, bits
@@ -294,7 +289,8 @@ class _Stages:
             return self._unjudged("any rounding makes the call invalid, so its error is unknown")
         try:
             for seed, drifts, lost in self._lost_divisors:
-                expected = self._freed(expected, self._quotients(seed, drifts, lost), _LOST_DIVISOR)
+                quotients = self._quotients(seed, drifts, lost)
+                expected = self._set_free(expected, quotients, _LOST_DIVISOR)
         except NoReplay:
             return self._unjudged(_LOST_DIVISOR)
         judged = list(expected.parts[len(self._outline.parts) :])
@@ -302,7 +298,7 @@ class _Stages:
             return self._unjudged("the call is so ill-conditioned that no digit of it is certain")
         unmeasured = list(map(bounds.ReplayEnvelope.unmeasured, envelopes, judged))
         reason = "any rounding turns the result to NaN, so its error is unknown"
-        return self._freed(expected, unmeasured, reason)
+        return self._set_free(expected, unmeasured, reason)
 
     def _add_uncancelled(self) -> bool:
         """Measures how large each result would be if no terms cancelled. Says if that is news."""
@@ -314,7 +310,7 @@ class _Stages:
                 envelope.add_uncancelled(values)
         return True
 
-    def _freed(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
+    def _set_free(self, expected: Expected, masks: list[Array], reason: str) -> Expected:
         if not any(mask.any() for mask in masks):
             return expected
         unchanged = [np.zeros(part.free.shape, bool) for part in self._outline.parts]
@@ -367,7 +363,6 @@ class _Stages:
                 envelope.add_limit(one, other)
         if any(step.dtype.itemsize == 2 for step in self._tape.rounding_steps):
             with suppress(NoReplay):
-                for envelope, kernel in zip(
-                    envelopes, self._replay(None, torch.float32), strict=True
-                ):
+                kernels = self._replay(None, torch.float32)
+                for envelope, kernel in zip(envelopes, kernels, strict=True):
                     envelope.add_float32_kernel(kernel)

@@ -52,7 +52,7 @@ _MOST_COUNTED = 4096  # With this many, 55% outside is a failure. More would gai
 
 
 def anything(tensor: torch.Tensor) -> ExpectedTensor:
-    """Any values, in this dtype and shape."""
+    """Accepts any values, in this dtype and shape."""
     size, inexact = tensor.numel() * (1 + tensor.is_complex()), is_inexact(tensor.dtype)
     most = np.inf if inexact else 2**63 - 1
     bounds = Bounds(np.full(size, -most - 1), np.full(size, most), np.full(size, inexact))
@@ -73,7 +73,7 @@ def _with_zeros(low: Array, high: Array, tape: Tape) -> tuple[Array, Array]:
 
 
 class ReplayEnvelope:
-    """Of one result: its float64 values, and how far the perturbed replays have strayed."""
+    """Holds one result's float64 values, and how far the perturbed replays have strayed."""
 
     def __init__(
         self, native: torch.Tensor, center: Array, sources: list[Source], tape: Tape
@@ -128,7 +128,7 @@ class ReplayEnvelope:
 
     @property
     def _depends_on_the_formula(self) -> bool:
-        """Whether correct kernels may differ on which infinity or NaN they give, if any."""
+        """Tells whether correct kernels may differ on which infinity or NaN they give, if any."""
         is_complex = self._native.is_complex()
         return self._is_normwise or is_complex or self._tape.feeds_infinity_to_a_formula
 
@@ -151,7 +151,7 @@ class ReplayEnvelope:
         return ExpectedTensor(dtype, tuple(self._native.shape), bounds)
 
     def is_lost(self, expected: ExpectedTensor) -> bool:
-        """Whether the replays stray by more than the result, and the CPU further still."""
+        """Tells whether the replays stray by more than the result, and the CPU further still."""
         if not (is_inexact(self._native.dtype) and self._is_normwise):
             return False
         with np.errstate(invalid="ignore"):
@@ -173,7 +173,7 @@ class ReplayEnvelope:
         center, sources, stored = self._center, self._sources, format_of(dtype)
         strayed = self._by_element(np.maximum(center - self._least, self._most - center))
         if self._is_normwise:
-            strayed = np.maximum(strayed, self._usual(strayed))
+            strayed = np.maximum(strayed, self._typical_deviation(strayed))
         drifted = {source: drift(source, dtype) if drifts else 0.0 for source in sources}
         factor = 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
         margin = factor * max(
@@ -187,7 +187,7 @@ class ReplayEnvelope:
             own_error += format_of(working_dtype(dtype)).smallest_normal
             own_error += stored.smallest_normal * stored.roundoff * 2
         error = own_error + SAFETY * strayed
-        bounds = self._around(center, error, dtype)
+        bounds = self._bounds_around(center, error, dtype)
         is_open = np.zeros(center.shape, bool)
         if self._answers or self.has_non_finite or not np.isfinite(native).all():
             bounds = self._with_other_answers(bounds, native, error, margin, dtype)
@@ -204,10 +204,10 @@ class ReplayEnvelope:
             tuple(self._native.shape),
             bounds,
             typical=typical,
-            convincing=self._convincing(error, sizes, is_open) if may_be_wide else None,
+            convincing=self._narrower_bounds(error, sizes, is_open) if may_be_wide else None,
         )
 
-    def _usual(self, strayed: Array) -> float:
+    def _typical_deviation(self, strayed: Array) -> float:
         """Gives how far a typical element has strayed, which any other may err by too."""
         steps = [source.step for source in self._sources if source.step.accuracy.is_normwise]
         if all(step.spec.cancellation in _NORMS for step in steps):
@@ -217,7 +217,7 @@ class ReplayEnvelope:
                 strayed = strayed[strayed <= limit]
         return _root_mean_square(strayed)
 
-    def _around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
+    def _bounds_around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
         is_widened = np.isfinite(center) & (error > 0)
         low = np.minimum(*roundings(np.where(is_widened, center - error, center), dtype))
         high = np.maximum(*roundings(np.where(is_widened, center + error, center), dtype))
@@ -247,7 +247,7 @@ class ReplayEnvelope:
             if self._is_normwise or is_complex:
                 sizes = np.maximum(sizes, _root_mean_square(sizes))
             own_error = SAFETY * len(self._sources) * max(margin, format_of(dtype).roundoff) * sizes
-            around = self._around(values, error[positions] + own_error, dtype)
+            around = self._bounds_around(values, error[positions] + own_error, dtype)
             others.append(Ranges(positions, around.low, around.high))
         is_free = is_special & self._has_no_right_answer()
         return Bounds(
@@ -279,11 +279,11 @@ class ReplayEnvelope:
 
     @property
     def _convincing_share(self) -> float:
-        # A wider result may come of 16-bit steps.
+        # A wider result may come from 16-bit steps.
         is_narrow = any(source.step.dtype.itemsize <= 2 for source in self._sources)
         return _CONVINCING_IN_16_BITS if is_narrow else _CONVINCING
 
-    def _convincing(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
+    def _narrower_bounds(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
         """Gives narrower bounds for the elements whose own are too wide, if there are any."""
         stored, native = format_of(self._native.dtype), numbers(self._native)
         typical = max(_root_mean_square(sizes), self._uncancelled)
@@ -308,7 +308,7 @@ def _root_mean_square(sizes: Array) -> float:
 
 
 def most_outside(count: int) -> int:
-    """By Hoeffding's inequality, if each element is on its own, and likelier inside than out."""
+    """Applies Hoeffding's inequality to independent elements, each likelier inside than out."""
     return math.floor(count / 2 + math.sqrt(count * math.log(1 / _FALSE_ALARM) / 2))
 
 
@@ -326,7 +326,7 @@ class ErrorSample:
         positions = np.flatnonzero(is_normal)
         if len(positions) > _MOST_COUNTED:
             positions = np.random.default_rng(0).choice(positions, _MOST_COUNTED, replace=False)
-        # Equal results come of equal operands, as in a broadcast, and have one error between them.
+        # Equal results come from equal operands, as in a broadcast, and share one error.
         _, firsts = np.unique(sizes[positions], return_index=True)
         self._positions = np.sort(positions[firsts])
         self._exact = exact[self._positions]

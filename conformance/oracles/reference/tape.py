@@ -12,15 +12,7 @@ import numpy as np
 import torch
 
 from conformance.devices import torch_private
-from conformance.devices.torch_private import (
-    Op,
-    call_by_name,
-    map_leaves,
-    results_of,
-    storage_id,
-    tensors_in,
-    written_names,
-)
+from conformance.devices.torch_private import Op, call_by_name, map_leaves, storage_id, tensors_in
 from conformance.errors import InvalidCall, Unjudgeable
 from conformance.ops import terms
 from conformance.ops.open_choices import RANDOM
@@ -54,7 +46,7 @@ class Slot(int):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One ATen call of a tape."""
+    """Holds one ATen call of a tape."""
 
     op: Op
     name: str
@@ -84,7 +76,7 @@ class Step:
 
     @property
     def reads_values(self) -> bool:
-        """Whether it makes a shape or a Python number of its operands' values."""
+        """Tells whether it makes a shape or a Python number of its operands' values."""
         if self.name == "index":  # Only a mask does that.
             return any(each.dtype in (torch.bool, torch.uint8) for each in self.call.operands[1:])
         tags = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
@@ -92,7 +84,7 @@ class Step:
 
     @property
     def operands_are_intact(self) -> bool:
-        """Whether they still hold what the call was given."""
+        """Tells whether they still hold what the call was given."""
         return _writes_to(self.call.operands) == self.earlier_writes
 
 
@@ -100,8 +92,8 @@ def _writes_to(tensors: list[torch.Tensor]) -> int:
     return sum(map(torch_private.writes_to, tensors))
 
 
-class _Before(NamedTuple):
-    """What is noted of an ATen call before it runs, since it may change its operands."""
+class _PendingCall(NamedTuple):
+    """Holds what is noted of an ATen call before it runs, since it may change its operands."""
 
     given: dict[str, Any]
     arguments: dict[str, Any]  # The same, with slots.
@@ -111,12 +103,12 @@ class _Before(NamedTuple):
 
 
 class _HarnessError(Exception):
-    """Raised inside a call on the CPU, where any other error means that the call is invalid."""
+    """The harness failed inside a call on the CPU, where other errors mean an invalid call."""
 
 
 @dataclass
 class Tape:
-    """The ATen calls that the CPU made for a program, and every tensor that they touched."""
+    """Holds the ATen calls that the CPU made for a program, and every tensor that they touched."""
 
     inputs: Tensors  # As the call left them.
     arithmetic: Arithmetic
@@ -141,7 +133,7 @@ class Tape:
 
     @cached_property
     def overflowing_steps(self) -> list[Step]:
-        """Those before the last that may have overflowed where float64 would not."""
+        """Lists the steps before the last that may have overflowed where float64 would not."""
         return [
             step
             for step in self.rounding_steps[:-1]
@@ -149,11 +141,9 @@ class Tape:
         ]
 
     def has_a_number_beyond(self, limit: float) -> bool:
-        """Whether an operand is that large, or is so small that its reciprocal is."""
-        for step in self.rounding_steps:
-            for operand in filter(
-                lambda each: is_inexact(each.dtype) and not each.is_meta, step.call.operands
-            ):
+        """Tells whether an operand is that large, or is so small that its reciprocal is."""
+        for operand in (each for step in self.rounding_steps for each in step.call.operands):
+            if is_inexact(operand.dtype) and not operand.is_meta:
                 sizes = np.abs(numbers(results_in(operand)[0]))
                 if ((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit))).any():
                     return True
@@ -165,7 +155,7 @@ class Tape:
 
     @cached_property
     def unwritten(self) -> set[Slot]:
-        """The tensors that were allocated, and that no step was then given to write to."""
+        """Finds the tensors that were allocated, and that no step was then given to write to."""
         found: set[Slot] = set()
         for step in self.steps:
             is_alias = step.name == "detach" and step.operands[0] in found
@@ -176,7 +166,7 @@ class Tape:
 
     @property
     def captures_tensors(self) -> bool:
-        """Whether an op got a tensor that is no argument, no scalar and no op's result."""
+        """Tells whether an op got a tensor that is no argument, no scalar and no op's result."""
         known = {*self.input_slots.values(), *(s for step in self.steps for s in step.results)}
         steps = (step for step in self.steps if step.name != "lift_fresh")
         return any(s not in known and self.tensors[s].ndim for step in steps for s in step.operands)
@@ -187,7 +177,7 @@ class Tape:
             return self._slots[id(tensor)]
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise Unjudgeable("only dense tensors are judged")
-        place = torch_private.storage_id(tensor), tensor.storage_offset()
+        place = storage_id(tensor), tensor.storage_offset()
         memory = *place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
         slot = None if is_result else self._slots.get(memory)
         if slot is None:
@@ -208,7 +198,7 @@ class Tape:
             given = {"self": args[0].clone()}
         arguments = {key: map_leaves(self.slot, value) for key, value in given.items()}
         slots = list(map(self.slot, operands))
-        before = _Before(given, arguments, operands, slots, _writes_to(operands))
+        before = _PendingCall(given, arguments, operands, slots, _writes_to(operands))
         may_draw = torch.Tag.nondeterministic_seeded in op.tags
         state = torch.get_rng_state() if may_draw else None
         result = op(*args, **kwargs)
@@ -225,7 +215,7 @@ class Tape:
         self.steps.append(step)
         return result
 
-    def _step(self, op: Op, before: _Before, result: Any, *, has_drawn: bool) -> Step:
+    def _step(self, op: Op, before: _PendingCall, result: Any, *, has_drawn: bool) -> Step:
         given, arguments, operands, slots, earlier_writes = before
         name, results = torch_private.name_of(op), torch_private.results_of(op, given, result)
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
@@ -287,7 +277,7 @@ def safe_cpu_kernels(program: Program) -> AbstractContextManager[object]:
 
 
 def record(program: Program, arithmetic: Arithmetic) -> Tape:
-    """Run a program on the CPU, on copies of its inputs."""
+    """Runs a program on the CPU, on copies of its inputs."""
     copies = make_inputs(program.inputs, lambda storage: dense_copy(storage, storage.dtype))
     tape = Tape(copies, arithmetic)
     tape.input_slots = {name: tape.slot(copy, is_result=True) for name, copy in copies.items()}
@@ -331,10 +321,10 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
 
 
 def _holds_new_tensors(arguments: object, inputs: Tensors) -> bool:
-    """Whether a module or a container among the arguments now holds a tensor that is no input."""
-    storages = set(map(torch_private.storage_id, inputs.values()))
+    """Tells whether a module or a container argument now holds a tensor that is no input."""
+    storages = set(map(storage_id, inputs.values()))
     return any(
-        isinstance(leaf, torch.Tensor) and torch_private.storage_id(leaf) not in storages
+        isinstance(leaf, torch.Tensor) and storage_id(leaf) not in storages
         for leaf in leaves_of(arguments)
     )
 
@@ -344,8 +334,8 @@ def dense_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
-    """For an op that only adds: whether its terms are whole, and every sum of them fits."""
-    if written_names(op):  # Its operands are gone.
+    """Tells whether the terms of an op that only adds are whole, and every sum of them fits."""
+    if torch_private.written_names(op):  # Its operands are gone.
         return False
     floats = [operand for operand in call.operands if is_inexact(operand.dtype)]
     if not (floats and all(map(_holds_small_whole_numbers, floats))):
@@ -361,21 +351,21 @@ def is_an_exact_sum(op: Op, call: AtenCall) -> bool:
 
 
 def _holds_small_whole_numbers(tensor: torch.Tensor) -> bool:
-    """Such as a device keeps even if it cuts its operands to bfloat16."""
+    """Tells whether a device keeps its values even if it cuts its operands to bfloat16."""
     if tensor.is_complex():
         return False
     return torch.equal(tensor, tensor.round().clamp(-EXACT_INTEGERS, EXACT_INTEGERS))
 
 
 class Source(NamedTuple):
-    """A step whose rounding errors reach a tensor, and the terms of the result that they are in."""
+    """Names a step whose rounding errors reach a tensor, and counts the terms of their result."""
 
     step: Step
     terms: int
 
 
 class Dependencies:
-    """It follows storages and not tensors, since a write to one view shows in the others."""
+    """Traces errors through storages, not tensors, since a write to one view shows in all."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -391,7 +381,7 @@ class Dependencies:
 
     @cached_property
     def last_steps(self) -> set[Step]:
-        """Those whose results no later step reads, unless to make a view."""
+        """Finds the steps whose results no later step reads, unless to make a view."""
         last, read = set(), set[int]()
         for step in reversed(self._tape.steps):
             if read.isdisjoint(map(self._storage, step.results)):
@@ -422,7 +412,7 @@ def _wide(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
 
 
 def widened(tensor: torch.Tensor, real: torch.dtype = torch.float64) -> torch.Tensor:
-    """A copy whose floats, and the parts of whose complex numbers, are of the dtype `real`."""
+    """Makes a copy whose floats, and the parts of whose complex numbers, have the dtype `real`."""
     return dense_copy(tensor, _wide(tensor.dtype, real))
 
 
@@ -431,7 +421,7 @@ class NoReplay(Exception):
 
 
 class Edit:
-    """A change to some steps of a replay."""
+    """Changes some steps of a replay."""
 
     def touches(self, step: Step) -> bool:
         raise NotImplementedError
@@ -445,7 +435,7 @@ class Edit:
 
 
 class Both(Edit):
-    """One edit, and then another if there is one."""
+    """Applies one edit, and then another if there is one."""
 
     def __init__(self, first: Edit, second: Edit | None) -> None:
         self._edits = [first, second] if second else [first]
@@ -470,7 +460,7 @@ def replay(
     edit: Edit | None,
     real: torch.dtype,
 ) -> dict[int, torch.Tensor]:
-    """The counterpart of each tensor of the tape, by slot, with floats of the dtype `real`."""
+    """Runs the tape again with floats of the dtype `real`, and gives each tensor by its slot."""
     held = _Counterparts(tape, real)
     tensors = make_inputs(inputs, lambda storage: widened(storage, real))
     held.update((slot, tensors[name]) for name, slot in tape.input_slots.items())
@@ -487,7 +477,7 @@ def replay(
             given = {name: rounded_to(value, step.dtype) for name, value in given.items()}
         if edit and edit.touches(step):
             given = {name: edit.operand(step, name, value) for name, value in given.items()}
-        results = _as_recorded(_run(step, given, real), step, given, held)
+        results = _match_recorded_results(_run(step, given, real), step, given, held)
         if len(results) != len(step.results):
             raise RuntimeError(f"{step.name} has other results in {real}")
         if step.spec.is_uninitialised:
@@ -498,13 +488,13 @@ def replay(
     return held
 
 
-def _as_recorded(
+def _match_recorded_results(
     returned: Any, step: Step, given: dict[str, Any], held: Mapping[int, torch.Tensor]
 ) -> list[torch.Tensor]:
     """One dtype's backward kernel may return a gradient that nobody wants, and another's None."""
     wanted = step.arguments.get("output_mask")
     if wanted is None or len(step.is_returned) != len(wanted):
-        return results_of(step.op, given, returned)
+        return torch_private.results_of(step.op, given, returned)
     slots = iter(step.results)
     recorded = [next(slots) if is_returned else None for is_returned in step.is_returned]
     pairs = zip(returned, recorded, strict=True)
@@ -518,7 +508,7 @@ def _fill_as_recorded(fresh: torch.Tensor, recorded: torch.Tensor) -> None:
 
 
 def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
-    if step.spec.in_float64 and step.accuracy.rounds and not written_names(step.op):
+    if step.spec.in_float64 and step.accuracy.rounds and not torch_private.written_names(step.op):
         with np.errstate(all="ignore"):
             values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
         return torch.as_tensor(values, dtype=real)
@@ -532,7 +522,7 @@ def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
                 raise
         return _run_in_float32(step, given, real)
     # Only then does the default dtype matter. It is global, and an audit has other threads.
-    with _by_default(real):
+    with _default_dtype(real):
         return call_by_name(step.op, given)
 
 
@@ -549,7 +539,7 @@ def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any
     narrow = {n: map_leaves(partial(widened, real=torch.float32), v) for n, v in given.items()}
     returned = call_by_name(step.op, narrow)
     originals = {}
-    for name in written_names(step.op).intersection(given):
+    for name in torch_private.written_names(step.op).intersection(given):
         for wide, written in zip(tensors_in(given[name]), tensors_in(narrow[name]), strict=True):
             originals[id(written)] = wide.resize_(written.shape).copy_(written)
 
@@ -569,7 +559,7 @@ class _Counterparts(dict[int, torch.Tensor]):
 
 
 @contextmanager
-def _by_default(dtype: torch.dtype) -> Iterator[None]:
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -581,9 +571,9 @@ def _by_default(dtype: torch.dtype) -> Iterator[None]:
 def rounded_to(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is complex:
         return complex(rounded_to(value.real, dtype), rounded_to(value.imag, dtype))
-    return (
-        torch.tensor(value, dtype=torch.float64).to(dtype).item() if type(value) is float else value
-    )
+    if type(value) is float:
+        return torch.tensor(value, dtype=torch.float64).to(dtype).item()
+    return value
 
 
 def holds_floats(value: Any) -> bool:
