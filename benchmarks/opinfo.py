@@ -133,7 +133,7 @@ def main() -> None:
     print(
         f"OpInfo catches {len(quick)} of {len(faults)} faults. Of those, the suites miss {missed}."
     )
-    groups = {"all": list(quick), "core ops": [n for n in quick if not FAULTS[n].ops]}
+    groups = {"all": list(quick), "default suites": [n for n in quick if not FAULTS[n].ops]}
     groups["other ops"] = [name for name in quick if FAULTS[name].ops]
     for against, theirs in ("as shipped", shipped), ("with the shortcut", quick):
         for group, names in groups.items():

@@ -36,7 +36,7 @@ def one_case(folder: str) -> None:
 
 
 def after_a_crash(folder: str) -> None:
-    """From a worker's death to the start of the next case, with the core suites collected."""
+    """From a worker's death to the start of the next case, with the default suites collected."""
     Path(folder, "crashing.py").write_text(CRASHING)
     launched = time.time()
     measure(folder, *PYTEST, "-p", "crashing", "--maxfail=3", status=1)

@@ -1,4 +1,4 @@
-"""Time and peak memory of the core suites with one worker, against starting torch and pytest."""
+"""Times the default suites with one worker, and their memory, against starting pytest."""
 
 import sys
 import tempfile

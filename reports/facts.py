@@ -119,7 +119,7 @@ def verdict(results: Results, gate: Gate) -> str:
 
 def describe(finding: Finding) -> str:
     if finding.category == "broken copy":  # The copy is what to name, and no one case.
-        return f"{finding.reason}. This copy spoilt {counted(len(finding.cases), 'case')}"
+        return f"{finding.reason}. This copy corrupted {counted(len(finding.cases), 'case')}"
     if finding.category == "unjudged" and finding.others:  # The reason names the op.
         return f"{finding.reason} ({counted(len(finding.cases), 'case')})"
     if finding.category == "unjudged" and finding.case:

@@ -34,7 +34,7 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "incomplete": ("incomplete run", "", "it stopped early, or is not the latest"),
     "nothing judged": ("run with nothing judged", "", "no case gave a verdict"),
     "error": ("error", "", "in a test or in the harness, and no verdict on the device"),
-    "broken copy": ("broken copy", "broken copies", "which spoilt the checks of other ops"),
+    "broken copy": ("broken copy", "broken copies", "which corrupted the checks of other ops"),
     "new failure": ("new failure", "", "not in the baseline"),
     "changed outcome": ("changed outcome", "", "known, but now wrong in another way"),
     "changed kind": ("changed kind", "", "known, but with a new kind of mismatch"),

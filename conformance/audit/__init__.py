@@ -1,4 +1,4 @@
-"""Audits: judging the calls that a user's own code makes on a device."""
+"""An audit judges the calls that a user's own code makes on a device."""
 
 import os
 from collections.abc import Sequence

@@ -34,7 +34,7 @@ _MOST_LAYOUTS_GUARDED = 8  # For each op and dtype. A cache that grows has new s
 
 @dataclass
 class _Signature:
-    """What is kept for the calls of one op, from one line, with one set of shapes and options."""
+    """Stands for the calls of one op, from one line, with one set of shapes and options."""
 
     tally: Tally
     checker: Checker
@@ -45,7 +45,7 @@ class _Signature:
 
 
 class _Current(NamedTuple):
-    """A call, with its place in the script."""
+    """Holds a call, with its place in the script."""
 
     live: LiveCall
     signature: _Signature

@@ -1,4 +1,4 @@
-"""A file that names the call that an audited script is in, and is still there if it crashes."""
+"""The black box is a file that names an audited script's latest call, even after a crash."""
 
 import mmap
 import time
@@ -23,7 +23,7 @@ Stage = Literal[
 
 
 class Latest(msgspec.Struct, array_like=True):
-    """The latest call that the script has begun."""
+    """Describes the latest call that the script has begun."""
 
     stage: Stage
     case: Case
@@ -36,7 +36,7 @@ Described = tuple[msgspec.Raw, msgspec.Raw]
 
 
 def encoded(case: Case, failure: Failure) -> Described:
-    """Once, for the many calls that share them."""
+    """Encodes them once, for the many calls that share them."""
     return msgspec.Raw(msgspec.json.encode(case)), msgspec.Raw(msgspec.json.encode(failure))
 
 
@@ -66,7 +66,7 @@ class BlackBox:
         self._memory[: _LENGTH + len(data)] = len(data).to_bytes(_LENGTH, "little") + data
 
     def read(self) -> Latest | None:
-        """None before the first call, or in the middle of a write."""
+        """Gives None before the first call, or in the middle of a write."""
         length = int.from_bytes(self._memory[:_LENGTH], "little")
         try:
             return msgspec.json.decode(self._memory[_LENGTH : _LENGTH + length], type=Latest)

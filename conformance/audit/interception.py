@@ -51,7 +51,7 @@ class _Interceptor:
 def intercepting(
     handler: Handler, device_types: set[str], *, wraps_tensors: bool = False
 ) -> Iterator[None]:
-    """In this thread, and in each that is started inside the block."""
+    """Intercepts calls in this thread, and in each that is started inside the block."""
     interceptor = _Interceptor(handler, device_types, wraps_tensors=wraps_tensors)
     start = threading.Thread.start
     torch_private.usual_dispatch_keys()  # It starts a thread, which must not be intercepted.

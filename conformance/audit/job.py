@@ -1,4 +1,4 @@
-"""What an audit is asked to do, and its last step. Neither needs torch."""
+"""Plans an audit, and concludes it. Neither step needs torch."""
 
 import os
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ def plan(options: Mapping[str, Any], name: str, *, every_call: bool, save_inputs
 
 
 def _rank_and_size() -> tuple[int, int] | None:
-    """As a shard is numbered, from 1. None unless a launcher has started several ranks."""
+    """Numbers the rank from 1, as a shard. It gives None unless a launcher has started several."""
     rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     is_one_of_several = rank.isdecimal() and size.isdecimal() and int(rank) < int(size) > 1
     return (int(rank) + 1, int(size)) if is_one_of_several else None

@@ -1,4 +1,4 @@
-"""One call that an audited script is making: whether it is judged, and what is read around it."""
+"""Decides whether to judge one call of an audited script, and reads what lies around it."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -52,7 +52,7 @@ class LiveCall:
 
     @property
     def _has_no_values(self) -> bool:
-        """Whether it only allocates, or points a tensor at memory that is there already."""
+        """Tells whether it only allocates, or points a tensor at memory that is there already."""
         name = torch_private.name_of(self.op)
         points = self.op.is_view or torch.Tag.inplace_view in self.op.tags
         return spec_of(name).is_uninitialised or (points and acts_on_memory(self.op))
@@ -175,14 +175,14 @@ def _geometry(view: torch.Tensor) -> tuple[object, ...]:
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    """For the audit's own calls on the device, which autograd and autocast must not see."""
+    """Hides the audit's own calls on the device from autograd and autocast."""
     with torch_private.usual_dispatch(), python_overrides(enabled=True):
         yield
 
 
 @contextmanager
 def on_the_cpu() -> Iterator[None]:
-    """For its calls on the CPU, which the script's modes and warning filters must not reach."""
+    """Hides the audit's calls on the CPU from the script's modes and warning filters."""
     with torch_private.usual_dispatch(), python_overrides(enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -190,7 +190,7 @@ def on_the_cpu() -> Iterator[None]:
 
 @dataclass
 class Schedule:
-    """Of the calls of one op, or of those with one signature."""
+    """Counts the calls of one op, or of those with one signature."""
 
     calls: int = 0
     last_judged: int = 0
@@ -214,7 +214,7 @@ def is_due_now(of_signature: Schedule, of_op: Schedule) -> bool:
 
 
 def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as they are now, kept on the device in case the call makes a NaN."""
+    """Keeps the arguments as they are now, on the device, in case the call makes a NaN."""
     kept = writable_names(op) - _never_read(op)
     return {n: map_leaves(torch.clone, v) if n in kept else v for n, v in arguments.items()}
 
@@ -222,7 +222,7 @@ def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str
 def makes_nan_or_infinity(
     op: Op, before: Mapping[str, Any], after: Mapping[str, Any], result: Any
 ) -> bool:
-    """From finite inputs."""
+    """Tells whether the call made one from finite inputs."""
     written = tensors_in([after.get(name) for name in writable_names(op)])
     outputs = {id(tensor): tensor for tensor in (*tensors_in(result), *written)}
     if all(map(_is_finite, outputs.values())):

@@ -82,7 +82,7 @@ class Locator:
 
 
 def _source() -> tuple[str, bool]:
-    """The nearest line outside torch and the harness, and whether an optimizer lies between."""
+    """Finds the nearest line outside torch and the harness, and any optimizer on the way."""
     frame: FrameType | None = sys._getframe()
     is_in_an_optimizer = False
     while frame:
@@ -96,7 +96,7 @@ def _source() -> tuple[str, bool]:
 
 @cache
 def _short_name(filename: str) -> str:
-    """From the folder that it was imported from, so that a report shows no one's home folder."""
+    """Names a file from where it was imported, so that a report shows no one's home folder."""
     path = Path(filename).absolute()
     folders = [
         folder for entry in sys.path if path.is_relative_to(folder := Path(entry).absolute())

@@ -1,4 +1,4 @@
-"""An audit, in the process that runs the script."""
+"""Runs an audit in the process that runs the script."""
 
 import os
 from contextlib import ExitStack

@@ -92,13 +92,13 @@ class Supervisor:
                         process.kill()
 
     def _limit(self, stage: Stage) -> float:
-        """How many seconds the process may stay in one stage of one call."""
+        """Says how many seconds the process may stay in one stage of one call."""
         if self._was_interrupted and stage != "script":  # A script may want to save its work.
             return _SECONDS_TO_NOTICE
         return self._job.settings.call_timeout if stage in ("device", "repeating") else math.inf
 
     def _death(self, status: int, stack: str) -> Failure:
-        """How the process ended, supposing that it did not finish."""
+        """Says how the process ended, supposing that it did not finish."""
         cause = cause_of_death(status, stack)
         if self._was_interrupted:
             return Failure(detail="interrupted")
@@ -134,7 +134,7 @@ def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
 
 
 def _is_in_the_foreground() -> bool:
-    """Of a terminal, which sends Ctrl-C to each process there."""
+    """A terminal sends Ctrl-C to each process that is in its foreground."""
     if sys.platform == "win32":
         return True
     with suppress(OSError), Path("/dev/tty").open() as terminal:

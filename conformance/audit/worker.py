@@ -1,4 +1,4 @@
-"""The process in which `conformance audit` runs a script: `worker FOLDER SCRIPT [ARGS...]`."""
+"""`conformance audit` runs a script in this process: `worker FOLDER SCRIPT [ARGS...]`."""
 
 import atexit
 import ctypes

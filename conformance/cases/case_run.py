@@ -54,7 +54,7 @@ from conformance.variations.variation import Planner, SamplingPlanner, Variation
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """How a case is to be run."""
+    """Says how a case is to be run."""
 
     level: Level
     seed: int
@@ -74,7 +74,7 @@ class Conditions:
 
 
 class CaseRun:
-    """One case while it runs. It gathers results, and `summarize` makes the case of them."""
+    """Gathers the results of one case while it runs. `summarize` makes the case of them."""
 
     def __init__(self, case: Case, adapter: Adapter, conditions: Conditions) -> None:
         self._case, self._adapter, self._conditions = case, adapter, conditions
@@ -171,12 +171,12 @@ class CaseRun:
         )
 
     def expected_to_fail(self, reason: str) -> None:
-        """A vendor's own xfail mark: nothing was shown, either way."""
+        """Records a vendor's own xfail mark, under which nothing is shown either way."""
         self._results.clear()
         self.skipped(f"the test is marked to fail: {reason}")
 
     def errored(self, error: BaseException) -> None:
-        """For an error outside the test function, in a fixture, which may have used the device."""
+        """Records an error in a fixture, which may have used the device."""
         if is_out_of_memory(error):
             self._results.append(out_of_memory())
             return
@@ -251,7 +251,7 @@ class CaseRun:
     def _result_of_error(
         self, error: BaseException, test: Test, examples: Examples, attempt: Callable[[], None]
     ) -> CheckResult | None:
-        """What it means that the test raised. None if the results say so already."""
+        """Says what it means that the test raised, or gives None if the results say so already."""
         if isinstance(error, StopAtFailure) or any(isinstance(r, Errored) for r in self._results):
             return None
         if self.is_poisoned:
@@ -293,7 +293,7 @@ class CaseRun:
         )
 
     def _rerun(self, attempt: Callable[[], None]) -> None:
-        """Run the test again, without counting its checks a second time."""
+        """Runs the test again, without counting its checks a second time."""
         count = len(self._results)
         try:
             attempt()
@@ -302,7 +302,7 @@ class CaseRun:
             self._runner.is_poisoned = self.is_poisoned or not self._adapter.is_healthy()
 
     def _explain(self, failure: Failure, examples: Examples, frame: Frame) -> Explanation:
-        """With a script that runs the test itself."""
+        """Explains a failure with a script that runs the test itself."""
         test, arguments = examples.latest
         is_a_plain_function = "self" not in arguments and not inspect.ismethod(test)
         explanation = None

@@ -86,7 +86,7 @@ class Checker:
             self.conclude(packed)
 
     def check_soon(self, call: Call) -> None:
-        """As `check`, for a caller that needs no result. It may wait until `finish`."""
+        """Checks a call for a caller that needs no result. It may wait until `finish`."""
         __tracebackhide__ = True
         self.check(call)
 
@@ -103,7 +103,7 @@ class Checker:
     def _check_plain(
         self, call: Call, cache: InputCache | None
     ) -> tuple[Trial | None, list[Variation] | None]:
-        """The plain trial, and the variations to go on with. None if there is nothing to go on."""
+        """Makes the plain trial, and plans the variations. Each is None if there can be none."""
         __tracebackhide__ = True
         if call.oracle.is_the_cpu and not _reaches_the_device(call):
             self.record(
@@ -193,7 +193,7 @@ class Checker:
     def _with_intact_inputs(
         self, call: Call, trials: list[Trial], cache: InputCache | None
     ) -> list[Trial]:
-        """These trials, or if one has changed an input that they shared, each one made afresh."""
+        """Gives these trials, but makes each afresh if one has changed a shared input."""
         with self.runner.executor.on_device():
             if not trials or cache is None or self.runner.is_poisoned or cache.are_intact():
                 return trials
@@ -213,7 +213,7 @@ class Checker:
         return self._result_of_pass(trial)
 
     def _result_of_pass(self, trial: Trial) -> CheckResult:
-        """Of a trial in which no difference was seen."""
+        """Makes the result of a trial in which no difference was seen."""
         if reason := trial.judgement.unjudged:
             return NotChecked.of(reason, Extent.VARIATION if trial.variation else Extent.CALL)
         self._explainer.has_seen_a_pass = True
@@ -234,7 +234,7 @@ class Checker:
 
     def _record_if_refused(self, plain: Trial) -> bool:
         __tracebackhide__ = True
-        if refused := self.refusals.of_plain(plain):
+        if refused := self.refusals.refusal_in(plain):
             if plain.call.oracle.is_exact or plain.seen.is_poisoned:
                 self.record(refused)
             else:

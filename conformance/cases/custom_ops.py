@@ -1,4 +1,4 @@
-"""`custom_op_tests`: one declaration gives a vendor's op the cases that a built-in op has."""
+"""Gives a vendor's op the cases that a built-in op has, from one declaration."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,7 +33,7 @@ def custom_op_tests(
     dtypes: Sequence[torch.dtype] = _DTYPES,
     gradients: bool = True,
 ) -> Callable[..., None]:
-    """A parametrized test, to be given a name that starts with `test_`.
+    """Makes a parametrized test, to be given a name that starts with `test_`.
 
     `reference` takes the op's arguments, in their order, on the CPU. `arguments` gives the shape
     of each tensor, as "... n", and may list the values of any other parameter.
@@ -138,7 +138,7 @@ class _DeclaredOp:
         check(self._op, *args, reference=self._on_cpu, **kwargs)
 
     def _spelled(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
-        """By keyword where that can be, so that a failure has the op's own names in it."""
+        """Uses keywords where it can, so that a failure has the op's own names in it."""
         if _KEYWORDS_OF_CHECK.isdisjoint(arguments):
             return [], arguments
         return torch_private.by_position(self._overload, arguments)
@@ -150,7 +150,7 @@ class _DeclaredOp:
 
 
 def opchecked(op: Any, tests: list[str], with_gradients: bool, arguments: dict[str, Any]) -> Any:
-    """The op's result, once these tests of `torch.library.opcheck` have passed."""
+    """Gives the op's result, once these tests of `torch.library.opcheck` have passed."""
 
     def own_copy(value: Any) -> Any:
         if not torch.is_tensor(value):

@@ -1,4 +1,4 @@
-"""The `device` fixture: all that a suite can ask of the device under test."""
+"""The `device` fixture offers all that a suite can ask of the device under test."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,7 +51,7 @@ class NoResult(Exception):
 
 
 class StopAtFailure(AssertionError):
-    """Raised at a case's first failure when a debugger is to see it."""
+    """A case has met its first failure, and a debugger is to see it."""
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def checking(checker: Checker, *, is_of_a_model: bool = False) -> Iterator[None]
 
 
 class Device:
-    """The device under test. Checks take CPU tensors, and the test goes on after a mismatch."""
+    """Stands for the device under test. It takes CPU tensors, and goes on after a mismatch."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Device:
 
     @property
     def type(self) -> str:
-        """The torch device type, as in "npu"."""
+        """Gives the torch device type, as in "npu"."""
         return self._for_direct_use().type
 
     @property
@@ -120,7 +120,7 @@ class Device:
 
     @property
     def card(self) -> str:
-        """The card under test, as in "npu:0"."""
+        """Names the card under test, as in "npu:0"."""
         return self._adapter.card(self.index)
 
     @property
@@ -129,7 +129,7 @@ class Device:
 
     @property
     def module(self) -> Any:
-        """`torch.npu` or its like, or None."""
+        """Gives `torch.npu` or its like, or None."""
         return self._for_direct_use().module
 
     def check(
@@ -141,7 +141,7 @@ class Device:
         canonical: Function | None = None,
         **kwargs: Any,
     ) -> None:
-        """Run `function` on the device in many variations, and judge each.
+        """Runs `function` on the device in many variations, and judges each.
 
         It must give what `reference`, or else the function itself, gives on the CPU, but for
         rounding. If its result is not unique, `canonical(results, *args, **kwargs)` makes a list
@@ -155,7 +155,7 @@ class Device:
     def check_gradients(
         self, function: Function, /, *args: Any, reference: Function | None = None, **kwargs: Any
     ) -> None:
-        """`check` the gradient of each tensor that requires one, for a random upstream gradient."""
+        """Checks the gradient of each tensor that requires one, for a random upstream gradient."""
         __tracebackhide__ = True
         if self._records_lack_of("graph_gradients"):
             return
@@ -171,7 +171,7 @@ class Device:
             self._checker.check(call)
 
     def check_programs(self, theme: str, dtype: torch.dtype, count: int) -> None:
-        """Draw this many short programs on a theme, from the case's seed, and judge each."""
+        """Draws this many short programs on a theme, from the case's seed, and judges each."""
         __tracebackhide__ = True
         with checking(self._checker):
             drawn = generated_calls(self._op, self._adapter, theme, dtype, count, packs=self._packs)
@@ -179,7 +179,7 @@ class Device:
                 self._checker.check_together(calls, pack)
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
-        """Make each of these calls of a workload once, at its own size, and judge it."""
+        """Makes each of these calls of a workload once, at its own size, and judges it."""
         __tracebackhide__ = True
         if self._records_lack_of(
             "graph_layouts", "graph_in_place", "graph_arguments", gap=Gap.INCONCLUSIVE
@@ -197,7 +197,7 @@ class Device:
                     self._checker.check(call)
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """`check`, and return the plain result on the CPU. With no right result, the test ends."""
+        """Checks a call, and returns its result on the CPU. With no right one, the test ends."""
         __tracebackhide__ = True
         plain = None
         with checking(self._checker):
@@ -207,7 +207,7 @@ class Device:
         return plain.right_result
 
     def execute(self, function: Function, /, *args: Any) -> Any:
-        """Call a function of tensors that are on `card`, for the test to judge what it returns.
+        """Calls a function of tensors that are on `card`, for the test to judge what it returns.
 
         A graph device compiles the function. An eager one just calls it.
         """
@@ -221,7 +221,7 @@ class Device:
         return result
 
     def draw(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Call a random op on the device, and bring its result back for the test to judge."""
+        """Calls a random op on the device, and brings its result back for the test to judge."""
         __tracebackhide__ = True
         self.require(*(() if self.has("graph_arguments") else ["eager"]))
         if self._checker.runner.is_poisoned:
@@ -245,7 +245,7 @@ class Device:
     def check_raises(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
         """The call must raise. That counts only if a valid call of the function works.
 
-        For a function that is no core op, `check` a valid call first.
+        For a function with no exact oracle, `check` a valid call first.
         """
         __tracebackhide__ = True
         with checking(self._checker):
@@ -263,12 +263,12 @@ class Device:
                 self._checker.check_raises(call, control)
 
     def on_host(self, tensor: torch.Tensor) -> Misplaced:
-        """An argument for `check_raises` that is left on the CPU."""
+        """Makes an argument for `check_raises` that is left on the CPU."""
         self.require("own_memory")
         return Misplaced(tensor, Place.HOST)
 
     def on_other_card(self, tensor: torch.Tensor) -> Misplaced:
-        """An argument for `check_raises` that is put on a second card."""
+        """Makes an argument for `check_raises` that is put on a second card."""
         self.require("eager", cards=2)
         return Misplaced(tensor, Place.OTHER_CARD)
 
@@ -289,7 +289,7 @@ class Device:
         return self._adapter.features.issuperset(features)
 
     def require(self, *features: Feature, cards: int = 1, gigabytes: float = 0) -> None:
-        """Skip the case, with the reason, unless the device has all this."""
+        """Skips the case, with the reason, unless the device has all this."""
         __tracebackhide__ = True
         self._on_direct_use()
         self._on_progress()
@@ -304,7 +304,7 @@ class Device:
             pytest.skip(f"needs {gigabytes} GB of device memory that is known to be free")
 
     def cast_policy(self, op: str, usual: CastPolicy) -> CastPolicy:
-        """What autocast must do for this ATen op: as the device declares, or else `usual`.
+        """Says what autocast must do for this ATen op: as the device declares, or else `usual`.
 
         If that is not the usual, the checks that then pass count as deviations.
         """
@@ -318,7 +318,7 @@ class Device:
         return declared.policy
 
     def _records_lack_of(self, *features: Feature, gap: Gap = Gap.HARMLESS) -> bool:
-        """For a check that a graph device can make only with these features."""
+        """Records that a graph device lacks a feature that a check needs, if it does."""
         for feature in features:
             if not self._adapter.is_eager_or_has(feature):
                 reason = f"needs the feature `eager` or `{feature}`"
@@ -327,7 +327,7 @@ class Device:
         return False
 
     def _note_how_it_ran(self, watch: Watch) -> None:
-        """Of a graph that the test judges itself."""
+        """Records whether a graph that the test judges itself was really compiled."""
         if watch.is_idle:
             self._checker.record(NotChecked(NOTHING_COMPILED, Extent.CALL, Gap.INCONCLUSIVE))
         elif watch.execution == "fallback":
@@ -373,7 +373,7 @@ class Device:
 
 
 def why_unsafe(call: Call) -> str:
-    """Why the call is left out, or "" if it is rejected before any of its values is read.
+    """Says why the call is left out, or gives "" if it is rejected before a value is read.
 
     Meta tensors have sizes and dtypes and no values, so what they reject, the host does.
     """

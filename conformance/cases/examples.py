@@ -51,7 +51,7 @@ class Examples:
         return self._latest
 
     def keep_latest(self) -> None:
-        """As the case's counterexample, unless it has one."""
+        """Keeps the latest example as the case's counterexample, unless it has one."""
         if not self.counterexample:
             function, arguments = self.latest
             drawn = {name: value for name, value in arguments.items() if name != "device"}
@@ -104,7 +104,7 @@ class Examples:
 
 
 def configure_hypothesis(level: Level) -> None:
-    """Call before the suites are imported, since `@given` reads the settings then."""
+    """This must come before the suites are imported, since `@given` reads the settings then."""
     settings.register_profile(
         "conformance",
         max_examples=_EXAMPLES[level],
@@ -127,7 +127,7 @@ def configure_hypothesis(level: Level) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """As `--hypothesis-seed` does, but for one test."""
+    """Does what `--hypothesis-seed` does, but for one test."""
     core: Any = hypothesis.core
     before, core.global_force_seed = core.global_force_seed, seed
     try:
@@ -137,7 +137,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def encode_example(function: str, arguments: Mapping[str, Any]) -> str:
-    """As JSON, so that a baseline holds data and never code. "" if a value has no encoding."""
+    """Writes JSON, so that a baseline holds no code. It gives "" if a value has no encoding."""
     try:
         return json.dumps({function: arguments}, default=_encode, separators=(",", ":"))
     except TypeError:

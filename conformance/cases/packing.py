@@ -35,7 +35,7 @@ class _Member(NamedTuple):
 
 
 class PackingChecker(Checker):
-    """For a graph device with the feature `graph_packing`."""
+    """Checks calls on a graph device that has the feature `graph_packing`."""
 
     @cached_property
     def _waiting(self) -> list[Call]:
@@ -139,7 +139,7 @@ class PackingChecker(Checker):
 
 
 def _parts(seen: Observation, members: Sequence[_Member]) -> Iterable[Observation]:
-    """What each member gave. An error, or an assertion that did not hold, is that of them all."""
+    """Yields what each member gave. An error or a broken assertion is that of them all."""
     start = 0
     for member in members:
         stop = start + len(member.call.expected.on_device)

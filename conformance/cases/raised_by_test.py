@@ -24,7 +24,7 @@ _TEST_CODE = re.compile(r"(?<![a-z])(py|unit|conf|expect)?test")
 
 
 def is_the_tests_own(error: BaseException, test: Callable[..., Any]) -> bool:
-    """Whether `error` is an assertion that the test made, itself or through helpers."""
+    """Tells whether `error` is an assertion that the test made, itself or through helpers."""
     if not isinstance(error, AssertionError):
         return isinstance(error, pytest.fail.Exception)
     code = getattr(inspect.unwrap(test), "__code__", None)
@@ -51,7 +51,7 @@ def _is_helper(frame: FrameType) -> bool:
 def as_refusal(
     error: BaseException, case: Case, adapter: Adapter, rerun: Callable[[], object] | None
 ) -> Refused | None:
-    """If the test needs a dtype or an op that the device lacks. `rerun` runs the test again."""
+    """Finds a dtype or an op that the test needs and the device lacks. `rerun` runs the test."""
     reason = in_brief(error)
     candidates = []
     if rerun and (dtypes := _dtypes_refused_with(error, adapter)):
@@ -68,7 +68,7 @@ def as_refusal(
 
 
 def _dtypes_refused_with(error: BaseException, adapter: Adapter) -> set[str]:
-    """Those that the device will not hold at all, and refuses with this very error."""
+    """Lists those that the device will not hold at all, and refuses with this very error."""
     refused = set()
     for dtype in STANDARD_DTYPES:
         try:
@@ -80,7 +80,7 @@ def _dtypes_refused_with(error: BaseException, adapter: Adapter) -> set[str]:
 
 
 def _op_that_raises(rerun: Callable[[], object]) -> tuple[str, set[str]] | None:
-    """The ATen op whose error ends the test, and the dtypes of its call."""
+    """Finds the ATen op whose error ends the test, and the dtypes of its call."""
     raised: dict[str, tuple[str, set[str]]] = {}
 
     def watched(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The one function that makes a case of its checks' results."""
+"""Makes a case of its checks' results. No other code decides a status."""
 
 import math
 from collections import Counter, defaultdict
@@ -100,7 +100,7 @@ def _status(results: Sequence[CheckResult]) -> tuple[Status, str]:
 
 
 def shown_explanation(results: Sequence[CheckResult]) -> Explanation | None:
-    """Of the failure that says most: a steady one, the op's own, the plainest, and the first.
+    """Picks the failure that says most: a steady one, the op's own, the plainest, the first.
 
     With no failure, it is that of the first refusal that nothing excuses.
     """

@@ -38,7 +38,7 @@ _RUN = Ref("run")  # A repro script gets this name from the adapter's `setup_sou
 
 
 class Phase(Enum):
-    """What an executor is doing, which says who is to blame for an error."""
+    """Says what an executor is doing, which says who is to blame for an error."""
 
     BOOKKEEPING = auto()  # Its own steps: entering modes, finding arguments, assertions.
     WATCH = auto()  # The adapter's own code, which tells where an op runs.
@@ -49,7 +49,7 @@ class Phase(Enum):
 
 
 class Output(NamedTuple):
-    """One tensor that a program gave."""
+    """Holds one tensor that a program gave."""
 
     dtype: torch.dtype  # This and the shape are as the device says.
     shape: tuple[int, ...]
@@ -58,7 +58,7 @@ class Output(NamedTuple):
 
 
 class Violation(NamedTuple):
-    """An assertion that did not hold."""
+    """Describes an assertion that did not hold."""
 
     kind: str
     detail: str
@@ -67,7 +67,7 @@ class Violation(NamedTuple):
 
 @dataclass(slots=True)
 class Observation:
-    """All that was seen when a program ran."""
+    """Holds all that was seen when a program ran."""
 
     outputs: list[Output] = field(default_factory=list)
     violations: list[Violation] = field(default_factory=list)
@@ -100,7 +100,7 @@ class InputCache:
         self.held: dict[Hashable, tuple[str, TensorSpec, torch.Tensor, torch.Tensor]] = {}
 
     def are_intact(self) -> bool:
-        """Whether every input is as it was uploaded. It empties the cache."""
+        """Tells whether every input is as it was uploaded. It empties the cache."""
         held, self.held = self.held, {}
         try:
             for name, spec, storage, tensor in held.values():
@@ -133,11 +133,11 @@ class Executor:
             yield scope
 
     def prepare(self, program: Program) -> Program:
-        """The program as this executor runs it, and as a script must."""
+        """Gives the program as this executor runs it, and as a script must."""
         return program
 
     def _runnable(self, program: Program, *, may_reuse: bool) -> Program:
-        """The prepared program. `may_reuse` allows it what an earlier one has compiled."""
+        """Prepares the program. With `may_reuse`, it may get what an earlier one has compiled."""
         return self.prepare(program)
 
     def call(self, function: Function, args: Any, kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class Executor:
         return function(*args, **kwargs)
 
     def watch(self, aten_op: str) -> AbstractContextManager[Watch] | None:
-        """What tells where a call runs. None if there is nothing to watch."""
+        """Gives what tells where a call runs, or None if there is nothing to watch."""
         return self.adapter.watch(aten_op) if aten_op else None
 
     def cards(self, program: Program) -> dict[Place, str]:
@@ -252,7 +252,7 @@ class Executor:
         seen.phase = Phase.BOOKKEEPING
 
     def assertions(self, program: Program, *, of_cached_inputs: bool = True) -> list[Node]:
-        """The program's own, and those that hold for every program."""
+        """Lists the program's own, and those that hold for every program."""
         guards = []
         for name in program.inputs:
             if of_cached_inputs or name in program.written:
@@ -324,7 +324,7 @@ def _violations(assertions: list[Node], scope: Scope) -> list[Violation]:
 
 
 def _is_the_devices(error: Exception) -> bool:
-    """For an error in bookkeeping. Torch gives a device's errors as `RuntimeError`."""
+    """Tells a device's error in bookkeeping from ours. Torch raises its own as `RuntimeError`."""
     *_, (frame, _) = walk_tb(error.__traceback__)
     module = str(frame.f_globals.get("__name__"))
     is_raised_here = module.startswith(("conformance.engine", "conformance.program"))
@@ -364,7 +364,7 @@ class GraphExecutor(Executor):
             graph.execution = op.execution
 
     def has_compiled(self, program: Program) -> bool:
-        """Whether running it costs no compilation."""
+        """Tells whether running it costs no compilation."""
         program = self.prepare(program)
         return all(
             self._source(node, program)[1] in self._functions for node in program.definitions
@@ -385,7 +385,7 @@ class GraphExecutor(Executor):
         return program._replace(nodes=tuple(nodes))
 
     def _source(self, definition: Node, program: Program) -> tuple[FunctionSource, Hashable]:
-        """With a key that is the same only if all but the inputs' values are."""
+        """Writes a graph, with a key that is the same only if all but the inputs' values are."""
         source = FunctionSource(definition.name, definition.args[0], self.cards(program))
         around = FunctionSource("around", Subprogram((), (program.call,)), self.cards(program))
         storages = [id(spec.storage) for spec in program.inputs.values()]

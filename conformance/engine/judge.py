@@ -46,7 +46,7 @@ _BEFORE_THE_FIRST = 3  # How many of them are right ones that lead up to the fir
 
 
 class Judgement(NamedTuple):
-    """How one run of a program compares with what it had to do."""
+    """Says how one run of a program compares with what it had to do."""
 
     expected: Expected | MustRaise  # What it was held against in the end.
     difference: Difference | None = None
@@ -63,7 +63,7 @@ class Judgement(NamedTuple):
 
 
 def _is_copy(variation: Variation) -> bool:
-    """Whether it turns a cast into a `copy_` or a transfer, which some deviations spare."""
+    """Tells whether it turns a cast into a `copy_` or a transfer, which some deviations spare."""
     return TO_OUT in variation or any(choice.subject == "route" for choice in variation)
 
 
@@ -249,7 +249,7 @@ def _difference(
 
 
 def part_names(call: Call, expected: Expected) -> list[str]:
-    """For a failure to say which result is wrong. Empty if there is only the one."""
+    """Names each result, for a failure to say which is wrong. A lone result gets no name."""
     if call.program.result_names:
         returned = list(call.program.result_names)
     elif call.is_gradient:
@@ -269,7 +269,7 @@ def part_names(call: Call, expected: Expected) -> list[str]:
 
 @dataclass(frozen=True)
 class Actual:
-    """One tensor, ready to be compared."""
+    """Holds one tensor, ready to be compared."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -383,7 +383,7 @@ def _untypical(
 
 
 def is_convincing(outputs: Sequence[Output], expected: Expected) -> bool:
-    """Of outputs that are within their bounds: whether they are also near enough to show much."""
+    """Tells whether outputs that are within their bounds are also near enough to show much."""
     for output, part in zip(outputs, expected.parts, strict=False):
         if part.convincing and output.shape == part.shape:
             actual = numbers(output.on_host)
@@ -409,7 +409,7 @@ def _relative_error(actual: Array, missed: Array, expected: ExpectedTensor) -> f
 
 
 def _elements(actual: Array, missed: Array, expected: ExpectedTensor) -> list[Element]:
-    """A stretch that holds the first wrong number. The parts of a complex one are a last axis."""
+    """Picks a stretch with the first wrong number. The parts of a complex one are a last axis."""
     shape = (*expected.shape, 2) if expected.dtype.is_complex else expected.shape
     start = max(0, min(int(missed.argmax()) - _BEFORE_THE_FIRST, actual.size - _WINDOW))
     low, high = expected.values.low, expected.values.high

@@ -52,7 +52,7 @@ class Trial(NamedTuple):
 
     @property
     def right_result(self) -> torch.Tensor | None:
-        """Its first result, on the CPU, if that was judged and found right."""
+        """Gives its first result, on the CPU, if that was judged and found right."""
         if not (self.judgement.unjudged or self.has_failed) and self.seen.outputs:
             return self.seen.outputs[0].on_host
         return None
@@ -62,7 +62,7 @@ class Trial(NamedTuple):
         return self.call.without_data(in_brief(self.seen.error)) if self.seen.error else ""
 
     def fails_like(self, other: "Trial") -> bool:
-        """Whether this shows all that is wrong with the other, and in the same way."""
+        """Tells whether this shows all that is wrong with the other, and in the same way."""
         ours, theirs = self.seen, other.seen
         is_same_error = type(ours.error) is type(theirs.error) and ours.phase is theirs.phase
         return other.kinds <= self.kinds and is_same_error
@@ -98,7 +98,7 @@ class TrialRunner:
         return Trial(call, variation, program, seen, judgement)
 
     def varied(self, call: Call, variation: Variation) -> tuple[Call, Program]:
-        """What `run` would judge by, and what it would run. It raises as `run` does."""
+        """Gives what `run` would judge by, and what it would run. It raises as `run` does."""
         if self.is_poisoned:
             raise Unjudgeable(POISONED)
         try:
@@ -143,7 +143,7 @@ def _uses_the_other_card(program: Program) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Notes:
-    """What else a check showed of the device, however it ended."""
+    """Holds what else a check showed of the device, however it ended."""
 
     aten_ops: Mapping[str, Execution] = field(default_factory=dict)  # And where each ran.
     declared: Mapping[str, bool] = field(default_factory=dict)  # And whether each held.
@@ -169,7 +169,7 @@ class Deviated:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """A failure as the report shows it."""
+    """Holds a failure as the report shows it."""
 
     failure: Failure
     script: str
@@ -206,7 +206,7 @@ class Refused:
 
 
 class Extent(Enum):
-    """How much was left unchecked."""
+    """Says how much was left unchecked."""
 
     VARIATION = auto()
     CALL = auto()
@@ -234,7 +234,7 @@ def not_checked(reason: Unjudgeable, *, is_of_a_model: bool) -> NotChecked:
 
 @dataclass(frozen=True)
 class Errored:
-    """No result of a check: the test or the harness went wrong on the way to one."""
+    """The test or the harness went wrong on the way to a result."""
 
     message: str
 

@@ -1,4 +1,4 @@
-"""`Call`: what a source hands to the engine, which is a program with its oracle.
+"""A `Call` is what a source hands to the engine: a program with its oracle.
 
 The calls that a test writes out are of this class itself. Any other source has a subclass, which
 says how its calls are made smaller and put in words.
@@ -72,7 +72,7 @@ Attempt = Callable[["Call | None"], Outcome]
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a function, in its plainest form. Each check of it is a variation of this."""
+    """Calls a function in its plainest form. Each check of it is a variation of this."""
 
     is_varied: ClassVar[bool] = True
     # A model needs each of its calls, so none can make up for another or be excused by its dtype.
@@ -99,12 +99,12 @@ class Call:
 
     @cached_property
     def expected(self) -> Expected:
-        """What PyTorch's rules demand. It raises what the oracle raises."""
+        """Says what PyTorch's rules demand. It raises what the oracle raises."""
         return self.oracle.expect(self.program)
 
     @cached_property
     def is_too_large(self) -> bool:
-        """Whether it is invalid because its result would fit in no device's memory."""
+        """Tells whether it is invalid because its result would fit in no device's memory."""
         if self.is_valid or not self.oracle.is_exact:
             return False
         try:
@@ -123,7 +123,7 @@ class Call:
 
     @cached_property
     def dtypes(self) -> frozenset[str]:
-        """The names of its tensors' dtypes, and of the dtype that it asks for."""
+        """Gives the names of its tensors' dtypes, and of the dtype that it asks for."""
         call = forward_call(self.program)
         asked = call.args[-1] if self.spec.is_transfer else call.kwargs.get("dtype")
         held = [values.dtype for values in self.program.values.values()]
@@ -131,7 +131,7 @@ class Call:
 
     @property
     def function_key(self) -> Hashable:
-        """The same for each call of one function, even if that cannot be hashed."""
+        """Each call of one function has the same key, even if the function cannot be hashed."""
         return self.function if isinstance(self.function, Hashable) else id(self.function)
 
     @property
@@ -200,7 +200,7 @@ def gradient_call_of(
     oracle: ReferenceOracle,
     builder: ProgramBuilder,
 ) -> Call:
-    """The call that returns the gradients, given a random one for each result."""
+    """Makes the call that returns the gradients, given a random one for each result."""
     program, leaves = builder.program(function, args, kwargs), list(builder.requiring_grad)
     scope = host_scope(program)
     scope |= {name: scope[name].requires_grad_().clone() for name in leaves}

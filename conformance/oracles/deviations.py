@@ -1,4 +1,4 @@
-"""What each declared deviation means. A device that declares one is held to exactly that."""
+"""Says what each declared deviation means. A device that declares one is held to exactly that."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -52,9 +52,9 @@ def _unchanged(oracle: Oracle, program: Program, arithmetic: Arithmetic) -> Expe
 
 @dataclass(frozen=True, kw_only=True)
 class DeviationRule:
-    """The meaning of one deviation's name."""
+    """Gives the meaning of one deviation's name."""
 
-    # Whether it can concern a call, given the name of its core op, or "" for any other function.
+    # Whether it can concern a call, given its op's name if that has an exact oracle, or else "".
     concerns: Callable[[str, Program], bool] = lambda exact_op, program: True
     # The declared result, given the oracle that it wraps. `InvalidCall` declares an error.
     expect: Callable[[Oracle, Program, Arithmetic], Expected] = _unchanged
@@ -66,7 +66,7 @@ class DeviationRule:
 
 @dataclass(frozen=True)
 class DeviatingOracle(Oracle):
-    """An oracle, as one deviation changes it."""
+    """Wraps an oracle, and changes it by one deviation."""
 
     inner: Oracle
     rule: DeviationRule
@@ -85,7 +85,7 @@ def _keywords(program: Program) -> Mapping[str, Any]:
 
 
 def _with_inputs(program: Program, change: Callable[[torch.Tensor], torch.Tensor]) -> Program:
-    """The very same program if `change` leaves each tensor alone, so its result is reused."""
+    """Gives the very same program if `change` leaves each tensor alone, to reuse its result."""
     changed = {name: change(values) for name, values in program.values.items()}
     changed = {name: new for name, new in changed.items() if new is not program.inputs[name].values}
     return program.with_values(changed) if changed else program
@@ -107,7 +107,7 @@ def _with_floats(part: ExpectedTensor, change: Callable[[Array], Array]) -> Expe
 
 
 def _either(first: ExpectedTensor, second: ExpectedTensor) -> ExpectedTensor:
-    """For a mode of the arithmetic units, which a plain copy does not pass through."""
+    """Accepts both, since a plain copy does not pass through the arithmetic units' modes."""
     a, b = first.values, second.values
     low, high = np.fmin(a.low, b.low), np.fmax(a.high, b.high)
     values = replace(a, low=low, high=high, or_nan=a.nan_mask() | b.nan_mask())
@@ -160,7 +160,7 @@ def _narrowed_part(part: ExpectedTensor) -> ExpectedTensor:
 
 
 def _mixes_only_widths(program: Program) -> bool:
-    """Whether the call is invalid only for the width of some tensor, which the device loses."""
+    """Tells whether the call is invalid only for a tensor's width, which the device loses."""
     dtypes = {tensor.dtype for tensor in program.values.values()}
     mixed = {narrow: wide for wide, narrow in _NARROWER.items() if {wide, narrow} <= dtypes}
     if "out" in program.inputs and (out := program.values["out"].dtype) in _NARROWER:
@@ -305,7 +305,7 @@ RULES: dict[DeviationName, DeviationRule] = {
 
 
 def with_tolerance(expected: Expected, ulp: int) -> Expected:
-    """With a declared tolerance around each finite float."""
+    """Puts a declared tolerance around each finite float."""
 
     def widen(part: ExpectedTensor) -> ExpectedTensor:
         if not is_inexact(part.dtype):
@@ -327,7 +327,7 @@ class Declared(NamedTuple):
 
 @dataclass(frozen=True)
 class _Loosest(Oracle):
-    """A call's oracle, at its full bound. Most deviations leave most calls as they are."""
+    """Gives a call's oracle at its full bound. Most deviations leave most calls as they are."""
 
     call: Call
 
@@ -338,7 +338,7 @@ class _Loosest(Oracle):
 
 
 def _matters(arithmetic: Arithmetic, call: Call) -> bool:
-    """Whether it can change the call's result, whose bounds may take seconds to work out again."""
+    """Tells whether it can change the call's result, whose bounds may take seconds to redo."""
     if call.oracle.is_exact:
         return arithmetic != USUAL
     ops = call.expected.aten
@@ -349,7 +349,7 @@ def _matters(arithmetic: Arithmetic, call: Call) -> bool:
 
 
 def as_declared(call: Call, declarations: Declarations, *, is_copy: bool) -> Declared | None:
-    """None if no declaration changes what this call must give."""
+    """Gives None if no declaration changes what this call must give."""
     key = as_declared, is_copy
     if key not in call.memo or call.memo[key][0] is not declarations:
         try:
@@ -384,7 +384,7 @@ def _as_declared(call: Call, declarations: Declarations, is_copy: bool) -> Decla
 
 
 def accepting_invalid(call: Call, declarations: Declarations) -> list[str]:
-    """The deviations by which the device accepts this invalid call."""
+    """Lists the deviations by which the device accepts this invalid call."""
     rules = _rules_for(call, declarations).items()
     return [name for name, rule in rules if rule.accepts_invalid(call.program)]
 

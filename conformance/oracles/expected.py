@@ -15,7 +15,7 @@ from conformance.torchapi.dtypes import Array, from_numbers, is_inexact
 
 
 class Ranges(NamedTuple):
-    """Closed ranges for some of a tensor's numbers. One position may have several."""
+    """Holds closed ranges for some of a tensor's numbers. One position may have several."""
 
     positions: Array
     low: Array
@@ -24,7 +24,7 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
-    """A closed range for each number. A range that starts at NaN holds NaN alone."""
+    """Holds a closed range for each number. A range that starts at NaN holds NaN alone."""
 
     low: Array
     high: Array
@@ -34,7 +34,7 @@ class Bounds:
     beside_non_finite: Array | None = None
 
     def misses(self, actual: Array) -> Array:
-        """A mask of the numbers that are out of bounds."""
+        """Gives a mask of the numbers that are out of bounds."""
         held = (self.low <= actual) & (actual <= self.high)
         if actual.dtype.kind == "f" and not (held.all() and actual.all()):
             # Comparisons cannot tell -0.0 from 0.0.
@@ -78,7 +78,7 @@ class TypicalBounds:
     most_outside: int
 
     def outside(self, actual: Array) -> Array:
-        """A mask over `positions`."""
+        """Gives a mask over `positions`."""
         counted = actual[self.positions]
         is_outside: Array = (counted < self.values.low) | (counted > self.values.high)
         return is_outside
@@ -86,7 +86,7 @@ class TypicalBounds:
 
 @dataclass(frozen=True)
 class Freedom:
-    """A choice that PyTorch leaves to the device, and the answers that have a name."""
+    """Describes a choice that PyTorch leaves to the device, and the answers that have a name."""
 
     topic: str
     where: Array
@@ -104,7 +104,7 @@ class Freedom:
 
 @dataclass(frozen=True)
 class ExpectedTensor:
-    """The acceptable values of one tensor. Its bounds are flat, as `dtypes.numbers` gives."""
+    """Holds the acceptable values of a tensor. Its bounds are flat, as `dtypes.numbers` gives."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -120,7 +120,7 @@ class ExpectedTensor:
     distinct_along: int | None = None
 
     def with_values(self, values: Bounds) -> "ExpectedTensor":
-        """Other bounds. What was typical still is, unless they differ where it is counted."""
+        """Takes other bounds. What was typical still is, unless they differ where it is counted."""
         differs = (values.low != self.values.low) | (values.high != self.values.high)
         if values.others is not self.values.others:
             differs |= values.has_others()
@@ -163,7 +163,7 @@ class ExpectedTensor:
         )
 
     def example(self) -> torch.Tensor:
-        """A tensor that is within the bounds of each element."""
+        """Makes a tensor that is within the bounds of each element."""
         high = self.values.high
         valid = np.minimum(high, 1) if self.dtype == torch.bool else high  # It is read as a byte.
         return from_numbers(valid, self.dtype, self.shape)
@@ -177,7 +177,7 @@ def _ends_of(dtype: torch.dtype) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Expected:
-    """All that a valid call must give."""
+    """Holds all that a valid call must give."""
 
     # For each returned tensor, each argument that is written to, and each canonical tensor.
     parts: tuple[ExpectedTensor, ...]
@@ -196,7 +196,7 @@ class Expected:
     gap: Gap = Gap.COUNTED  # What that means for the run.
     uncompared: tuple[str, ...] = ()  # In words, what it gives that cannot be compared.
     captures_tensors: bool = False  # It uses tensors that are no arguments, and so are not moved.
-    # The bound is dear to work out in full, so `parts` may be tighter, and this gives the next.
+    # The full bound is expensive, so `parts` may be tighter, and this gives the next.
     looser: "Callable[[], Expected] | None" = None
     alternative: "Expected | None" = None  # Another set of results that is as good.
 
@@ -210,7 +210,7 @@ class Expected:
 
     @cached_property
     def free_elements(self) -> int:
-        """How many elements may hold anything. Canonical tensors stand for all of the others."""
+        """Counts the elements that may hold anything. Canonical tensors stand for all others."""
         parts = self.parts[len(self.on_device) :] if self.canonical else self.parts
         return sum(int(part.free.sum()) // (1 + part.dtype.is_complex) for part in parts)
 
@@ -224,7 +224,7 @@ class Expected:
 
 
 class MustRaise:
-    """What is expected of an invalid call."""
+    """Says what is expected of an invalid call."""
 
 
 MUST_RAISE = MustRaise()
@@ -233,7 +233,7 @@ ACTUAL = Ref("actual")
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How a device's arithmetic is declared to differ, in any op that a call is made of."""
+    """Says how a device's arithmetic is declared to differ, in any op that a call is made of."""
 
     casts_to_float32: bool = False  # Where float64 is asked for.
     rounds_partial_sums: bool = False  # Those of a 16-bit scan, which PyTorch keeps in float32.
@@ -245,7 +245,7 @@ USUAL = Arithmetic()
 
 @dataclass(frozen=True)
 class Difference:
-    """How what the device did differs from what it should have."""
+    """Says how what the device did differs from what it should have."""
 
     kind: Kind
     detail: str
@@ -268,7 +268,7 @@ class Settled(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A small call whose results are some of those of a large one, and stand for them."""
+    """Holds a small call whose results are some of those of a large one, and stand for them."""
 
     op: str
     program: Program

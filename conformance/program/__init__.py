@@ -1,1 +1,1 @@
-"""A program as data: what it is, how a call becomes one, and how it is run and printed."""
+"""A program is data, which is built from a call, changed, run and printed."""

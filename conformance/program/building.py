@@ -50,7 +50,7 @@ _CAST_METHODS = {
 
 @dataclass(frozen=True)
 class Misplaced:
-    """An argument that an invalid call puts somewhere else than on the card under test."""
+    """Marks an argument that an invalid call puts somewhere else than on the card under test."""
 
     tensor: torch.Tensor
     place: Place
@@ -85,7 +85,7 @@ class ProgramBuilder:
         return Node(callee, positional, keywords, RESULT)
 
     def argument(self, name: str, value: Any, shared: dict[int, Ref] | None = None) -> Any:
-        """`value`, with a `Ref` for each tensor. Those in `shared` have one already."""
+        """Puts a `Ref` in place of each tensor. Those in `shared` have one already."""
         if isinstance(value, torch.Tensor | Misplaced):
             if shared is None:
                 return self._input(name, value)
@@ -135,7 +135,7 @@ class ProgramBuilder:
         return ref
 
     def _container(self, name: str, value: Any, shared: dict[int, Ref] | None) -> Any:
-        """Any pytree. One that is no plain list, tuple or dict becomes the call that makes it."""
+        """Takes any pytree. One that is no list, tuple or dict becomes the call that makes it."""
 
         def item(key: object, each: Any) -> Any:
             return self.argument(f"{name}_{key}" if name else str(key), each, shared)
@@ -175,7 +175,7 @@ class ProgramBuilder:
 
 
 def _parameter_names(function: Function, count: int) -> list[str]:
-    """Of the first `count` parameters. Built-in functions have none to show."""
+    """Names the first `count` parameters. Built-in functions have no names to show."""
     code = getattr(function, "__code__", None)
     declared = code.co_varnames[: code.co_argcount] if code else ("input",)
     names = (declared[at] if at < len(declared) else f"arg{at}" for at in range(count))
@@ -183,7 +183,7 @@ def _parameter_names(function: Function, count: int) -> list[str]:
 
 
 def usual_forms(program: Program) -> dict[str, Node]:
-    """Those that one of PyTorch's functions may have. The CPU is asked whether each is valid."""
+    """Lists the forms that a function of PyTorch may have. The CPU is asked if each is valid."""
     call = program.call
     path = path_of(call.function) if callable(call.function) else ""
     if not path:

@@ -1,4 +1,4 @@
-"""A program: the tensors that go to a device, and the calls that are made with them there.
+"""A program holds the tensors that go to a device, and the calls that are made with them.
 
 The same data is run by an executor and printed into a repro script, so the two cannot differ. The
 functions at the end turn one program into another.
@@ -22,7 +22,7 @@ RESULT = "result"  # The name of what the call under test returns.
 
 
 class Place(Enum):
-    """Where a tensor lies. As an argument, it stands for that device's name, such as "npu:0"."""
+    """Says where a tensor lies. As an argument, it stands for a device's name, such as "npu:0"."""
 
     CARD = "card"
     OTHER_CARD = "other card"
@@ -30,7 +30,7 @@ class Place(Enum):
 
 
 class View(NamedTuple):
-    """The arguments of `as_strided`."""
+    """Holds the arguments of `as_strided`."""
 
     sizes: Shape
     strides: Shape
@@ -48,7 +48,7 @@ class View(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
-    """How one input is made on the device. Two inputs alias if they have the same `storage`."""
+    """Says how an input is made on the device. Two inputs alias if they have one `storage`."""
 
     values: torch.Tensor  # What the input holds, on the CPU, in the layout that the test gave it.
     storage: torch.Tensor  # What is uploaded. With no `view`, it is the input itself.
@@ -76,7 +76,7 @@ class TensorSpec(NamedTuple):
         )
 
     def view_of(self, storage: torch.Tensor) -> torch.Tensor:
-        """The input, given a copy of its storage."""
+        """Makes the input, given a copy of its storage."""
         if self.view is None:
             return storage
         tensor = storage.as_strided(*self.view)
@@ -92,7 +92,7 @@ class Ref:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    """One call. Its function and its arguments may hold a `Ref`, a `Place` or another node."""
+    """Makes one call. Its function and arguments may hold a `Ref`, a `Place` or another node."""
 
     function: Any
     args: tuple[Any, ...] = ()
@@ -155,7 +155,7 @@ class Subprogram:
 
 
 class Program(NamedTuple):
-    """All that is done on the device for one check. A single call is a program of one node."""
+    """Holds all that is done on the device for one check. A single call has one node."""
 
     inputs: Mapping[str, TensorSpec]
     nodes: tuple[Node, ...]
@@ -177,7 +177,7 @@ class Program(NamedTuple):
 
     @property
     def call(self) -> Node:
-        """The node under test."""
+        """Gives the node under test."""
         return next(node for node in self.nodes if node.name == RESULT)
 
     @property
@@ -189,7 +189,7 @@ class Program(NamedTuple):
         return sum(spec.storage.nbytes for spec in self.inputs.values())
 
     def storage_name(self, name: str) -> str:
-        """What a `Ref` calls the uploaded storage of an input."""
+        """Says what a `Ref` calls the uploaded storage of an input."""
         return f"{name}_buffer" if self.inputs[name].view else name
 
     def with_call(self, call: Node) -> "Program":
@@ -209,7 +209,7 @@ Scope = dict[Any, Any]  # The value of each name, and of each `Place`.
 
 
 def evaluate(value: Any, scope: Scope) -> Any:
-    """What an argument stands for."""
+    """Gives what an argument stands for."""
     kind = type(value)
     if kind is Ref:
         return scope[value.name]
@@ -230,7 +230,7 @@ def evaluate(value: Any, scope: Scope) -> Any:
 
 
 def bind(node: Node, scope: Scope) -> tuple[Function, list[Any], dict[str, Any]]:
-    """A node's function and arguments, ready to be called."""
+    """Gives a node's function and arguments, ready to be called."""
     args = [evaluate(value, scope) for value in node.args]
     kwargs = {name: evaluate(value, scope) for name, value in node.kwargs.items()}
     return evaluate(node.function, scope), args, kwargs
@@ -272,7 +272,7 @@ def map_arguments(
 
 
 def arguments_in(value: Any) -> Iterator[Any]:
-    """Those that `map_arguments` would change, in the same order."""
+    """Yields those that `map_arguments` would change, in the same order."""
     found: list[Any] = []
     map_arguments(found.append, value)
     return iter(found)
@@ -281,32 +281,32 @@ def arguments_in(value: Any) -> Iterator[Any]:
 def make_inputs(
     inputs: Mapping[str, TensorSpec], copy: Callable[[torch.Tensor], torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """The inputs, as views of a `copy` of each storage."""
+    """Makes the inputs, as views of a `copy` of each storage."""
     storages = {id(spec.storage): spec.storage for spec in inputs.values()}
     copies = {key: copy(storage) for key, storage in storages.items()}
     return {name: spec.view_of(copies[id(spec.storage)]) for name, spec in inputs.items()}
 
 
 def host_scope(program: Program) -> Scope:
-    """For running a program on the CPU, on copies of its inputs."""
+    """Readies a program to run on the CPU, on copies of its inputs."""
     return {**make_inputs(program.inputs, torch.clone), **dict.fromkeys(Place, "cpu")}
 
 
 def differentiated(program: Program, leaves: Sequence[str], upstream: list[Ref | None]) -> Program:
-    """The program that returns the gradient of each leaf, given that of each result."""
+    """Makes the program that returns the gradient of each leaf, given that of each result."""
     forward = Subprogram(tuple(leaves), program.nodes)
     arguments = forward, [Ref(name) for name in leaves], upstream
     return program._replace(nodes=(Node(helpers.gradients, arguments, name=RESULT),))
 
 
 def forward_of(program: Program) -> Subprogram | None:
-    """What `differentiated` made this program of, if it did."""
+    """Finds what `differentiated` made this program of, if it did."""
     call = program.call
     return call.args[0] if call.function is helpers.gradients else None
 
 
 def forward_call(program: Program) -> Node:
-    """The call that the test made: in a gradient's program, the one that is differentiated."""
+    """Finds the call that the test made, which a gradient's program differentiates."""
     forward = forward_of(program)
     return forward.nodes[-1] if forward else program.call
 
@@ -335,7 +335,7 @@ def substituted(value: Any, replacements: Mapping[str, Any]) -> Any:
 
 
 def names_in(value: Any) -> list[str]:
-    """Those that nodes or arguments refer to, each once and in order."""
+    """Lists those that nodes or arguments refer to, each once and in order."""
     return list(dict.fromkeys(each.name for each in arguments_in(value) if isinstance(each, Ref)))
 
 

@@ -26,7 +26,7 @@ GRAPH = Ref("_graph")
 
 
 class GraphLimits(NamedTuple):
-    """What a device lets a graph do."""
+    """Says what a device lets a graph do."""
 
     writes_inputs: bool  # If not, the graph returns the inputs that it has written to.
     takes_modules: bool  # If so, a module is made outside, since no compiler can trace that.
@@ -67,7 +67,7 @@ def _without_modules(value: Any, modules: dict[str, Any]) -> Any:
 
 
 class Pack(NamedTuple):
-    """Independent programs in one graph."""
+    """Holds independent programs in one graph."""
 
     program: Program
     outputs: list[tuple[Ref, ...]]  # Those of each member.
@@ -102,7 +102,7 @@ def packed(programs: Sequence[Program], limits: GraphLimits) -> Pack:
 
 
 def _differentiating(call: Node, members: list[Program]) -> tuple[Node, list[slice]]:
-    """One backward pass for all members, and where each one's gradients lie in its result."""
+    """Makes one backward pass for all members, and says where each one's gradients lie."""
     leaves = [member.call.args[1] for member in members]
     every_leaf = [leaf for each in leaves for leaf in each]
     upstream = [gradient for member in members for gradient in member.call.args[2]]
@@ -113,7 +113,7 @@ def _differentiating(call: Node, members: list[Program]) -> tuple[Node, list[sli
 
 
 def _numbered(program: Program, number: int) -> Program:
-    """With names and storages that no other member has. Its call is still named `RESULT`."""
+    """Gives it names and storages that no other member has. Its call is still named `RESULT`."""
     new = {name: Ref(f"{name}_{number}") for name in (*program.inputs, RESULT)}
     # Detaching makes a new object, which goes to the device on its own.
     storages = {id(spec.storage): spec.storage.detach() for spec in program.inputs.values()}

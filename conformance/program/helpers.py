@@ -1,4 +1,4 @@
-"""Functions that programs call. Repro scripts hold their source, so they need only torch."""
+"""Programs call these functions. Repro scripts hold their source, so they need only torch."""
 
 import ctypes
 import dataclasses
@@ -56,7 +56,7 @@ def differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def leaves_of(value: Any) -> list[Any]:
-    """All that a result holds, in any pytree, dataclass or module. Dicts go in order of keys."""
+    """Lists what a result holds, in any pytree, dataclass or module. Dicts go in order of keys."""
     if isinstance(value, torch.Tensor | int | float | complex):
         return [value]
     if isinstance(value, torch.nn.Module):
@@ -75,7 +75,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def results_in(*values: Any) -> list[torch.Tensor]:
-    """The tensors that a call returned. A number becomes a CPU tensor."""
+    """Lists the tensors that a call returned. A number becomes a CPU tensor."""
     found = []
     for value in values:
         for leaf in leaves_of(value):
@@ -98,13 +98,13 @@ def are_identical(first: Any, second: Any) -> bool:
 
 
 def gradients(function: Any, inputs: list[torch.Tensor], upstream: list[Any]) -> Any:
-    """Of each input, given that of each result, or None for a result that has none."""
+    """Finds each input's gradient, given that of each result, or None for one that has none."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     return gradients_of_results(function(*leaves), leaves, upstream)
 
 
 def gradients_of_results(results: Any, leaves: list[torch.Tensor], upstream: list[Any]) -> Any:
-    """Of each leaf, given that of each result, or None for a result that has none."""
+    """Finds each leaf's gradient, given that of each result, or None for one that has none."""
     pairs = zip(results_in(results), upstream, strict=True)
     outputs, given = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
     return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
@@ -179,7 +179,7 @@ def assert_untouched(
 
 
 def changed_by_a_write(target: str, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """The other tensors that change with `target`. Some devices have no storage to compare."""
+    """Names the tensors that change with `target`. Some devices have no storage to compare."""
     with torch.no_grad():
         before = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         tensors[target].copy_((before[target] == 0).to(before[target].dtype))
@@ -216,7 +216,7 @@ def rejected(what: str, *, is_too_large: bool = False) -> Iterator[None]:
 
 
 def is_rejection(error: BaseException) -> bool:
-    """Whether an error can be a verdict on the call. A misspelt name or a full card is none."""
+    """Tells whether an error is a verdict on the call. A misspelt name or a full card is none."""
     return not (isinstance(error, NameError | ImportError) or is_out_of_memory(error))
 
 
@@ -228,12 +228,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def unchanged(tensor: torch.Tensor) -> torch.Tensor:
-    """The call of a program that only copies a tensor to the device and back."""
+    """Stands for the call of a program that only copies a tensor to the device and back."""
     return tensor
 
 
 def rebuild_module(kind: type, state: dict[str, Any]) -> Any:
-    """A module with these attributes, parameters and children, made as unpickling makes one."""
+    """Makes a module with these attributes, parameters and children, as unpickling does."""
     module: Any = object.__new__(kind)
     torch.nn.Module.__init__(module)
     module.__setstate__({**vars(module), **state})
@@ -242,7 +242,7 @@ def rebuild_module(kind: type, state: dict[str, Any]) -> Any:
 
 @functools.cache
 def side_stream(module: Any, card: str) -> Any:
-    """One for each card, since libraries such as cuBLAS keep a workspace for every stream."""
+    """Keeps one for each card, since libraries such as cuBLAS keep a workspace for each stream."""
     return module.Stream()
 
 
@@ -332,7 +332,7 @@ def assert_mostly_within(
 def made_up(
     count: int, dtype: torch.dtype, low: float, high: float, *, seed: int, fill: float | None = None
 ) -> torch.Tensor:
-    """Random numbers from `low` to `high`. If there is a `fill`, a quarter of them are that."""
+    """Draws numbers from `low` to `high`. If there is a `fill`, a quarter of them are that."""
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         drawn = torch.complex128 if dtype.is_complex else dtype if dtype.itemsize > 2 else None
@@ -353,12 +353,12 @@ def saved_input(path: str, name: str) -> torch.Tensor:
 
 
 def result_at(result: Any, position: int) -> torch.Tensor:
-    """One of the results of an ATen op. Those that are None count too."""
+    """Picks one of the results of an ATen op. Those that are None count too."""
     return results_in(leaves_of(result)[position])[0]
 
 
 def elements_at(tensor: torch.Tensor, indices: list[list[int]]) -> torch.Tensor:
-    """On the CPU, given their indices along each dimension. A complex number's parts are one."""
+    """Reads elements by their indices along each dimension. A complex number's parts are one."""
     tensor = tensor.cpu().resolve_conj()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor)[tuple(indices)]
 

@@ -38,7 +38,7 @@ _PLAIN_TYPES = {
 
 
 def function_named(name: str) -> Function:
-    """PyTorch's function of this name, as in "nn.functional.gelu", or else the tensor method."""
+    """Finds PyTorch's function of a name such as "nn.functional.gelu", or else the method."""
     function = _in_torch(name) or _in_torch(f"Tensor.{name}")
     if function is None:
         raise ValueError(f"torch has no function {name!r}")
@@ -53,12 +53,12 @@ def _in_torch(path: str) -> Function | None:
 
 
 def path_of(function: Function) -> str:
-    """How a script that imports torch spells this function, or "" if it is not torch's."""
+    """Says how a script that imports torch spells this function. It is "" if not torch's."""
     return _path_of(function) if isinstance(function, Hashable) else ""
 
 
 def spelling_of(function: Function) -> str:
-    """As `path_of`, but also for torch's private functions, which are given no other forms."""
+    """Does what `path_of` does, also for torch's private functions, which get no other forms."""
     name = getattr(function, "__name__", "")
     is_private = isinstance(name, str) and name.startswith("_") and _in_torch(name) is function
     return f"torch.{name}" if is_private else path_of(function)
@@ -80,13 +80,13 @@ def _likely_paths(function: Function) -> Iterator[str]:
 
 
 def short_name_of(function: Function) -> str:
-    """An identifier for a function that is not torch's. A lambda has none of its own."""
+    """Makes an identifier for a function that is not torch's. A lambda has none of its own."""
     name = getattr(function, "__name__", "")
     return name if name.isidentifier() else "function"
 
 
 def literal(value: Any, of_item: Callable[[Any], str] | None = None) -> str:
-    """Source for `value`, given `torch` and `helpers.unpack`. `of_item` writes what it holds."""
+    """Writes source that needs only `torch` and `helpers.unpack`. `of_item` writes the items."""
     item = of_item or literal
     if isinstance(value, torch.Tensor):
         return _spelled_out(value) if can_be_spelled_out(value) else _packed(value)
@@ -108,7 +108,7 @@ def literal(value: Any, of_item: Callable[[Any], str] | None = None) -> str:
 
 
 def has_literal(value: Any) -> bool:
-    """Whether what `literal` writes for it, but for its items, runs with no import but torch."""
+    """Tells whether its literal, but for its items, runs with no import but torch."""
     kind = type(value)
     is_torchs = isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format)
     is_data = isinstance(value, torch.Tensor | np.generic | list | tuple | dict)
@@ -116,7 +116,7 @@ def has_literal(value: Any) -> bool:
 
 
 def can_be_spelled_out(tensor: torch.Tensor) -> bool:
-    """Whether it is small, and digits give its bits. They give no NaN's sign or payload."""
+    """Tells whether it is small, and digits give its bits. They give no NaN's sign or payload."""
     if tensor.numel() > _SPELLED_OUT:
         return False
     numbers = [_with_plain_nan(number) for number in tensor.reshape(-1).tolist()]
@@ -141,7 +141,7 @@ def _packed(tensor: torch.Tensor) -> str:
 
 
 def describe(tensor: torch.Tensor) -> str:
-    """As in "int64[3] = [1, 2, 2]"."""
+    """Puts a tensor in words, as in "int64[3] = [1, 2, 2]"."""
     if tensor.numel() <= _SHOWN:
         values = repr(tensor.tolist())
     else:
@@ -157,19 +157,19 @@ class Renderer:
         self._definitions: list[str] = []  # Of the subprograms that the next statement uses.
 
     def name_function(self, function: Function) -> str:
-        """Of a function or a class that is not torch's."""
+        """Names a function or a class that is not torch's."""
         return short_name_of(function)
 
     def name_tensor(self, tensor: torch.Tensor, hint: str = "data") -> str:
-        """Of a CPU tensor that is part of the program."""
+        """Names a CPU tensor that is part of the program."""
         return literal(tensor)
 
     def constant(self, value: Any) -> str:
-        """Of any other argument, such as a number or a list."""
+        """Writes any other argument, such as a number or a list."""
         return literal(value, self.expression)
 
     def shorten(self, node: Node) -> str:
-        """What to show in place of a node, or "" to show it in full."""
+        """Gives what to show in place of a node, or "" to show it in full."""
         return node.summary
 
     def expression(self, value: Any) -> str:
@@ -210,7 +210,7 @@ class Renderer:
         return [f"def {name}({', '.join(subprogram.parameters)}):", *(f"    {x}" for x in body)]
 
     def uploads(self, program: Program) -> list[str]:
-        """The lines that make each input on the device."""
+        """Writes the lines that make each input on the device."""
         lines = []
         uploaded: dict[int, str] = {}
         for name, spec in program.inputs.items():
@@ -263,7 +263,7 @@ class Renderer:
 
 
 class FunctionSource(Renderer):
-    """The text of one function, as a repro script has it, and the objects that it names."""
+    """Holds the text of one function, as a repro script has it, and the objects that it names."""
 
     def __init__(self, name: str, subprogram: Subprogram, cards: Mapping[Place, str]) -> None:
         super().__init__(cards)
@@ -273,11 +273,11 @@ class FunctionSource(Renderer):
 
     @property
     def key(self) -> Hashable:
-        """The same for two that do the same, for as long as a function of either is alive."""
+        """Two that do the same have one key, for as long as a function of either is alive."""
         return self._text, *map(id, self._objects.values())
 
     def function(self) -> Function:
-        """A new one at each call, of which no compiler has seen anything."""
+        """Makes a new one at each call, of which no compiler has seen anything."""
         scope = dict(self._objects)
         exec(compile(self._text, "<graph>", "exec"), scope)
         function: Function = scope[self._name]

@@ -1,1 +1,1 @@
-"""Repro scripts: each shows one failure with no harness."""
+"""A repro script shows one failure with no harness."""

@@ -19,7 +19,7 @@ def script_of_test(
     seed: int,
     frame: Frame,
 ) -> Explanation | None:
-    """For a test that makes its own assertions. None if it cannot stand alone."""
+    """Gives None if the test cannot stand alone."""
     extract = Extract()
     extract.imports.add("from types import SimpleNamespace")
     try:
@@ -39,7 +39,7 @@ def script_of_test(
 
 
 def _stand_in(adapter: Adapter) -> str:
-    """As much of the `device` fixture as a test with its own assertions can use."""
+    """Writes as much of the `device` fixture as a test with its own assertions can use."""
     card, other_index = adapter.card(adapter.index), adapter.other_index
     moved = f"(a.to({card!r}) if torch.is_tensor(a) else a for a in args)"
     if "eager" in adapter.features:

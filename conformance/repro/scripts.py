@@ -121,7 +121,7 @@ class Extract:
             self.definitions.append(f"{name} = {self.add_helper('cannot_run')}('define `{name}`')")
 
     def add_function(self, name: str, function: Callable[..., Any]) -> None:
-        """Make `name` mean this function or class. A function loses its decorators."""
+        """Makes `name` mean this function or class. A function loses its decorators."""
         if op := torch_private.custom_op_name(function):
             self._load_ops(op)
             self.definitions.append(f"{name} = torch.ops.{op}")
@@ -174,7 +174,7 @@ class Extract:
             self.definitions.append(f"{name} = {kind.__name__}")
 
     def _load_ops(self, op: str) -> None:
-        """Have the script load whatever registers an op such as "acme.add", or else exit 2."""
+        """Has the script load whatever registers an op such as "acme.add", or else exit 2."""
         namespace, name = op.split(".")[:2]
         require = f"{self.add_helper('require_op')}({namespace!r}, {name!r}"
         if any(definition.startswith(require) for definition in self.definitions):
@@ -235,7 +235,7 @@ _installed_packages = cache(packages_distributions)
 
 
 def _is_installed(module: str) -> bool:
-    """Whether a script can import this loaded module from any folder. Tests are never imported."""
+    """Tells whether a script can import this module from any folder. It never imports a test."""
     package, leaf = module.partition(".")[0], module.rpartition(".")[2]
     if (
         not {module, package} <= sys.modules.keys()
@@ -249,7 +249,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _installed_home(function: Callable[..., Any]) -> tuple[str, str] | None:
-    """The installed module that offers `function`, and its name there."""
+    """Finds the installed module that offers `function`, and its name there."""
     own = getattr(function, "__module__", None) or ""
     if inspect.isfunction(function) and not _is_installed(own):
         return None
@@ -277,7 +277,7 @@ def _bound_by(alias: ast.alias) -> str:
 
 @cache
 def _bindings(path: str) -> dict[str, ast.stmt]:
-    """The top-level statement that binds each name."""
+    """Finds the top-level statement that binds each name."""
     found: dict[str, ast.stmt] = {}
     for statement in _tree(path).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -306,7 +306,7 @@ def _node_of(function: Callable[..., Any], path: str) -> ast.FunctionDef | ast.L
 
 
 def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
-    """Whether it has the code's parameters, and holds all of its instructions."""
+    """Tells whether it has the code's parameters, and holds all of its instructions."""
     if not hasattr(code, "co_positions"):  # Python 3.10 keeps no columns.
         return False
     parameters = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
@@ -317,7 +317,7 @@ def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
 
 
 def _used_names(node: ast.AST) -> Iterator[str]:
-    """But for those in annotations, which a script never evaluates."""
+    """Leaves out those in annotations, which a script never evaluates."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
         yield node.id
     for field, value in ast.iter_fields(node):
@@ -329,7 +329,7 @@ def _used_names(node: ast.AST) -> Iterator[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    """How a script runs its `reproduce` function."""
+    """Says how a script runs its `reproduce` function."""
 
     is_flaky: bool = False  # It makes many attempts.
     hang_limit: float = 0  # If the call may never return: how many seconds a child process gets.
@@ -440,7 +440,7 @@ class ScriptWriter:
         program: Program,
         hang_limit: float,
     ) -> str:
-        """For a call that may kill or hang its process."""
+        """Writes the script of a call that may kill or hang its process."""
         program = self._executor.prepare(program)
         renderer = _ScriptRenderer(program, self._executor)
         steps = self._steps(call, program, renderer, must_raise=not call.is_valid)
@@ -453,7 +453,7 @@ class ScriptWriter:
     def _steps(
         self, call: Call, program: Program, renderer: _ScriptRenderer, *, must_raise: bool
     ) -> list[str]:
-        """Up to the download of the results."""
+        """Writes the steps up to the download of the results."""
         uploads, calls = renderer.uploads(program), renderer.statements(program.nodes)
         read = f"tensor.to({program.read_as}).cpu()" if program.read_as else "tensor.cpu()"
         results = renderer.expression(Node(helpers.results_in, program.outputs))
@@ -560,7 +560,7 @@ def _mostly_within(actual: str, typical: TypicalBounds, renderer: _ScriptRendere
 
 
 def comment(case_id: str, failure: Failure, adapter: Adapter, usage: str) -> str:
-    """What the bug is, and where it was seen. `usage` says what the script's exit status means."""
+    """Says what the bug is, and where it was seen. `usage` explains the exit status."""
     where = f"an EMULATED {adapter.name}, not hardware" if adapter.emulated else adapter.name
     versions = {**adapter.versions, "harness": __version__}
     seen_with = [] if adapter.emulated or not adapter.chip else [adapter.chip]

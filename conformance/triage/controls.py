@@ -1,4 +1,4 @@
-"""Controls: trials that leave part of a failed one out, to show whether the op is at fault."""
+"""A control is a trial that leaves part of a failed one out, to show if the op is at fault."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,7 +37,7 @@ def _on_the_cpu(trial: Trial, choices: Variation) -> Trial | None:
 
 
 def is_no_valid_call(trial: Trial) -> bool:
-    """Whether the CPU refuses this variation too, as it does a `view` of a transposed tensor.
+    """Tells whether the CPU refuses this variation too, as it does a `view` of a transposed tensor.
 
     A form that gives another result on the CPU is another function: `x.where` and `torch.where`.
     """
@@ -72,7 +72,7 @@ def _reference_raises_the_same(trial: Trial) -> bool:
 
 
 def fails_on_the_cpu_too(trial: Trial) -> bool:
-    """Whether a layout spoils the CPU's result as well. That excuses nothing."""
+    """Tells whether a layout makes the CPU's result wrong as well. That excuses nothing."""
     if not (trial.call.oracle.is_the_cpu and has_a_layout(trial.variation)):
         return False
     on_cpu = _on_the_cpu(trial, trial.variation)
@@ -135,7 +135,7 @@ class CopyControls:
         return read if self._failure(spec, layout, Node(Method("clone"), (_INPUT,))) else None
 
     def _stray_write(self, spec: TensorSpec, layout: Variation) -> Trial | None:
-        """Written in two ways, since a bug in one of those is that op's own."""
+        """Writes in two ways, since a bug in one of those is that op's own."""
         zeros = Node(
             Method("to"), (torch.zeros(spec.values.shape, dtype=spec.values.dtype), Place.CARD)
         )
@@ -158,7 +158,7 @@ class CopyControls:
                 yield failed if failed and failed.seen.phase is not Phase.VIEW else None
 
     def _decoys_laid_out_as(self, output: Output) -> torch.Tensor | None:
-        """None for a contiguous result, whose download has been controlled already."""
+        """Gives None for a contiguous result, whose download has been controlled already."""
         with self._runner.executor.on_device():
             tensor = output.on_device
             view = View.of(tensor)
@@ -176,7 +176,7 @@ class CopyControls:
     def _failure(
         self, spec: TensorSpec, variation: Variation, node: Node | None = None
     ) -> Trial | None:
-        """The trial of `node`, or of a plain round trip, on this input, if it fails."""
+        """Gives the trial of `node`, or of a plain round trip, on this input, if it fails."""
         card = self._runner.adapter.card(self._runner.adapter.index)
         widening = f".to({self._trial.program.read_as})" if WIDENED in variation else ""
         summary = f"input.to({card!r}){widening}.cpu()"

@@ -162,7 +162,7 @@ def _is_ruled_out(name: DeviationName, trial: Trial, executor: Executor) -> bool
 
 
 def _fits(trial: Trial, name: DeviationName, declarations: Declarations) -> bool:
-    """Whether the trial would have passed, had the device declared this deviation too."""
+    """Tells whether the trial would have passed, had the device declared this deviation too."""
     if trial.seen.error:
         return False
     deviations = *declarations.deviations, Deviation(name=name, reason="supposed")
@@ -225,7 +225,7 @@ def _gist(trial: Trial) -> str:
 
 
 def _without_an_option(call: Call) -> Iterator[Call]:
-    """Without one keyword, or without a last positional argument that is no tensor."""
+    """Drops one keyword, or a last positional argument that is no tensor."""
     node = forward_call(call.program)
     smaller = [
         replace(node, kwargs={key: value for key, value in node.kwargs.items() if key != name})
@@ -281,7 +281,7 @@ def _with_a_plainer_scalar(call: Call) -> Iterator[Call]:
 
 
 def _plainer(value: Any) -> Iterator[Any]:
-    """Values like this one, with one number in it changed. No size becomes 0: kernels divide."""
+    """Changes one number in a value. No size becomes 0, since kernels divide by sizes."""
     if value is True:
         yield False
     elif type(value) is int and value > 1:

@@ -70,7 +70,7 @@ def _trace(program: Program, runner: TrialRunner, *, judges: bool) -> "_Tracer":
 def kernels_of_test(
     rerun: Callable[[], object], error: BaseException, runner: TrialRunner
 ) -> list[str]:
-    """The same, for a test that used the device directly. It reaches too many to list them all."""
+    """Does the same for a test that used the device directly, but never lists all its kernels."""
     if not _can_trace(runner):
         return []
     tracer = _Tracer(runner.adapter)
@@ -85,7 +85,7 @@ def _can_trace(runner: TrialRunner) -> bool:
 
 
 class _Tracer:
-    """The handler of a dispatch mode. It judges each kernel until one is wrong."""
+    """Handles a dispatch mode's calls, and judges each kernel until one is wrong."""
 
     def __init__(self, adapter: Adapter, *, judges: bool = True) -> None:
         self._adapter = adapter
@@ -96,7 +96,7 @@ class _Tracer:
         self.every_name: set[str] = set()
 
     def at_fault(self, error: BaseException | None) -> list[str]:
-        """Tracing can bring on errors of its own, so only the one that was seen before counts."""
+        """Tracing can trigger errors of its own, so only the one that was seen before counts."""
         raising = self._raised.get(in_brief(error), "") if error else ""
         return [name] if (name := self._wrong or raising) else []
 
@@ -161,7 +161,7 @@ class _Tracer:
                     self._wrong = inside.pop() if len(inside) == 1 else name_of(op)
 
     def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        """On the CPU. None if the call is not to be judged."""
+        """Copies the inputs to the CPU, or gives None if the call is not to be judged."""
         size = sum(tensor.numel() for tensor in tensors_in(list(arguments.values())))
         if self._wrong or not self._judgements_left or size > _MOST_ELEMENTS_JUDGED:
             return None
@@ -213,7 +213,7 @@ def executions_in(
 
 
 def _aten_name(function: object) -> str:
-    """Of a function that is an ATen op. `torch.masked.softmax` only shares the name of one."""
+    """Names a function that is an ATen op. `torch.masked.softmax` only shares the name of one."""
     name = torch_private.shared_name(getattr(function, "__name__", ""))
     is_python = inspect.isfunction(function) and function.__module__ not in _WRAPPERS_OF_ATEN_OPS
     if is_python or torch_private.custom_op_name(function):

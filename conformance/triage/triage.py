@@ -43,7 +43,7 @@ _REALLY_LARGE = 2**30  # Bytes. Only so large a call is excused if the device ha
 
 
 class _Sort(NamedTuple):
-    """What decides which of a case's failures it shows."""
+    """Holds what decides which of a case's failures it shows."""
 
     is_flaky: bool
     is_of_a_copy: bool
@@ -62,18 +62,18 @@ class Triage:
         """Decides who is to blame for one variation of a call. `earlier` holds its others."""
         if trial.seen.error and is_out_of_memory(trial.seen.error):
             return _out_of_memory_in(trial)
-        if refused := self._refusals.if_expected(trial):
+        if refused := self._refusals.expected_refusal(trial):
             return refused
         if controls.is_no_valid_call(trial):
             return NotChecked(NO_VALID_CALL, gap=Gap.HARMLESS)
         trial = self._simplest_like(call, trial, earlier)
-        if refused := self._refusals.of_a_spelling(call, trial):
+        if refused := self._refusals.refused_spelling(call, trial):
             return refused
         name = label(trial.variation)
         if (name, trial.kind) in self._steady:
             return failed(trial, name, trial.kinds)
         if control := controls.CopyControls(self._runner, trial).first_failure():
-            return self._refusals.of_copy(control) or self._blame(control, control_of=trial)
+            return self._refusals.refused_copy(control) or self._blame(control, control_of=trial)
         if self._runner.adapter.name != "cpu" and (bug := shared_bug_in(trial)):
             return NotChecked(
                 f"PyTorch's own bug, which no device can fix: {bug}", gap=Gap.HARMLESS
@@ -81,7 +81,7 @@ class Triage:
         return self._blame(trial)
 
     def _simplest_like(self, call: Call, trial: Trial, earlier: Trials) -> Trial:
-        """The trial with the fewest of this one's choices that fails in the same way."""
+        """Finds the trial with the fewest of this one's choices that fails in the same way."""
         earlier[trial.variation] = trial
         for variation in simpler_than(trial.variation):
             if variation not in earlier:
@@ -172,7 +172,7 @@ def shared_bug_in(trial: Trial) -> str:
 def refusal(
     adapter: Adapter, op: str, dtypes: Set[str], reason: str, *, or_else: str = ""
 ) -> Refused:
-    """With the vendor's excuse for this op and these dtypes, if there is one."""
+    """Makes a refusal, with the vendor's excuse for this op and these dtypes if there is one."""
     for declaration in adapter.declarations.unsupported:
         if declaration.covers(op, dtypes):
             notes = Notes(declared={declaration.key: True})
@@ -200,16 +200,16 @@ class Refusals:
     def in_doubt(self) -> list[Refused]:
         return [refused for held in self._in_doubt.values() for _, refused in held]
 
-    def of_plain(self, plain: Trial) -> Refused | None:
+    def refusal_in(self, plain: Trial) -> Refused | None:
         """Finds the refusal that a plain trial shows, if it does."""
         if not _is_clean_error(plain):
             return None
-        if (expected := self.if_expected(plain)) or plain.seen.is_poisoned:
+        if (expected := self.expected_refusal(plain)) or plain.seen.is_poisoned:
             return expected  # A queued launch can leave a device poisoned, even by a refusal.
         if plain.seen.phase is Phase.VIEW:
-            return self._of_a_view(plain)
+            return self._refused_view(plain)
         if ops_alone := plain.call.ops_alone():
-            return self._of_one_op(plain, ops_alone)
+            return self._refused_op(plain, ops_alone)
         is_exact = plain.call.oracle.is_exact
         if not is_exact and _kernel_of(plain.call) in self._working:
             return None
@@ -219,7 +219,7 @@ class Refusals:
         refused = self._refusal(simplest, or_else=self._excuse_by_pytorch(simplest))
         return refused.explained_by(lambda: self.explain(simplest))
 
-    def _of_a_view(self, trial: Trial) -> Refused | None:
+    def _refused_view(self, trial: Trial) -> Refused | None:
         assert trial.seen.error
         reason = f"a view is refused ({trial.error_in_brief})"
         refused = refusal(self._adapter, "as_strided", trial.call.dtypes, reason)
@@ -227,7 +227,7 @@ class Refusals:
             return None
         return refused.explained_by(lambda: self.explain(trial))
 
-    def _of_one_op(self, program: Trial, ops_alone: list[Call]) -> Refused | None:
+    def _refused_op(self, program: Trial, ops_alone: list[Call]) -> Refused | None:
         """Each try costs a compilation, so only an op that the device may be lacking gets one."""
         error = program.seen.error
         assert error
@@ -236,7 +236,7 @@ class Refusals:
             if is_missing or refusal(self._adapter, call.op, call.dtypes, "").excuse:
                 alone = self._runner.try_to_run(call)
                 if alone and type(alone.seen.error) is type(error):
-                    return self.of_plain(alone)
+                    return self.refusal_in(alone)
         return None
 
     def hold_in_doubt(self, plain: Trial, refused: Refused) -> None:
@@ -249,8 +249,8 @@ class Refusals:
         self._working.add(_kernel_of(call))
         return [trial for trial, _ in self._in_doubt.pop(_kernel_of(call), ()) if trial]
 
-    def if_expected(self, trial: Trial) -> Refused | None:
-        """A refusal that the vendor declares or PyTorch lists, even if simpler calls work.
+    def expected_refusal(self, trial: Trial) -> Refused | None:
+        """Finds a refusal that the vendor declares or PyTorch lists, even if simpler calls work.
 
         A device may hold a dtype that it lacks, or return early for an empty tensor.
         """
@@ -261,13 +261,13 @@ class Refusals:
             refused = replace(refused, excuse=self._excuse_by_opinfo(trial.call))
         return refused if refused.excuse else None
 
-    def of_copy(self, control: Trial) -> Refused | None:
+    def refused_copy(self, control: Trial) -> Refused | None:
         """Finds the refusal that a failed control shows: of a whole dtype, or of views."""
         if control.seen.phase is Phase.VIEW and _is_clean_error(control):
-            return self._of_a_view(control)
-        return None if control.variation else self.of_plain(control)
+            return self._refused_view(control)
+        return None if control.variation else self.refusal_in(control)
 
-    def of_a_spelling(self, call: Call, trial: Trial) -> Refused | None:
+    def refused_spelling(self, call: Call, trial: Trial) -> Refused | None:
         """Tells a spelling that a compiler lacks, such as `torch._cast_Half`, from a failure.
 
         `trial` is the simplest variation of `call` that fails in its way. An eager device gets the
@@ -290,7 +290,7 @@ class Refusals:
         return refused.explained_by(lambda: self.explain(trial))
 
     def declared_but_working(self, plain: Trial) -> list[str]:
-        """The declarations of what is unsupported that this trial proves untrue."""
+        """Lists the declarations of what is unsupported that this trial proves untrue."""
         call = plain.call
         if plain.has_failed or not call.expected.needs_a_kernel:
             return []
@@ -299,7 +299,7 @@ class Refusals:
         ]
 
     def explain(self, trial: Trial) -> Explanation:
-        """Once for each function and its dtypes, since all such calls are refused alike."""
+        """Explains once for each function and its dtypes, as all such calls are refused alike."""
         key = _kernel_of(trial.call)
         if key not in self._explanations:
             self._explanations[key] = self._explainer.explain_as_it_is(trial)
@@ -338,7 +338,7 @@ def _is_clean_error(trial: Trial) -> bool:
 
 
 def _main_dtype(call: Call) -> torch.dtype:
-    """The one by which OpInfo lists the call. Indices and masks beside floats do not count."""
+    """Finds the dtype by which OpInfo lists the call. Indices and masks do not count."""
     dtypes = [values.dtype for values in call.program.values.values()]
     dtypes = dtypes or [part.dtype for part in call.expected.parts]  # Of a factory.
     return next(filter(is_inexact, dtypes), dtypes[0])

@@ -1,1 +1,1 @@
-"""The ways to vary a call, and which of them each check runs."""
+"""Varies a call, and chooses which variations each check runs."""

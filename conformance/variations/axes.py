@@ -1,4 +1,4 @@
-"""The axes: each is one kind of variation, with the choices that it offers and what they do."""
+"""An axis is one kind of variation, with the choices that it offers and what they do."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ from conformance.variations.variation import (
 
 
 class Context(NamedTuple):
-    """What an axis may need to know when it changes a program."""
+    """Holds what an axis may need to know when it changes a program."""
 
     call: Call
     variation: Variation
@@ -39,22 +39,22 @@ class Context(NamedTuple):
 
 
 class Axis:
-    """One kind of variation. A subclass in `AXES` is all that it takes to add one."""
+    """Offers one kind of variation. A subclass in `AXES` is all that it takes to add one."""
 
     subject: ClassVar[str]  # Its choices are named "subject=value".
     phrases: ClassVar[Mapping[str, str]] = {}  # For each value, words that follow "fails when".
     needs: ClassVar[tuple[Feature, ...]] = ("eager",)  # The device must have one of these, if any.
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        """Those that a valid call allows."""
+        """Lists those that a valid call allows."""
         raise NotImplementedError
 
     def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
-        """Those that an invalid call allows, and that leave it invalid."""
+        """Lists those that an invalid call allows, and that leave it invalid."""
         return ()
 
     def changes_values(self, choice: Choice) -> bool:
-        """Whether the choice changes the expected result, as other values in the inputs do."""
+        """Tells whether the choice changes the expected result, as other input values do."""
         return False
 
     def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
@@ -69,7 +69,7 @@ class Axis:
 
 
 class FormAxis(Axis):
-    """How the call is spelled: as a method, in place, or with `out=`."""
+    """The call is spelled in another way: as a method, in place, or with `out=`."""
 
     subject = "form"
     needs = ()
@@ -90,7 +90,7 @@ class FormAxis(Axis):
 
     @staticmethod
     def can_write(call: Call, form: str, adapter: Adapter) -> bool:
-        """Whether the call has this form, in which its result goes to an existing tensor."""
+        """Tells whether the call has this form, in which its result goes to an existing tensor."""
         if form not in call.forms or call.expected.written:
             return False
         if form != "in_place":
@@ -105,7 +105,7 @@ class FormAxis(Axis):
         call = context.call
         if choice not in call.memo:
             spelled = self._spelled(program, choice, call)
-            # A core op's forms are known. For any other, the CPU is the judge of what is valid.
+            # An exact oracle knows its op's forms. For any other op, the CPU says what is valid.
             is_valid = not (call.is_valid and call.oracle.is_the_cpu) or call.oracle.accepts(
                 spelled
             )
@@ -169,8 +169,8 @@ class SpecialValuesAxis(Axis):
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        # Not for core ops, whose suites choose such values. Nor for gradients, which PyTorch
-        # does not settle there.
+        # The default suites choose such values themselves, and PyTorch does not settle
+        # gradients there.
         is_defined = call.oracle.takes_any_values and not call.is_gradient
         takes_them = is_defined and call.expected.takes_any_values
         if takes_them and any(t.is_floating_point() for t in call.program.values.values()):
@@ -343,7 +343,7 @@ class RouteAxis(Axis):
 
 
 class StateAxis(Axis):
-    """The state that the call meets: earlier calls, deterministic mode, the card and the stream."""
+    """The call meets another state: earlier calls, deterministic mode, a card or a stream."""
 
     subject = "state"
     phrases: ClassVar = {
@@ -431,7 +431,7 @@ def _among_others(program: Program, call: Call) -> Program:
 
 
 def _inputs_that_may_be_zero(call: Call) -> list[str]:
-    """All, if the CPU accepts that. Else the floats, since integers may be sizes or pivots."""
+    """Names all, if the CPU accepts that, and else the floats: integers may be sizes or pivots."""
     tensors = call.program.values
     floats = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
     for names in (list(tensors), floats) if floats else (list(tensors),):
@@ -571,7 +571,7 @@ def axis_of(choice: Choice) -> Axis:
 
 
 def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
-    """Every single change that this call allows on this device."""
+    """Lists every single change that this call allows on this device."""
     choices: list[Choice] = []
     for axis in AXES:
         if not axis.needs or adapter.features.intersection(axis.needs):
@@ -582,7 +582,7 @@ def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
 
 
 def with_views(call: Call, choices: Iterable[Choice]) -> list[Choice]:
-    """These choices, and views of one dimension for each tensor that has a layout among them.
+    """Adds views of one dimension for each tensor that has a layout among these choices.
 
     If the call has several results, each `out` gets layouts of its own.
     """
@@ -608,7 +608,7 @@ def with_views(call: Call, choices: Iterable[Choice]) -> list[Choice]:
 
 
 def vary(call: Call, variation: Variation, adapter: Adapter) -> tuple[Call, Program]:
-    """The call whose result a variation must give, and the program that makes it on the device."""
+    """Gives the call whose result a variation must match, and the program for the device."""
     steps = _in_order(variation)
     if changing := tuple([choice for axis, choice in steps if axis.changes_values(choice)]):
         call = _with_other_values(call, changing, adapter)
@@ -642,7 +642,7 @@ def _with_other_values(call: Call, choices: tuple[Choice, ...], adapter: Adapter
 
 
 def diagnosis_of(variation: Variation) -> str:
-    """In words, for a variation that fails where every simpler one passes."""
+    """Puts in words a variation that fails where every simpler one passes."""
     if not variation:
         return "fails in the plainest form, with contiguous tensors"
     choices = named_choices(variation)

@@ -26,7 +26,7 @@ def _strides(shape: Shape, order: Sequence[int], step: int = 1, padding: int = 0
 
 
 def _viewed(shape: Shape, order: Sequence[int], kind: str, dim: int) -> Shape:
-    """The strides of a view of one dimension, of a larger tensor that is dense in this order."""
+    """Gives the strides of a view of one dimension of a tensor that is dense in this order."""
     if kind == "innermost":
         return _strides(shape, [*(each for each in order if each != dim), dim])
     sizes = {"sliced": shape[dim] + 3, "stepped": shape[dim] * 2, "expanded": 1}
@@ -47,7 +47,7 @@ def _first_long_dim(shape: Shape) -> int:
 
 @dataclass(frozen=True)
 class Trait:
-    """One way in which a layout departs from a fresh contiguous tensor."""
+    """Describes one way in which a layout departs from a fresh contiguous tensor."""
 
     aspect: str  # A layout has at most one trait of each aspect.
     phrase: str
@@ -126,20 +126,20 @@ TRAITS |= VIEWS
 
 
 def broadcastable(tensor: torch.Tensor, dim: int | None = None) -> torch.Tensor:
-    """The nearest values that an expanded tensor can hold: one slice, repeated."""
+    """Finds the nearest values that an expanded tensor can hold: one slice, repeated."""
     dim = _first_long_dim(tuple(tensor.shape)) if dim is None else dim
     return tensor.narrow(dim, tensor.shape[dim] // 2, 1).expand(tensor.shape).contiguous()
 
 
 @cache
 def _decoy_pattern(dtype: torch.dtype) -> bytes:
-    """Small enough to be valid indices, so that a stray read gives a wrong value, not a crash."""
+    """The decoys are valid indices, so that a stray read gives a wrong value and no crash."""
     values = [1, 0, 1] if dtype == torch.bool else [101, 1, 77]
     return raw_bytes(torch.tensor(values).to(dtype)).tobytes()
 
 
 def _decoy_elements(count: int, dtype: torch.dtype) -> Array:
-    """As opaque elements, so that bits are moved as they are, whatever they mean."""
+    """Makes opaque elements, so that bits are moved as they are, whatever they mean."""
     pattern = bytearray(_decoy_pattern(dtype) * (count // 3 + 1))
     return np.frombuffer(pattern, f"V{dtype.itemsize}", count)
 
@@ -149,7 +149,7 @@ def decoys(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def destination(name: str, shape: Shape, dtype: torch.dtype, traits: frozenset[str]) -> TensorSpec:
-    """For an `out`, which holds decoys before the call. Two of other names share no storage."""
+    """Makes an `out`, which holds decoys before the call. Two of other names share no storage."""
     make = _destination if math.prod(shape) <= _SMALL else _destination.__wrapped__
     return make(name, shape, dtype, traits)
 
@@ -160,7 +160,7 @@ def _destination(name: str, shape: Shape, dtype: torch.dtype, traits: frozenset[
 
 
 def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> TensorSpec:
-    """An input with these values and these traits."""
+    """Makes an input with these values and these traits."""
     if not traits:
         return TensorSpec.contiguous(tensor)
     shape, dtype = tuple(tensor.shape), tensor.dtype

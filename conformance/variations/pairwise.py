@@ -1,4 +1,4 @@
-"""A planner that makes many changes at once, so that few variations cover every pair of them."""
+"""Plans many changes at once, so that few variations cover every pair of them."""
 
 from collections.abc import Hashable
 
@@ -90,7 +90,7 @@ class PairwisePlanner:
         return [Choice(subject, name) for subject in traits for name in traits[subject]]
 
     def _traits(self, subject: str, offered: list[str]) -> list[str]:
-        """A memory format, a view of one dimension on top of it, and an offset."""
+        """Picks a memory format, a view of one dimension on top of it, and an offset."""
         kinds: dict[str, list[str]] = {}
         for name in offered:
             if TRAITS[name].aspect in ("view", "lazy") or name in FORMATS:
@@ -105,7 +105,7 @@ class PairwisePlanner:
 
 
 def _features_of(call: Call) -> dict[str, Hashable]:
-    """What may send the call down a path of its own through a kernel."""
+    """Lists what may send the call down a path of its own through a kernel."""
     node, forward = forward_call(call.program), forward_of(call.program)
     features: dict[str, Hashable] = {"gradients": forward and forward.parameters}
     for name, value in (*enumerate(node.args), *node.kwargs.items()):

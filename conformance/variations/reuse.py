@@ -1,4 +1,4 @@
-"""Programs that call one compiled function several times. `ReuseAxis` chooses among them."""
+"""Makes programs that call one compiled function several times, for `ReuseAxis`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,7 @@ def after_other_tensors(
 
 
 def floats_of(program: Program) -> dict[int | str, float]:
-    """The call's float arguments that scaling would change, by position or by keyword."""
+    """Finds the call's float arguments that scaling would change, by position or by keyword."""
     call = forward_call(program)
     arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
     return {at: v for at, v in arguments.items() if type(v) is float and math.isfinite(v) and v}
@@ -96,7 +96,7 @@ def _with_arguments(program: Program, new: Mapping[int | str, Any]) -> Program:
 
 
 def _call_on(program: Program, tensors: Tensors) -> Node:
-    """The program's call on copies of these tensors, with its result left unused."""
+    """Makes the program's call on copies of these tensors, with its result left unused."""
     uploads = {
         name: Node(Method("to"), (tensor.contiguous(), Place.CARD), {"copy": True})
         for name, tensor in tensors.items()

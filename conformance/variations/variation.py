@@ -23,7 +23,7 @@ _HIGHEST_RANK = 5  # Channels-last has kernels for four and five dimensions, and
 
 
 class Choice(NamedTuple):
-    """One change, such as `input=strided` or `form=in_place`."""
+    """Names one change, such as `input=strided` or `form=in_place`."""
 
     subject: str  # An axis, or for a layout, the tensor that has it.
     value: str
@@ -50,24 +50,24 @@ _REPEATS = {Choice("state", "again"), Choice("state", "among_others"), DETERMINI
 
 
 def combined(*choices: Choice) -> Variation:
-    """With the form that a layout of `out` needs."""
+    """Joins the choices, and adds the form that a layout of `out` needs."""
     needs_out = any(choice.is_of_an_out for choice in choices)
     return frozenset((*choices, TO_OUT) if needs_out else choices)
 
 
 def named_choices(variation: Variation) -> list[Choice]:
-    """In order, and without the form that a layout of `out` implies."""
+    """Sorts the choices, and leaves out the form that a layout of `out` implies."""
     has_out_layout = any(choice.is_of_an_out for choice in variation)
     return sorted(variation - {TO_OUT} if has_out_layout else variation)
 
 
 def label(variation: Variation) -> str:
-    """As results and baselines name it: "input=strided+route=to_host"."""
+    """Names it as results and baselines do: "input=strided+route=to_host"."""
     return "+".join(f"{subject}={value}" for subject, value in named_choices(variation)) or "plain"
 
 
 def is_coherent(variation: Variation) -> bool:
-    """Whether the choices can all be made at once."""
+    """Tells whether the choices can all be made at once."""
     aspects = {(c.subject, TRAITS[c.value].aspect if c.is_layout else "") for c in variation}
     subjects = {choice.subject for choice in variation}
     if TO_OUT not in variation and any(choice.is_of_an_out for choice in variation):
@@ -80,7 +80,7 @@ def is_coherent(variation: Variation) -> bool:
 
 
 def simpler_than(variation: Variation) -> Iterator[Variation]:
-    """Its coherent proper subsets, smallest first."""
+    """Yields its coherent proper subsets, smallest first."""
     for size in range(len(variation)):
         subsets = map(frozenset, itertools.combinations(sorted(variation), size))
         yield from filter(is_coherent, subsets)
@@ -91,7 +91,7 @@ _KEY_ROUTES = (Choice("route", "to_device"), Choice("route", "to_host"))
 
 
 class _Effort(NamedTuple):
-    """How many variations a level spends on a call, besides each single change for a first one."""
+    """Says how many variations a level spends on a call, besides a first one's single changes."""
 
     key_pairs: bool  # This and the next are for the first call of its kind in a case.
     first_pairs: int  # At the exhaustive level, it meets every pair.
@@ -107,7 +107,7 @@ _EFFORT: dict[Level, _Effort] = {
 
 
 class _Candidates:
-    """The variations that a call's choices make. Many calls never need the pairs."""
+    """Lists the variations that a call's choices make. Many calls never need the pairs."""
 
     def __init__(self, choices: tuple[Choice, ...]) -> None:
         self._choices = choices
@@ -118,7 +118,7 @@ class _Candidates:
 
     @cached_property
     def pairs(self) -> tuple[list[Variation], list[Variation]]:
-        """The key ones, and the others."""
+        """Lists the key pairs, and the others."""
         key: list[Variation] = []
         others: list[Variation] = []
         singles, routes = set(self.singles), [c for c in self._choices if c in _KEY_ROUTES]
@@ -132,7 +132,7 @@ class _Candidates:
 
     @cached_property
     def key_combinations(self) -> list[Variation]:
-        """In place of the key pairs, for a function that may have many arguments."""
+        """These take the place of the key pairs, for a function that may have many arguments."""
         layouts = [choice for choice in self._choices if choice.is_layout]
         first = [choice for choice in layouts if choice.subject == layouts[0].subject]
         traits = dict.fromkeys(choice.value for choice in layouts)
@@ -222,7 +222,7 @@ def _sizes(call: Call) -> list[int]:
 
 
 def _size_of(call: Call) -> int:
-    """A core op is trivial if any tensor is. Other functions often take a 0-dim one."""
+    """An op with an exact oracle is trivial if any tensor is. Others often take a 0-dim one."""
     return min(_sizes(call)) if call.oracle.is_exact else max(_sizes(call))
 
 
@@ -239,7 +239,7 @@ def _kind_of(call: Call, choices: tuple[Choice, ...]) -> Hashable:
 
 
 def _cycles(candidates: _Candidates, seed: int | str) -> tuple[ShuffledCycle, ShuffledCycle]:
-    """One of the single changes, and one of the pairs."""
+    """Makes one of the single changes, and one of the pairs."""
     generator = random.Random(seed)
 
     def cycle(variations: Callable[[], list[Variation]]) -> ShuffledCycle:

@@ -1,4 +1,4 @@
-"""The oracle of one ATen call of any size, such as a model makes.
+"""This oracle judges one ATen call of any size, such as a model makes.
 
 It wraps the other oracles. A backend's own conventions are first restated as the CPU's. The call is
 then cut into pieces that are small enough to bound. A result that is random or not unique is held
@@ -209,7 +209,7 @@ def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
 
 
 def _has_one_answer(call: Snapshot, outputs: list[torch.Tensor]) -> bool:
-    """Whether it moves values, or rounds each one correctly."""
+    """Tells whether it moves values, or rounds each one correctly."""
     floats = [each.dtype for each in outputs if is_inexact(each.dtype)]
     if torch_private.name_of(call.op) in EXACT_ORACLES:  # The CPU has bugs in these.
         return False

@@ -59,13 +59,13 @@ def is_random(op: Op, arguments: Mapping[str, Any]) -> bool:
 
 
 def has_only_a_rule(op: Op, arguments: Mapping[str, Any]) -> bool:
-    """Whether the call draws random numbers, or may give its results in any order."""
+    """Tells whether the call draws random numbers, or may give its results in any order."""
     takes_any_order = torch_private.name_of(op) in ("topk", "_unique", "_unique2")
     return is_random(op, arguments) or (takes_any_order and not arguments.get("sorted", True))
 
 
 def as_on_the_cpu(snapshot: Snapshot) -> Iterator[Snapshot]:
-    """One call, or for an op on lists, one for each position in them."""
+    """Yields one call, or for an op on lists, one for each position in them."""
     name = torch_private.name_of(snapshot.op)
     if name == "_amp_foreach_non_finite_check_and_unscale" and snapshot.written:
         yield from _unscaling(snapshot)
@@ -183,7 +183,7 @@ def _batch_norm(snapshot: Snapshot) -> Snapshot:
 
 
 def _dtype_of_statistics(snapshot: Snapshot) -> torch.dtype:
-    """The CPU's. Accelerators keep those of a 16-bit input in float32."""
+    """Gives the CPU's. Accelerators keep those of a 16-bit input in float32."""
     given = snapshot.before
     dtype: torch.dtype = tensors_in([given.get("weight"), given.get("bias"), given["input"]])[
         0

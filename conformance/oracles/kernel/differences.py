@@ -29,7 +29,7 @@ _UNTYPICAL_ASSERTED = 200  # Enough that a correct device is outside at far fewe
 
 @dataclass(frozen=True)
 class Located:
-    """An output of a call: a result by its position, or a written argument by its name."""
+    """Names an output of a call: a result by its position, or a written argument by its name."""
 
     key: str | int
     item: int = 0  # Its position in the lists of an op on lists.

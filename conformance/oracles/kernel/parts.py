@@ -72,7 +72,7 @@ def _dim_of_result(dimension: Dimension, at: int) -> int:
 
 
 def _size(argument: Any, dim: int) -> int:
-    """0 if the argument has no such dimension."""
+    """Gives 0 if the argument has no such dimension."""
     tensors = tensors_in(argument)
     sizes = tensors[0].shape if tensors else [argument] if type(argument) is int else argument or ()
     return int(sizes[dim]) if -len(sizes) <= dim < len(sizes) else 0
@@ -84,7 +84,7 @@ def size_along(dimension: Dimension, arguments: Mapping[str, Any]) -> int:
 
 @dataclass(frozen=True)
 class Part:
-    """A call that is made of some indices of a larger one."""
+    """Holds a call that is made of some indices of a larger one."""
 
     snapshot: Snapshot
     # For each of its outputs, the indices that it has kept along each dimension that was cut.
@@ -95,12 +95,12 @@ class Part:
 
     @property
     def outputs(self) -> dict[str | int, list[torch.Tensor]]:
-        """Those elements of its outputs that get bounds."""
+        """Gives those elements of its outputs that get bounds."""
         outputs = self.snapshot.outputs
         return outputs | {key: [outputs[key][0].flatten()[at]] for key, at in self.picked.items()}
 
     def in_the_whole(self, key: str | int, shape: tuple[int, ...], flat: Array) -> list[list[int]]:
-        """For elements of one of its outputs: their indices along each dimension of the whole."""
+        """Finds the indices that elements of one output have along each dimension of the whole."""
         kept = self.kept.get(key, {})
         if key in self.picked:
             parts = shape[1:]  # A complex number has two.
@@ -124,7 +124,7 @@ def parts_of(call: Snapshot, *, in_float64: bool) -> Iterator[Part]:
 
 
 def _some_elements_of(part: Part, *, in_float64: bool) -> Part:
-    """Of a result that is still too large, picks the elements that are furthest off, and others."""
+    """Picks the worst elements of a result that is still too large, and others at random."""
     outputs = part.snapshot.outputs.items()
     large = {
         k: each[0] for k, each in outputs if len(each) == 1 and each[0].numel() > _LARGEST_RESULT
@@ -191,7 +191,7 @@ class _Cutter:
         return Part(self._cut(self._whole, chosen), kept, is_sampled)
 
     def _operands(self, counts: list[int]) -> float:
-        """How many elements the operands have, with these many indices along each dimension."""
+        """Counts the operands' elements, with these many indices along each dimension."""
         total = 0.0
         for name, value in self._whole.before.items():
             shares = zip(counts, self._sizes, self._dimensions, strict=True)
@@ -263,7 +263,7 @@ class _Cutter:
     def _furthest_off(
         self, blocks: list[tuple[int, slice]], in_float64: bool
     ) -> list[dict[int, int]] | None:
-        """Where along each dimension the worst elements lie. None if a shape is not the CPU's."""
+        """Finds where the worst elements lie, or gives None if a shape is not the CPU's."""
         along = self._dimensions[blocks[0][0]]
         whole = self._whole
         if in_float64:  # Once, for what every block shares.
@@ -311,7 +311,7 @@ def _with_only(snapshot: Snapshot, wanted: tuple[int, ...] | None) -> Snapshot:
 
 
 def _shared_out(elements: float, sizes: list[int]) -> list[int]:
-    """How many indices to keep of each size, so that their product is about `elements`."""
+    """Says how many indices to keep of each size, so that their product is about `elements`."""
     counts = [1] * len(sizes)
     for done, at in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
         counts[at] = min(sizes[at], max(1, round(elements ** (1 / (len(sizes) - done)))))

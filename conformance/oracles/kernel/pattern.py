@@ -57,7 +57,7 @@ def _are_reordered(found: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 def _to_its_error(factor: float) -> str:
-    """With two digits of its distance from 1."""
+    """Writes a factor with two digits of its distance from 1."""
     return f"{1 + float(f'{factor - 1:.2g}'):.12g}"
 
 
@@ -67,7 +67,7 @@ def _how_many(is_wrong: torch.Tensor) -> str:
 
 
 def _where(is_wrong: torch.Tensor) -> str:
-    """As in ", all in the last 3 of 1,027 along dimension 1", or "" if they lie all over."""
+    """Says ", all in the last 3 of 1,027 along dimension 1", or "" if they lie all over."""
     for dim, size in reversed(list(enumerate(is_wrong.shape))):
         indices = is_wrong.movedim(dim, 0).reshape(size, -1).any(1).nonzero()
         first, last = int(indices[0]), int(indices[-1])

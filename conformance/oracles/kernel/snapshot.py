@@ -42,7 +42,7 @@ class Snapshot:
 
     @property
     def outputs(self) -> dict[str | int, list[torch.Tensor]]:
-        """All that it gave: each result by its position, and each written argument by its name."""
+        """Gives each result by its position, and each written argument by its name."""
         found: dict[str | int, list[torch.Tensor]] = {
             at: [result] for at, result in enumerate(self.results) if result is not None
         }
@@ -51,7 +51,7 @@ class Snapshot:
 
 
 def with_arguments(snapshot: Snapshot, change: Callable[[str, Any], Any]) -> Snapshot:
-    """With `change` applied to each argument, given its name, both before and after the call."""
+    """Applies `change` to each argument, given its name, both before and after the call."""
     before = {name: change(name, value) for name, value in snapshot.before.items()}
     after = before | {name: change(name, snapshot.after[name]) for name in snapshot.written}
     return replace(snapshot, before=before, after=after)
@@ -67,7 +67,7 @@ def to_float64(value: Any) -> Any:
 
 
 def on_the_cpu(snapshot: Snapshot, *, in_float64: bool) -> Outputs:
-    """What the CPU gives for the call, keyed as `Snapshot.outputs` is."""
+    """Makes the call on the CPU, and keys what it gives as `Snapshot.outputs` does."""
     arguments = {n: to_float64(v) if in_float64 else v for n, v in snapshot.before.items()}
     arguments |= {name: map_leaves(torch.clone, arguments[name]) for name in snapshot.written}
     leaves = leaves_of(torch_private.call_by_name(snapshot.op, arguments))
@@ -77,7 +77,7 @@ def on_the_cpu(snapshot: Snapshot, *, in_float64: bool) -> Outputs:
 
 
 def looks_biased(actual: torch.Tensor, reference: torch.Tensor) -> bool:
-    """Whether a typical element is further off than half of a rounding. This blames nobody."""
+    """Tells whether a typical element is off by over half of a rounding. This blames nobody."""
     if actual.dtype not in (torch.float16, torch.bfloat16):  # In others it shows in each element.
         return False
     bias = (actual / reference.double()).nanmedian() - 1
@@ -108,7 +108,7 @@ def largest_errors(actual: torch.Tensor, reference: torch.Tensor) -> Iterator[tu
 def errors_and_sizes(
     actual: torch.Tensor, reference: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """In float64. A NaN or an infinity that only one side has is an infinite error."""
+    """Works in float64. A NaN or an infinity that only one side has is an infinite error."""
     reference = reference.to(torch.complex128 if reference.is_complex() else torch.float64)
     error, size = actual.to(reference.dtype, copy=True).sub_(reference), reference.abs()
     error = error.abs() if error.is_complex() else error.abs_()

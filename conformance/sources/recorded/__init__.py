@@ -1,4 +1,4 @@
-"""The source of a model's calls: those that a workload describes, and those that an audit meets."""
+"""Makes the calls of a model: those that a workload describes, and those that an audit meets."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -52,7 +52,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelCall(Call):
-    """One ATen call at its real size, with made-up values."""
+    """Makes one ATen call at its real size, with made-up values."""
 
     is_varied = False
     is_of_a_model = True
@@ -133,7 +133,7 @@ class ModelCall(Call):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OwnCall(ModelCall):
-    """One ATen call of an audited script, with the script's own values."""
+    """Holds one ATen call of an audited script, with the script's own values."""
 
     is_private = True
 

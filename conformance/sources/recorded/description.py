@@ -37,7 +37,7 @@ _MOST_ITEMS = 4  # Of a list of tensors, as an optimizer has hundreds.
 
 
 def signature_of(value: Any) -> Hashable:
-    """The same for arguments that differ only in their tensors' values and in float scalars."""
+    """Arguments have one signature if they differ only in tensors' values and in float scalars."""
     if isinstance(value, torch.Tensor):
         if not is_dense(value):
             return value.dtype, value.layout
@@ -122,7 +122,7 @@ def map_tensors(call: RecordedCall, change: Callable[[Tensor], Tensor]) -> Recor
 
 
 def with_ranges(call: RecordedCall, tensors: list[torch.Tensor]) -> RecordedCall:
-    """With each range widened to hold the values of its tensor, which is on the CPU."""
+    """Widens each range to hold the values of its tensor, which is on the CPU."""
     remaining = iter(tensors)
     return map_tensors(call, lambda described: _with_range(described, next(remaining)))
 
@@ -154,7 +154,7 @@ def _with_range(described: Tensor, tensor: torch.Tensor) -> Tensor:
 
 
 def _rounded(value: float, rounding: str = "ROUND_DOWN") -> float:
-    """To one digit, so that a range gives no element away."""
+    """Rounds to one digit, so that a range gives no element away."""
     return float(Context(prec=1, rounding=rounding).plus(Decimal(value)))
 
 
@@ -172,7 +172,7 @@ def dtype_of(tensor: Tensor) -> torch.dtype:
 
 
 def value_of(argument: Argument, of_tensor: Callable[[Tensor], Any]) -> Any:
-    """What an argument stands for. A device is a `Place`."""
+    """Gives what an argument stands for. A device is a `Place`."""
     match argument:
         case tuple():
             return [value_of(item, of_tensor) for item in argument]
@@ -209,7 +209,7 @@ def call_in_words(call: RecordedCall, where: Where | None = None) -> Failure:
 
 
 def brief(call: RecordedCall) -> str:
-    """As in "mm(float32[2, 3], float32[3, 4])"."""
+    """Puts a call in few words, as in "mm(float32[2, 3], float32[3, 4])"."""
     shapes = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in call.tensors]
     more = ["..."] if len(shapes) > 2 * _MOST_ITEMS else []
     return f"{call.name}({', '.join([*shapes[: 2 * _MOST_ITEMS], *more])})"

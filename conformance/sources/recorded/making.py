@@ -96,7 +96,7 @@ def _forward_pass(forward: "Forward", arguments: Mapping[str, Any]) -> list[Node
 
 
 class Forward(NamedTuple):
-    """The call that makes what a backward op is given. A kernel may work that out again instead."""
+    """Makes what a backward op is given, which a kernel may work out again instead."""
 
     op: Op
     arguments: tuple[Any, ...]  # A string stands for the backward op's argument of that name.
@@ -162,7 +162,7 @@ def _valid(call: RecordedCall, name: str, tensor: Tensor, limits: Iterator[int])
 
 
 def _index_limits(call: RecordedCall, name: str) -> Iterator[int]:
-    """For each integer tensor in this argument, the size of what it is an index into."""
+    """Yields the size of what each integer tensor in this argument is an index into."""
     given: dict[str, Any] = call.arguments
     if call.name == "embedding":
         yield given["weight"].shape[0]

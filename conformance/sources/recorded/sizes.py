@@ -119,7 +119,7 @@ def _growing(limit: int) -> Iterator[int]:
 
 
 def _dims_of(name: str, argument: Any) -> tuple[int, ...]:
-    """The sizes that an argument holds. A list of tensors has those of its first."""
+    """Gives the sizes that an argument holds. A list of tensors has those of its first."""
     items = argument if isinstance(argument, tuple) else (argument,)
     if items and isinstance(items[0], Tensor):
         return items[0].shape
@@ -127,7 +127,7 @@ def _dims_of(name: str, argument: Any) -> tuple[int, ...]:
 
 
 def sizes_of(call: RecordedCall) -> list[Size]:
-    """First the op's independent dimensions. Of the others, all that are equal count as one."""
+    """Lists the op's independent dimensions first. Of the others, equal ones count as one."""
     arguments = meta_arguments(call)
     dims = {name: _dims_of(name, value) for name, value in call.arguments.items()}
     sizes: list[Size] = []
@@ -176,7 +176,7 @@ def resized(call: RecordedCall, size: Size, value: int) -> RecordedCall:
 
 
 def _restrided(tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """With its dimensions in the same order, expanded ones expanded, and a gap for each gap."""
+    """Keeps its dimensions in the same order, expanded ones expanded, and a gap for each gap."""
     if tensor.strides is None:
         return None
     strides = [0] * len(shape)

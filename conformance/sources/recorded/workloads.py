@@ -29,7 +29,7 @@ _FORBIDDEN = {"from_file", "_print"}  # They reach a file and the terminal.
 
 
 def workload_cases(config: pytest.Config, *files: Path) -> Cases:
-    """The calls of these workload files, or with none, of those that `--workload` names."""
+    """Sorts the calls of these files, or with none, of those that `--workload` names."""
     known = config.stash.setdefault(_CASES, {})
     if files not in known:
         known[files] = defaultdict(list)
@@ -114,7 +114,7 @@ def _refuse_too_many_bins(call: RecordedCall) -> None:
 
 
 def why_not_replayable(call: RecordedCall) -> str:
-    """Why a workload that held this call would be refused, or ""."""
+    """Says why a workload that held this call would be refused, or gives ""."""
     try:
         validate(msgspec.json.decode(msgspec.json.encode(call), type=RecordedCall))
     except (SetupError, msgspec.ValidationError) as error:
@@ -123,7 +123,7 @@ def why_not_replayable(call: RecordedCall) -> str:
 
 
 def meta_arguments(call: RecordedCall) -> dict[str, Any]:
-    """With tensors that have sizes and no memory."""
+    """Makes its arguments, with tensors that have sizes and no memory."""
 
     def on_meta(tensor: Tensor) -> torch.Tensor:
         storage = torch.empty(view_of(tensor).span, dtype=dtype_of(tensor), device="meta")

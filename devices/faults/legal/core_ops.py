@@ -1,4 +1,4 @@
-"""Correct devices whose core ops differ from the CPU's."""
+"""Correct devices whose ops of the default suites differ from the CPU's."""
 
 import numpy as np
 import torch
