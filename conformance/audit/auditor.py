@@ -107,7 +107,7 @@ class Auditor:
     def _end(self, call: _Current, look: Callable[[], Seen | CheckResult]) -> None:
         tally, checker = call.signature.tally, call.signature.checker
         with self._lock:
-            self._being_judged = call
+            outer, self._being_judged = self._being_judged, call
             try:
                 seen = look()
                 if isinstance(seen, tuple):
@@ -119,7 +119,7 @@ class Auditor:
             except Exception as error:
                 words = without_numbers(in_brief(error))
                 checker.record(Errored(f"in the audit of {call.live.op}: {words}"))
-            self._being_judged = None
+            self._being_judged = outer
             self._note(call, "script")
             self._progress.note_pending(tally, checker.refusals.in_doubt)
 

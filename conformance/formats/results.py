@@ -125,6 +125,7 @@ class FailingVariation(msgspec.Struct, kw_only=True, gc=False):
 
     name: str
     kinds: list[Kind]
+    since: str = ""  # In results from before 0.3.0: the release that first had this variation.
 
 
 class Severity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

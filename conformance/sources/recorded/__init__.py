@@ -17,7 +17,7 @@ from conformance.errors import InvalidCall, SetupError, Unjudgeable
 from conformance.files import write_atomically
 from conformance.formats.results import Failure, Where
 from conformance.formats.workload import HOST, RecordedCall
-from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Stage
+from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.expected import Difference
 from conformance.program import helpers
 from conformance.program.data import Node, TensorSpec, View
@@ -36,7 +36,6 @@ from conformance.sources.recorded.workloads import outline_of
 
 _SEEDS = 3  # Sets of made-up values that are tried, before a script's own are said to be needed.
 _MOST_COPIES_TRIED = 8  # An op on lists has hundreds of tensors.
-_OWN_VALUES = "only the script's own values trigger it, and made-up ones pass"
 _Search = Callable[[RecordedCall], Iterator[RecordedCall]]
 _Model = TypeVar("_Model", bound="ModelCall")
 
@@ -157,15 +156,18 @@ class OwnCall(ModelCall):
         return replace(self, program=self.program.with_inputs(inputs), recorded=recorded)
 
     def diagnose(self, smallest: ModelCall, attempt: Attempt) -> Diagnosis:
+        needs = "only the script's own values trigger it, and made-up ones pass"
+        if attempt(self._made_up(self.recorded)) is not Outcome.PASSES:
+            needs = "it could not be repeated with made-up values, so it needs the script's own"
         if (path := self.origin.inputs_file) is None:
-            return Diagnosis(f"{_OWN_VALUES}. To save them with a script, give --save-inputs")
+            return Diagnosis(f"{needs}. To save them with a script, give --save-inputs")
         data = io.BytesIO()
         torch.save({name: spec.storage for name, spec in self.program.inputs.items()}, data)
         try:
             write_atomically(path, data.getvalue())
         except SetupError as error:  # A full disk must not cost the failure too.
-            return Diagnosis(f"{_OWN_VALUES}. They are not saved: {error}")
-        text = f"{_OWN_VALUES}. They are saved in {path.parent.name}/{path.name}"
+            return Diagnosis(f"{needs}. They are not saved: {error}")
+        text = f"{needs}. They are saved in {path.parent.name}/{path.name}"
         return Diagnosis(text, has_saved_inputs=True)
 
 
