@@ -1,28 +1,30 @@
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 
-def python(*args, **env):
-    done = subprocess.run(
-        [sys.executable, *args], env=os.environ | env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+@pytest.fixture
+def python(python_with):
+    def run(*args, **env):
+        command = [python_with("torch"), *args]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.mark.parametrize("name", ["npu", "cuda"])
-def test_scenarios(name):
+def test_scenarios(python, name):
     scenarios = Path(__file__).with_name("eager_scenarios.py")
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
     env = {"EMULATOR": name, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert " passed" in python("-m", "pytest", scenarios, *options, **env)
 
 
-def test_setup_source_restores_the_card_and_the_faults_unless_overridden():
+def test_setup_source_restores_the_card_and_the_faults_unless_overridden(python):
     source = python(
         "-c",
         "from conformance.devices import open_device\n"
@@ -35,7 +37,7 @@ def test_setup_source_restores_the_card_and_the_faults_unless_overridden():
     assert python("-c", script, CONFORMANCE_FAULTS="").split() == ["npu:1", "3.140625"]
 
 
-def test_the_generic_adapter_probes_a_backend_it_knows_nothing_of():
+def test_the_generic_adapter_probes_a_backend_it_knows_nothing_of(python):
     script = """
 from conformance.devices import open_device
 from conformance.devices.emulation.adapter import FEATURES
@@ -45,7 +47,7 @@ print(adapter.cards, adapter.module.current_device(), sorted(adapter.features ^ 
     assert python("-c", script).split() == ["2", "1", "[]"]
 
 
-def test_the_lazy_backend_opens_and_its_counters_tell_fallback():
+def test_the_lazy_backend_opens_and_its_counters_tell_fallback(python):
     script = """
 import torch
 from conformance.devices import open_device

@@ -1,7 +1,6 @@
 import importlib
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,8 @@ UNPREDICTABLE = {("legal-bincount-sums-backwards", "cuda")}
 
 
 @pytest.mark.parametrize("device", ["npu", "cuda"])
-def test_each_trigger_is_right_without_its_fault_and_wrong_with_it(device):
-    command = [sys.executable, SCRIPT, device]
+def test_each_trigger_is_right_without_its_fault_and_wrong_with_it(python_with, device):
+    command = [python_with("harness"), SCRIPT, device]
     outcomes = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     expected = {
         name: list(TRIGGERS[name][1:])
@@ -48,18 +47,18 @@ def test_no_fault_is_both_carried_and_not():
     assert FAULTS.keys().isdisjoint(NOT_CARRIED)
 
 
-def test_a_fault_in_other_ops_names_public_functions():
+def test_a_fault_in_other_ops_names_public_functions(python_with):
     # Importing the database changes torch's global settings.
     code = (
         "from torch.testing._internal.common_methods_invocations import op_db\n"
         "import torch\n"
         "print(*(info.name for info in op_db), *dir(torch))"
     )
-    known = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    known = set(subprocess.check_output([python_with("harness"), "-c", code], text=True).split())
     for fault in FAULTS.values():
         assert bool(fault.ops) == (fault.suite in ("all", "training"))
         assert fault.suite == "training" or known.issuperset(fault.ops)
 
 
-def test_all_legal_variants_at_once_are_correct():
-    subprocess.run([sys.executable, SCRIPT.with_name("legal_scenarios.py")], check=True)
+def test_all_legal_variants_at_once_are_correct(python_with):
+    subprocess.run([python_with("torch"), SCRIPT.with_name("legal_scenarios.py")], check=True)

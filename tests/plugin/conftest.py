@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-PYTEST = [sys.executable, "-m", "pytest"]
+CONFORMANCE = str(Path(sys.executable).with_name("conformance"))
 
 
 @dataclass
@@ -31,10 +31,14 @@ class Ran:
 
 
 class Project:
-    """An empty folder in which to run the harness as a user does."""
+    """An empty folder in which to run the harness as a user does.
 
-    def __init__(self, root):
-        self.root = root
+    `run` and `start` take any command. The other methods use a warm Python, as `tests/conftest.py`
+    explains, unless the test is marked `fresh_processes`.
+    """
+
+    def __init__(self, root, python_with):
+        self.root, self.python_with = root, python_with
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
         path = os.pathsep.join([str(root), str(Path(__file__).parent / "mocks")])
         self.env = inherited | {"PYTHONPATH": path, "MOCK_STATE": str(root), "COLUMNS": "200"}
@@ -48,23 +52,26 @@ class Project:
         return subprocess.Popen(args, cwd=self.root, env=self.env, text=True, **pipes, **options)
 
     def start_pytest(self, *args, **options):
-        return self.start(*PYTEST, *args, **options)
+        return self.start(self.python_with("harness"), "-m", "pytest", *args, **options)
 
     def run(self, *args, folder="conformance-report", typed=""):
         process = self.start(*args)
         output, _ = process.communicate(typed, timeout=600)
         return Ran(process.returncode, output, self.root / folder)
 
+    def python(self, *args, imports="torch", **options):
+        return self.run(self.python_with(imports), *args, **options)
+
     def pytest(self, *args, **options):
-        return self.run(*PYTEST, *args, **options)
+        return self.python("-m", "pytest", *args, imports="harness", **options)
 
     def conformance(self, *args, **options):
-        return self.run(str(Path(sys.executable).with_name("conformance")), *args, **options)
+        return self.python(CONFORMANCE, *args, imports="harness", **options)
 
     def repro(self, ran, case_id):
-        return self.run(sys.executable, str(ran.folder / ran.cases[case_id]["repro"]))
+        return self.python(str(ran.folder / ran.cases[case_id]["repro"]))
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
+def project(tmp_path, python_with):
+    return Project(tmp_path, python_with)

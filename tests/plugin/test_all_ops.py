@@ -1,8 +1,9 @@
 """`--suite=all`, as a user runs it."""
 
 import re
-import sys
 from pathlib import Path
+
+import pytest
 
 from conformance import api
 
@@ -33,6 +34,7 @@ def test_one_op_by_its_aten_name_is_judged_in_breadth_and_depth(project):
     assert "gelu" in ran.results["run"]["all_aten_ops"]["core"]
 
 
+@pytest.mark.fresh_processes
 def test_loading_opinfo_imports_no_compiler_and_changes_no_setting(project):
     project.write("watch.py", WATCHES_IMPORTS)
     # A recorded call is validated by PyTorch's meta kernels, which import the compiler themselves.
@@ -51,11 +53,12 @@ def test_opinfo_collects_only_the_op_that_is_asked_for(project):
 
         pytest.main(["--device=cpu", "--suite=opinfo", "--op=topk", "-n0", "--co"], [Names()])
     """
-    output = project.run(sys.executable, project.write("collect.py", script)).output
+    output = project.python(project.write("collect.py", script), imports="harness").output
     ops = set(re.findall(r"collected test_\w+\[(\w+)", output))
     assert ops - {"NOTSET"} == {"topk"}
 
 
+@pytest.mark.fresh_processes
 def test_other_suites_do_not_import_opinfo(project):
     project.write("watch.py", WATCHES_IMPORTS)
     ran = project.pytest(

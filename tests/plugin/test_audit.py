@@ -12,14 +12,16 @@ FORWARD_LINE = 1 + next(
     at for at, line in enumerate(TRAIN.read_text().splitlines()) if "The forward line" in line
 )
 NPU = "--device=npu", "--emulate=always", "--device-import=model_faults"
-AUDIT = sys.executable, "-m", "conformance", "audit", *NPU
+AUDIT = "audit", *NPU
 
 
 @pytest.fixture
 def audit(project):
     shutil.copy(TRAIN, project.root)
     project.env["OMP_NUM_THREADS"] = "1"
-    return lambda *options, steps=3: project.run(*AUDIT, *options, "train.py", "npu", str(steps))
+    return lambda *options, steps=3: project.conformance(
+        *AUDIT, *options, "train.py", "npu", str(steps)
+    )
 
 
 def blamed(ran):
@@ -48,7 +50,7 @@ def test_a_correct_device_passes_and_the_script_gets_what_it_would_have(project,
     for case in ran.cases.values():
         assert case["checks"] + sum(case["unchecked"].values()) == case["calls"]
     start = "from conformance.devices.npu import emulator; emulator.install(); import train"
-    assert own_line(project.run(sys.executable, "-c", start, "npu", "3")) == own_line(ran)
+    assert own_line(project.python("-c", start, "npu", "3")) == own_line(ran)
 
 
 def test_it_names_the_op_its_place_and_the_size_that_matters(project, audit):
@@ -98,14 +100,14 @@ def test_a_nan_is_caught_in_a_call_that_is_not_sampled_and_does_not_spread_blame
 
 def test_a_scripts_own_values_are_saved_only_when_asked(project):
     project.write("own.py", "import torch\ntorch.tensor([0.123456, 0.654321]).to('npu').tanh()")
-    ran = project.run(*AUDIT, "--fault=one-value", "own.py")
+    ran = project.conformance(*AUDIT, "--fault=one-value", "own.py")
     case = blamed(ran)["tanh"]
     assert "only the script's own values" in case["failure"]["diagnosis"]
     assert not case["repro"]
     everything = "".join(path.read_text() for path in ran.folder.rglob("*.*")) + ran.output
     assert "0.1234" not in everything and "0.6543" not in everything
 
-    ran = project.run(*AUDIT, "--fault=one-value", "--save-inputs", "own.py")
+    ran = project.conformance(*AUDIT, "--fault=one-value", "--save-inputs", "own.py")
     assert len(list(ran.folder.glob("inputs/*.pt"))) == 1
     assert exits_with_and_without_the_fault(project, ran, blamed(ran)["tanh"]) == (1, 0)
 
@@ -123,7 +125,8 @@ def test_a_crash_or_a_hang_names_the_call_and_keeps_what_was_judged(audit, fault
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_names_the_call(project, audit, number):
-    process = project.start(*AUDIT, "--fault=hang", "train.py", "npu", "9", start_new_session=True)
+    command = sys.executable, "-m", "conformance", *AUDIT, "--fault=hang", "train.py", "npu", "9"
+    process = project.start(*command, start_new_session=True)
     assert any(line == "hanging\n" for line in process.stdout)
     process.send_signal(number)
     output = process.stdout.read()
@@ -141,7 +144,7 @@ def test_a_missing_op_is_unsupported_and_the_scripts_own_mistake_is_not(project,
     assert "gelu for float32, in Net.mlp.1" in ran.output
 
     project.write("bad.py", "import torch\nx = torch.ones(2, 3, device='npu')\n(x + x) @ x")
-    ran = project.run(*AUDIT, "bad.py")
+    ran = project.conformance(*AUDIT, "bad.py")
     assert (ran.status, blamed(ran)) == (1, {})
     assert "the script raised RuntimeError" in ran.results["run"]["incomplete"]
     assert "aten.mm.default" in ran.results["run"]["incomplete"]
@@ -150,7 +153,7 @@ def test_a_missing_op_is_unsupported_and_the_scripts_own_mistake_is_not(project,
 
 def test_a_script_that_never_uses_the_device_does_not_pass(project):
     project.write("idle.py", "import sys, torch\ntorch.ones(2) + 1\nprint(sys.argv)")
-    ran = project.run(*AUDIT, "idle.py", "--device=mine", "-x")
+    ran = project.conformance(*AUDIT, "idle.py", "--device=mine", "-x")
     assert "['idle.py', '--device=mine', '-x']" in ran.output
     assert ran.status == 1
     assert "The script made no call on the device" in ran.output
@@ -182,7 +185,8 @@ def test_ranks_report_for_themselves_and_merge(project):
         """,
     )
     launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    project.run(sys.executable, *launch, *AUDIT[1:], "--fault=second-rank", "ranks.py")
+    command = sys.executable, *launch, "-m", "conformance", *AUDIT
+    project.run(*command, "--fault=second-rank", "ranks.py")
     ranks = [f"conformance-report/rank-{rank}" for rank in (0, 1)]
     merged = project.conformance("merge", *ranks)
     assert merged.status == 1, merged.output
@@ -213,7 +217,7 @@ def test_the_context_manager_follows_threads_and_counts_collectives(project):
         assert not audit.passed and audit.results.summary["unjudged"] == 1
         """,
     )
-    ran = project.run(sys.executable, "server.py")
+    ran = project.python("server.py", imports="harness")
     assert ran.status == 0, ran.output
     assert ran.cases["audit/addmm[dtype=bfloat16]"]["modules"] == ["Linear"]
     assert ran.statuses["audit/addmm[dtype=bfloat16]"] == "pass"
@@ -229,7 +233,7 @@ def test_compiled_code_runs_eagerly_and_the_report_says_so(project):
         torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(3).to("npu"))
         """,
     )
-    ran = project.run(*AUDIT, "compiled.py")
+    ran = project.conformance(*AUDIT, "compiled.py")
     assert (ran.status, ran.statuses["audit/sin[dtype=float32]"]) == (1, "pass"), ran.output
     assert "INCONCLUSIVE" in ran.output
     assert "so no compiler is judged (torch.compile)" in ran.output
@@ -248,7 +252,7 @@ def test_a_backends_own_composite_is_judged_as_a_whole(project):
         y.sum().backward()
         """,
     )
-    ran = project.run(*AUDIT, "--fault=mps-causal-attention-leaks-in-fours", "attend.py")
+    ran = project.conformance(*AUDIT, "--fault=mps-causal-attention-leaks-in-fours", "attend.py")
     op = "scaled_dot_product_attention"
     assert list(blamed(ran)) == [op], ran.output
     assert exits_with_and_without_the_fault(project, ran, blamed(ran)[op]) == (1, 0)

@@ -87,7 +87,8 @@ def test_each_check_shows_how_it_ran(project):
 )
 def test_a_run_that_would_compile_nothing_does_not_start(project, options, variable, words):
     project.env[variable] = "1"
-    ran = project.pytest(*options.split(), "-n0")
+    # Not `project.pytest`, since Dynamo reads the variable when it is imported.
+    ran = project.python("-m", "pytest", *options.split(), "-n0")
     assert (ran.status, words in ran.output) == (4, True), ran.output
 
 

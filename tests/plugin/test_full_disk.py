@@ -1,7 +1,6 @@
 """A full disk loses no finding, and spoils no file."""
 
 import json
-import sys
 
 import pytest
 
@@ -74,7 +73,7 @@ try:
 except Exception as error:
     print(type(error).__name__, audit.passed, audit.results.cases[-1].status)
 """
-    ran = project.run(sys.executable, "-c", code)
+    ran = project.python("-c", code, imports="harness")
     assert "First wrong op:\n  addmm" in ran.output
     assert ran.output.endswith("SetupError False fail\n")
 

@@ -1,9 +1,7 @@
 """A wrong device exits 1 where the CPU's result cannot be compared, and its correct twin 0."""
 
-import sys
-
 NPU = "--device=npu", "--emulate=always", "--device-import=model_faults"
-AUDIT = sys.executable, "-m", "conformance", "audit", *NPU
+AUDIT = "audit", *NPU
 MODEL = """
     import torch
     from torch import nn
@@ -24,11 +22,13 @@ MODEL = """
 
 def test_large_calls_saved_results_factors_and_draws_are_judged(project):
     script = project.write("model.py", MODEL)
-    ran = project.run(*AUDIT, script)
+    ran = project.conformance(*AUDIT, script)
     assert (ran.status, "OWN True" in ran.output) == (0, True), ran.output
     assert not any(case["unjudged"] for case in ran.cases.values())
 
-    ran = project.run(*AUDIT, "--fault=unscaled-dropout,total-weight,nan-q,large-gradient", script)
+    ran = project.conformance(
+        *AUDIT, "--fault=unscaled-dropout,total-weight,nan-q,large-gradient", script
+    )
     wrong = {case["op"]: case for case in ran.cases.values() if case["status"] == "fail"}
     assert ran.status == 1
     assert set(wrong) == {
@@ -59,12 +59,12 @@ def test_a_write_between_the_rows_of_a_view_fails_an_audit_and_a_workload(projec
     source = "import sys, torch; torch.rand(4, 9).to(sys.argv[1])[:, :5].mul_(2)"
     script = project.write("cache.py", source)
     project.conformance("record", "--output=cache.json", script, "cpu")
-    assert project.run(*AUDIT, script, "npu").status == 0
+    assert project.conformance(*AUDIT, script, "npu").status == 0
     ran = project.pytest(*NPU, "--workload=cache.json", "--fault=past-a-row")
     assert [case["kinds"] for case in ran.cases.values() if case["kinds"]] == [
         ["write out of bounds"]
     ]
-    ran = project.run(*AUDIT, "--fault=past-a-row", script, "npu")
+    ran = project.conformance(*AUDIT, "--fault=past-a-row", script, "npu")
     case = ran.cases["audit/mul[dtype=float32]"]
     assert (ran.status, case["kinds"]) == (1, ["write out of bounds"]), ran.output
     assert project.repro(ran, case["id"]).status == 1

@@ -1,7 +1,6 @@
 """`--op` takes the name of a kernel, as a report's culprits have it."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ NPU = "--device=npu", "--emulate=always", "--suite=all", "-q", "-n0"
     not torch.__version__.startswith("2.13."), reason="the table is derived from torch 2.13"
 )
 def test_the_table_is_what_the_installed_torch_gives(project):
-    ran = project.run(sys.executable, str(Path(__file__).with_name("derive_main_kernels.py")))
+    ran = project.python(str(Path(__file__).with_name("derive_main_kernels.py")), imports="harness")
     derived = json.loads(ran.output[ran.output.index("{\n") :])
     missing = {kernel: set(ops) - ops_with_main_kernel(kernel) for kernel, ops in derived.items()}
     assert len(derived) > 300

@@ -3,6 +3,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("conformance", "devices", "reports", "suites")
 
@@ -14,6 +16,7 @@ def copy_checkout(target):
         shutil.copy(ROOT / name, target)
 
 
+@pytest.mark.fresh_processes
 def test_the_wheel_is_whole_and_runs_from_an_empty_folder(project, tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     copy_checkout(source)

@@ -1,6 +1,5 @@
 """Switches such as TF32 are off in a run, and are tried on as a variation."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +28,8 @@ SUITE = """
 
 def run(project, fault):
     suite = project.write("test_layers.py", SUITE)
-    return project.pytest(*CUDA, "-q", "-n0", f"--fault={fault}", suite)
+    # Not `project.pytest`, whose Python has already imported the module that freezes the flags.
+    return project.python("-m", "pytest", *CUDA, "-q", "-n0", f"--fault={fault}", suite)
 
 
 def failing(ran):
@@ -82,7 +82,8 @@ def test_an_audit_keeps_the_scripts_own_switches(project, allowed, status):
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs `fp32_precision`")
 def test_switches_go_off_however_they_were_set(project):
     code = """
-import torch
+import torch, warnings
+warnings.simplefilter("ignore")
 from conformance.devices import Adapter, precision
 torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
 cuda = Adapter(name="cuda", type="cuda", precision_switches=precision.CUDA_SWITCHES)
@@ -90,7 +91,7 @@ print(Adapter(name="any", type="cpu").operand_bits(), cuda.operand_bits())
 cuda.use_full_precision()
 print(cuda.operand_bits(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
 """
-    assert project.run(sys.executable, "-Wignore", "-c", code).output.splitlines() == [
+    assert project.python("-c", code).output.splitlines() == [
         "{'matmul': 11} {'matmul': 11, 'convolution': 11}",
         "{} False False",
     ]

@@ -106,6 +106,7 @@ def test_a_slow_compiler_is_not_called_hung(run, project, option):
     assert ran.cases["test_it/it"]["seconds"] > 3
 
 
+@pytest.mark.fresh_processes
 def test_a_forked_helper_does_not_stall_the_run(project):
     name = suite(
         project, "        def test_it(device): device.check(torch.bincount, torch.tensor([1]))"

@@ -1,6 +1,7 @@
 """The main job, and the options that choose its cases."""
 
 import re
+import sys
 
 import pytest
 
@@ -60,7 +61,8 @@ def test_a_failure_explains_itself_and_its_repro_and_rerun_work(project):
 
 
 def test_shards_workers_and_order_change_nothing(project):
-    whole = project.pytest(*STRIDE_BUG, *SMALL, "-n0")
+    # A fresh process has a hash seed of its own, which must change nothing either.
+    whole = project.run(sys.executable, "-m", "pytest", *STRIDE_BUG, *SMALL, "-n0")
     for shard, workers in (("1", "2"), ("2", "1")):
         project.pytest(
             *STRIDE_BUG, *SMALL, f"--shard={shard}/2", "-n", workers, "--report-dir", shard
@@ -143,6 +145,7 @@ def test_levels_nest_and_ids_are_made_of_names(project):
     assert not (project.root / "conformance-report").exists()
 
 
+@pytest.mark.fresh_processes
 def test_settings_come_from_pyproject_and_a_conftest_cannot_interfere(project):
     project.write(
         "conftest.py",
@@ -224,6 +227,7 @@ def test_plain_tests_are_judged_and_never_pass_unseen(project):
     assert project.pytest("--device=cpu", name, "-k", "nothing_is_named_so").status == 5
 
 
+@pytest.mark.fresh_processes
 def test_the_controller_imports_no_torch(project):
     project.write(
         "spy.py",
@@ -247,6 +251,7 @@ def test_the_controller_imports_no_torch(project):
 
 
 @pytest.mark.parametrize("theirs", [(), ("--device=phone",)])
+@pytest.mark.fresh_processes
 def test_another_project_is_left_alone(project, theirs):
     project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--device')")
     project.write(
@@ -263,12 +268,14 @@ def test_another_project_is_left_alone(project, theirs):
     assert not ran.folder.exists()
 
 
+@pytest.mark.fresh_processes
 def test_devices_says_what_is_here(project):
     ran = project.conformance("devices")
     assert re.search(r"^ipu +emulated +PopTorch", ran.output, re.MULTILINE)
     assert re.search(r"^cpu +real", ran.output, re.MULTILINE)
 
 
+@pytest.mark.fresh_processes
 def test_selfcheck_catches_a_fault_of_each_suite(project):
     faults = ["histc-nan-counted-in-first-bin", "searchsorted-noncontig-out"]
     faults += ["flagos-copy-ignores-conj-bit", "cuda-deepcopy-lands-on-device-0"]

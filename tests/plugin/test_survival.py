@@ -161,6 +161,7 @@ def is_gone(pid):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self"), reason="looks for the worker in /proc")  # noqa: PTH110
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.fresh_processes
 def test_a_stopped_run_is_incomplete_and_leaves_no_worker(project, how):
     folder = project.root / "conformance-report"
     folder.mkdir()

@@ -1,7 +1,6 @@
 """The training suite, and what `--op` says of ops that have no case."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -31,9 +30,10 @@ def _(clean, op, *args, **kwargs):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "mps"])
-def test_the_cast_lists_give_the_dtypes_of_torchs_own_autocast(backend):
+def test_the_cast_lists_give_the_dtypes_of_torchs_own_autocast(python_with, backend):
     script = Path(__file__).with_name("cast_lists_against_torch.py")
-    lines = subprocess.check_output([sys.executable, script, backend], text=True).splitlines()
+    command = [python_with("torch"), script, backend]
+    lines = subprocess.check_output(command, text=True).splitlines()
     assert [line for line in lines if line.startswith("DIFFERENT")] == []
     assert sum(line.startswith("same") for line in lines) > 300
 
@@ -52,7 +52,7 @@ def test_every_op_of_the_stack_has_a_case_or_a_reason(project):
         every = {each.__name__ for each in vars(torch.optim).values() if isinstance(each, type)}
         assert every - stepped == {"Optimizer", "LBFGS", "SparseAdam"}
     """
-    ran = project.run(sys.executable, project.write("complete.py", source))
+    ran = project.python(project.write("complete.py", source), imports="harness")
     assert ran.status == 0, ran.output
 
 

@@ -8,6 +8,7 @@ NPU = "--device=npu", "--emulate=always"
 START = 'import multiprocessing, os, subprocess, sys, torch\ntorch.ones(2).to("npu") + 1\n'
 
 
+@pytest.mark.fresh_processes
 def test_each_way_to_start_python_makes_the_audit_inconclusive(project):
     project.write("launcher", f"#!{sys.executable}\n")
     (project.root / "launcher").chmod(0o755)
@@ -27,6 +28,7 @@ if __name__ == "__main__":
     assert (case["status"], case["calls"]) == ("unjudged", 6), ran.output
 
 
+@pytest.mark.fresh_processes
 def test_helpers_and_other_programs_do_not(project):
     helpers = """
 from multiprocessing import resource_tracker
@@ -52,7 +54,7 @@ earlier.submit(int).result()
 with Audit("npu", emulate="always"):
     {pool}.submit(lambda: torch.ones(2).to("npu") + 1).result()
 """
-    ran = project.run(sys.executable, "-c", code)
+    ran = project.python("-c", code, imports="harness")
     assert ran.statuses.get("audit/earlier_thread") == status, ran.output
 
 

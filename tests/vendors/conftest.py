@@ -9,10 +9,10 @@ import pytest
 
 
 @pytest.fixture
-def python(tmp_path):
-    def run(*args, cwd=tmp_path, **env):
+def python(tmp_path, python_with):
+    def run(*args, cwd=tmp_path, imports="torch", **env):
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | env
-        command = [sys.executable, *map(str, args)]
+        command = [python_with(imports), *map(str, args)]
         return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
     return run
@@ -24,7 +24,8 @@ def harness(python, tmp_path):
 
     def run(*args, **env):
         folder = tmp_path / "report"
-        done = python("-m", "pytest", "-pno:cacheprovider", f"--report-dir={folder}", *args, **env)
+        options = "-pno:cacheprovider", f"--report-dir={folder}"
+        done = python("-m", "pytest", *options, *args, imports="harness", **env)
         path = folder / "results.json"
         results = json.loads(path.read_text()) if path.exists() else {"cases": []}
         return SimpleNamespace(
