@@ -10,6 +10,7 @@ run: $(READY)
 
 test: lint
 	.ci/install-browser
+	.ci/install-compiler $(BIN)/python
 	$(BIN)/pytest -n 2 --dist=worksteal tests
 
 # The tests that start few processes. It takes about a minute.

@@ -1,5 +1,7 @@
 """`--compile`, and a graph adapter that is one file."""
 
+import re
+
 import pytest
 
 BACKEND = """
@@ -90,6 +92,30 @@ def test_a_run_that_would_compile_nothing_does_not_start(project, options, varia
     # Not `project.pytest`, since Dynamo reads the variable when it is imported.
     ran = project.python("-m", "pytest", *options.split(), "-n0")
     assert (ran.status, words in ran.output) == (4, True), ran.output
+
+
+COUNTS_KERNELS = """
+    def pytest_sessionfinish():
+        from torch._inductor import metrics
+
+        print("\\nKERNELS", metrics.generated_kernel_count)
+"""
+
+
+@pytest.mark.fresh_processes  # Inductor starts processes of its own, and notes folders at import.
+def test_generated_programs_are_compiled_by_inductor_and_judged(project):
+    """It needs a C++ compiler, which `.ci/install-compiler` installs."""
+    project.write("kernels.py", COUNTS_KERNELS)
+    name = "programs/generated[theme=chains,dtype=float32,batch=0]"
+    options = "--device=cpu --compile=inductor --suite=programs --forbid-fallback -n0 -p kernels"
+    ran = project.pytest(*options.split(), f"--case={name}", "--report-dir=conformance-report")
+    assert (ran.status, ran.statuses) == (0, {name: "pass"}), ran.output
+    assert ran.results["device"]["name"] == "cpu+inductor"
+    case = ran.cases[name]
+    assert (case["checks"], case["unchecked"], case["unjudged"]) == (4, {}, {})
+    assert set(case["aten_ops"].values()) == {"native"}
+    # One kernel comes from the harness, which tries the compiler before any case.
+    assert int(re.search(r"^KERNELS (\d+)", ran.output, re.MULTILINE)[1]) > 1
 
 
 ADAPTER = """
