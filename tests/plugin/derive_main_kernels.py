@@ -5,6 +5,7 @@ It watches the CPU run the samples of each OpInfo entry and each module, forward
 
 import json
 import re
+import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
@@ -116,5 +117,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    opinfo.database()
+    # For each entry, OpInfo reads the source of every frame, to look for a test of PyTorch's own.
+    for name in ("common_utils", "opinfo.core"):
+        sys.modules[f"torch.testing._internal.{name}"].extract_test_fn = lambda: None
     rows = [f"{json.dumps(kernel)}: {json.dumps(ops)}" for kernel, ops in derive().items()]
     print("{", ",\n".join(rows), "}", sep="\n")

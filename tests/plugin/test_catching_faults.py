@@ -34,6 +34,7 @@ BETWEEN_OPS = ("xla-split-pieces-are-copies",)
 
 
 def assert_each_is_caught_and_has_a_script(project, level, faults):
+    project.env["OMP_NUM_THREADS"] = "1"  # Further threads would only spin beside the other tests.
     ran = project.conformance("selfcheck", f"--level={level}", "--jobs=1", *faults)
     assert ran.status == 0, ran.output
     every = f"{len(faults)} of {len(faults)}"

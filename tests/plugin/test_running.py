@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -268,9 +269,9 @@ def test_another_project_is_left_alone(project, theirs):
     assert not ran.folder.exists()
 
 
-@pytest.mark.fresh_processes
 def test_devices_says_what_is_here(project):
-    ran = project.conformance("devices")
+    """It starts the installed command itself, which `project.conformance` hands to a Python."""
+    ran = project.run(str(Path(sys.executable).with_name("conformance")), "devices")
     assert re.search(r"^ipu +emulated +PopTorch", ran.output, re.MULTILINE)
     assert re.search(r"^cpu +real", ran.output, re.MULTILINE)
 
