@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from conformance.audit.black_box import BlackBox, Described, Stage, encoded
 from conformance.audit.live_call import LiveCall, Schedule, Seen, is_due_now, on_the_cpu, unjudged
 from conformance.audit.location import Locator
@@ -154,10 +156,13 @@ class Auditor:
         key = call.recorded.op, *(view.strides for view in views)
         if not views or key in guarded or len(guarded) >= _MOST_LAYOUTS_GUARDED:
             return None
-        if call.expected.draws:  # The script's next numbers would change.
-            return None
+        adapter = self._adapter
+        if call.expected.draws and not (adapter.type == "cpu" or "rng_state" in adapter.features):
+            return None  # The script's next random numbers would change.
         guarded.add(key)
-        trial = self._runner.try_to_run(try_to_make_up(call.recorded, call.origin))
+        cards = [adapter.index] if call.expected.draws and adapter.type != "cpu" else []
+        with torch.random.fork_rng(cards, enabled=call.expected.draws, device_type=adapter.type):
+            trial = self._runner.try_to_run(try_to_make_up(call.recorded, call.origin))
         return trial if trial and trial.kind == "write out of bounds" else None
 
     def _record(self, tally: Tally, result: CheckResult) -> None:

@@ -111,6 +111,13 @@ class LiveCall:
         is_mixed = len({each.device for each in operands if each.ndim or not each.is_cpu}) > 1
         if self.op.namespace != "aten":
             return unjudged(Unjudgeable("the call raised, and the script may be at fault"))
+        generator = self.arguments.get("generator")
+        if (
+            generator
+            and generator.device.type != self.adapter.type
+            and "generator" in str(error).lower()
+        ):
+            return NotChecked("the script gave a generator of another device", gap=Gap.HARMLESS)
         if is_mixed and "device" in str(error).lower():
             return NotChecked("the script mixed tensors of two devices", gap=Gap.HARMLESS)
         try:

@@ -52,7 +52,7 @@ class Tally:
     def __init__(self, case: Case, inputs_file: Path | None) -> None:
         self.id, self._case, self.inputs_file = case.id, case, inputs_file
         self._distinct: dict[str, CheckResult] = {}
-        self._checks = self._free_elements = 0
+        self._checks = self._failures = self._free_elements = 0
         self._unchecked, self._unjudged = Counter[str](), Counter[str]()
         self._refused = Counter[str]()
         self._modules: dict[str, None] = {}
@@ -81,6 +81,7 @@ class Tally:
                 key = "error"
             case Failed():
                 self._checks += 1
+                self._failures += 1
                 key = f"failed with {sorted(result.kinds)} in {result.variation}"
                 if isinstance(earlier := self._distinct.get(key), Failed):
                     self._distinct[key] = _worst_of(earlier, result)
@@ -104,8 +105,9 @@ class Tally:
     @property
     def case(self) -> Case:
         case = summarize(self._case, self.results)
-        # How many calls fail follows the sampling, and would fail a gate by chance.
-        severity = case.severity and structs.replace(case.severity, checks=0.0, refused=0)
+        share = float(f"{self._failures / max(self._checks, 1):.2g}")
+        # How many calls are refused follows the script's length, and would fail a gate by chance.
+        severity = case.severity and structs.replace(case.severity, checks=share, refused=0)
         in_doubt = Counter(each.reason for each in self.pending if isinstance(each, Refused))
         return structs.replace(
             case,

@@ -122,14 +122,16 @@ class Recorder:
             key: Hashable = op, getattr(arguments.get("self"), "dtype", None)
         else:
             key = op, tuple(arguments), signature_of(list(arguments.values()))
-        variants = self._calls.get(key, {})
+        # One that was never counted has only raised, and must not stand for calls that work.
+        variants = {floats: each for floats, each in self._calls.get(key, {}).items() if each.count}
         floats = repr([value for value in arguments.values() if isinstance(value, float)])
         if floats in variants or len(variants) == _MOST_SCALARS:
             return variants.get(floats) or next(reversed(variants.values()))
         call = describe(op, arguments, has_a_host=False)
         if reason := why_not_replayable(call):
             raise Unjudgeable(reason)
-        return self._calls.setdefault(key, variants).setdefault(floats, _Distinct(call))
+        self._calls[key] = variants
+        return variants.setdefault(floats, _Distinct(call))
 
 
 class _FusedOps(TorchFunctionMode):

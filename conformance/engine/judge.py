@@ -110,8 +110,8 @@ def _judge_large_call(call: Call, seen: Observation, declarations: Declarations)
 
 
 def judge_pieces(pieces: Pieces, declarations: Declarations) -> Judgement:
-    """Judges each piece of a large call as a call of its own, up to the first that is wrong."""
-    outline, judgements = Expected(parts=()), []
+    """Judges each piece of a large call as a call of its own."""
+    outline, judgements, differences = Expected(parts=()), [], []
     try:
         for piece in pieces:
             if isinstance(piece, Piece):
@@ -119,11 +119,17 @@ def judge_pieces(pieces: Pieces, declarations: Declarations) -> Judgement:
             elif isinstance(piece, Settled):
                 judgements.append(Judgement(outline, note=piece.note))
             else:
-                return Judgement(outline, piece)
-            if judgements[-1].difference:
-                return judgements[-1]
-    except InvalidCall:
-        raise Unjudgeable("PyTorch's CPU does not take this call") from None
+                judgements.append(Judgement(outline, piece))
+            if difference := judgements[-1].difference:
+                differences.append(difference)
+                if difference.kind != "value":  # Later pieces count on the shapes and the dtypes.
+                    break
+    except (InvalidCall, Unjudgeable) as error:
+        if not differences:
+            reason = Unjudgeable("PyTorch's CPU does not take this call")
+            raise (error if isinstance(error, Unjudgeable) else reason) from None
+    if differences:
+        return Judgement(outline, _as_bad_as_any(differences))
     if not judgements:
         raise Unjudgeable("it gives nothing to compare", Gap.HARMLESS)
     gaps = (each.unjudged for each in judgements if each.unjudged)
@@ -283,11 +289,14 @@ def compare_outputs(
     if len(outputs) != len(expected.on_device):
         detail = f"{len(outputs)} tensors came back, expected {len(expected.on_device)}"
         return Difference("shape", detail)
+    found = []
     for at, (output, part) in enumerate(zip(outputs, expected.parts, strict=False)):
         # If the device and the host disagree on the dtype, the wrong one is judged.
         dtype = output.dtype if is_widened or output.dtype != part.dtype else output.on_host.dtype
         if difference := compare(Actual(dtype, output.shape, numbers(output.on_host)), part):
-            return _placed(difference, names, at)
+            found.append(_placed(difference, names, at))
+    if found:
+        return _as_bad_as_any(found)
     if expected.canonical is None:
         return None
     scope = {ACTUAL.name: [output.on_host for output in outputs], Place.CARD: "cpu"}
@@ -300,6 +309,13 @@ def compare_outputs(
         if difference := compare(Actual(part.dtype, tuple(tensor.shape), numbers(tensor)), part):
             return _placed(difference, names, at)
     return None
+
+
+def _as_bad_as_any(differences: list[Difference]) -> Difference:
+    """Shows the first, and takes the severity of the worst, so that no result hides behind it."""
+    errors = (each.relative_error for each in differences if each.relative_error)
+    share = max(each.share_wrong for each in differences)
+    return replace(differences[0], share_wrong=share, relative_error=max(errors, default=None))
 
 
 def _placed(difference: Difference, names: Sequence[str], at: int) -> Difference:
@@ -393,19 +409,17 @@ def is_convincing(outputs: Sequence[Output], expected: Expected) -> bool:
 
 
 def _relative_error(actual: Array, missed: Array, expected: ExpectedTensor) -> float:
-    """Gives the median, with junk counted as 1 so that unwritten memory gives a steady figure.
+    """Gives that of a typical wrong element, or that of the worst if it is larger, and at most 1.
 
-    One NaN or infinity makes it 1, or an accepted small error could hide any number of them.
+    The worst is measured against the whole result too, as an element near zero would always be it.
+    Junk, NaN and infinity count as 1, so that unwritten memory gives a steady figure.
     """
-    bounds = expected.values
-    found, low, high = (
-        each[missed].astype(np.float64) for each in (actual, bounds.low, bounds.high)
-    )
     with np.errstate(all="ignore"):
-        middle = low / 2 + high / 2
-        if not np.isfinite(found).all():
-            return 1.0
-        return float(np.median(np.fmin(np.abs(found - middle) / np.abs(middle), 1)))
+        middle = expected.values.low / 2 + expected.values.high / 2
+        errors, sizes = np.abs(actual[missed] - middle[missed]), np.abs(middle[missed])
+        finite = np.abs(middle[np.isfinite(middle)])
+        worst = np.fmin(errors / (sizes + finite.sum() / max(finite.size, 1)), 1).max()
+        return float(max(np.median(np.fmin(errors / sizes, 1)), worst))
 
 
 def _elements(actual: Array, missed: Array, expected: ExpectedTensor) -> list[Element]:

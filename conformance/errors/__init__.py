@@ -63,8 +63,8 @@ def abridged(error: str) -> str:
 
 
 def without_numbers(text: str) -> str:
-    """Puts `#` for each number, since it may be a tensor's element. Names keep their digits."""
-    return re.sub(r"(?<![\w.])\d[\d.]*(e[-+]?\d+)?", "#", text)
+    """Puts `#` for each number, since it may be a tensor's element. Names keep a few digits."""
+    return re.sub(r"0x[0-9a-fA-F]+|(?<![\w.])\d[\d.]*(e[-+]?\d+)?|\d{4,}", "#", text)
 
 
 class InvalidCall(ValueError):

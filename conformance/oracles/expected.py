@@ -252,7 +252,7 @@ class Difference:
     dtype: str = ""
     elements: list[Element] = field(default_factory=list)
     share_wrong: float = 0.0  # Of the elements.
-    relative_error: float | None = None  # That of a typical wrong element, and at most 1.
+    relative_error: float | None = None  # It is at most 1.
     assertion: Node | None = None  # The one that did not hold, if that is how it showed.
     part: int | None = None  # Which of the expected tensors it is in.
     is_of_all_elements: bool = False  # No one element is wrong, but their errors together are.

@@ -167,7 +167,8 @@ def assert_untouched(
     if after.dtype != before.dtype:  # Some devices narrow what they are given.
         before = before.to(after.dtype)
     if written:
-        after.as_strided(*view).copy_(before.as_strided(*view))
+        once = tuple(slice(None if stride else 1) for stride in view[1])  # Of an expanded view.
+        after.as_strided(*view)[once].copy_(before.as_strided(*view)[once])
     if same_values(after, before):
         return
     now, then = (t.as_strided(*view) if view else t for t in (after, before))
@@ -372,16 +373,17 @@ def assert_points_to(
     are_distinct: bool,
 ) -> None:
     """Each index leads to its value in `source`, whose last `merged` dimensions count as one."""
-    values, indices, source = (each.cpu().flatten(-merged) for each in (values, indices, source))
-    if values.ndim < source.ndim:
-        values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
-    if ((indices < 0) | (indices >= source.shape[dim])).any():
-        raise Mismatch("value", "an index is out of range")
-    found = source.gather(dim, indices)
+    found, values = pointed_to(indices, source, dim, merged).flatten(), values.cpu().flatten()
     if not ((found == values) | (found.isnan() & values.isnan())).all():
         raise Mismatch("value", "an index does not lead to the value that it was returned with")
     if are_distinct:
         assert_distinct(indices, dim)
+
+
+def pointed_to(indices: torch.Tensor, source: torch.Tensor, dim: int, merged: int) -> torch.Tensor:
+    indices, source = indices.cpu().flatten(-merged), source.cpu().flatten(-merged)
+    demand((indices >= 0) & (indices < source.shape[dim]), "an index is out of range")
+    return source.gather(dim, indices if indices.ndim == source.ndim else indices.unsqueeze(dim))
 
 
 def assert_distinct(indices: torch.Tensor, dim: int) -> None:

@@ -288,6 +288,8 @@ def test_a_bad_workload_gets_a_clear_error(tmp_path, op, arguments, more, words)
     [
         ("mm.default", {"self": tensor(2, 3), "mat2": tensor(2, 3)}, Errored),
         ("ones.default", {"size": [2**20, 2**20]}, Errored),
+        ("empty_strided.default", {"size": [2], "stride": [2**39]}, Errored),
+        ("mse_loss.default", {"self": tensor(10**5, 1), "target": tensor(1, 10**5)}, Errored),
         ("histogram.bin_ct", {"self": tensor(2), "bins": 10**12}, Errored),
         (
             "max_unpool2d.default",

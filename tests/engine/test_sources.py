@@ -90,8 +90,14 @@ def one_nan(result, *_):
     return (result * 1.0001).put(torch.tensor(0), torch.tensor(math.nan))
 
 
+def one_huge(result, *_):
+    return (result * 1.0001).put(torch.tensor(0), torch.tensor(1e6))
+
+
 @each_source
-@pytest.mark.parametrize("worse", [lambda y, x: y * math.nan, lambda y, x: y * 42, one_nan])
+@pytest.mark.parametrize(
+    "worse", [lambda y, x: y * math.nan, lambda y, x: y * 42, one_nan, one_huge]
+)
 def test_a_baseline_that_accepts_a_small_error_accepts_no_large_one(source, worse, tmp_path):
     def results(bend):
         with bent("tanh", bend):
@@ -229,3 +235,77 @@ def test_the_documented_axis_works(monkeypatch):
 
     case = case_of(lambda device: device.check(function, torch.rand(3), reference=torch.clone))
     assert case.variations == ["mode=inference"]
+
+
+def findings_after(before, now):
+    old, new = (
+        Results(device=DeviceInfo(name="cpu", emulated=False), cases=[c]) for c in (before, now)
+    )
+    return [each.category for each in evaluate_run(new, baseline_of(old, old.device)).findings]
+
+
+@each_source
+def test_a_baseline_notices_a_bug_that_spreads_to_more_calls(source, tmp_path):
+    with bent("tanh", lambda y, x: y * (x.numel() != 16)):
+        before = source(tmp_path)
+    with bent("tanh", lambda y, x: y * 0):
+        assert findings_after(before, source(tmp_path)) == ["worse failure"]
+
+
+@pytest.mark.parametrize(
+    ("op", "mild", "grave"),
+    [
+        ("sort", lambda y, *_: (y[0] * 1.0001, y[1]), lambda y, *_: (y[0] * 1.0001, y[1] * 0)),
+        ("frexp", lambda y, *_: (y[0] * 1.0001, y[1]), lambda y, *_: (y[0] * 1.0001, y[1] + 9)),
+        ("linalg_qr", lambda y, *_: (y[0] * 1.001, y[1]), lambda y, *_: (y[0] * 0, y[1])),
+    ],
+)
+def test_a_listed_error_hides_no_other_result_and_no_junk(op, mild, grave):
+    overload = "frexp.Tensor" if op == "frexp" else f"{op}.default"
+    call = RecordedCall(overload, {"A" if op == "linalg_qr" else "self": Tensor("float32", (9, 9))})
+
+    def case(bend):
+        with bent(op, bend):
+            return case_of(lambda device: device.check_recorded([call]))
+
+    assert findings_after(case(mild), case(mild)) == []
+    assert findings_after(case(mild), case(grave)) == ["worse failure"]
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("zero_.default", {"self": Tensor("float32", (4, 6), strides=(0, 1))}),
+        (
+            "sort.values",
+            {
+                "self": Tensor("float32", (6,)),
+                "values": Tensor("float32", (6,)),
+                "indices": Tensor("int64", (6,)),
+            },
+        ),
+    ],
+)
+def test_a_workload_may_write_to_an_expanded_tensor_or_to_indices(op, arguments):
+    assert (
+        case_of(lambda device: device.check_recorded([RecordedCall(op, arguments)])).status
+        == "pass"
+    )
+
+
+def test_an_audit_sees_a_random_ops_stray_write_and_keeps_the_scripts_numbers(tmp_path):
+    def script():
+        torch.manual_seed(0)
+        torch.zeros(4, 8)[:, :5].uniform_()
+        drawn.append(torch.rand(3).tolist())
+
+    def write_past_a_row(result, *_):
+        result.as_strided([1], [1], result.storage_offset() + 5).fill_(77)
+        return result
+
+    drawn = []
+    script()
+    assert audited(tmp_path, script)["uniform"].status == "pass"
+    assert drawn[0] == drawn[1]
+    with bent("uniform", write_past_a_row):
+        assert audited(tmp_path, script)["uniform"].kinds == ["write out of bounds"]

@@ -256,3 +256,17 @@ def test_a_backends_own_composite_is_judged_as_a_whole(project):
     op = "scaled_dot_product_attention"
     assert list(blamed(ran)) == [op], ran.output
     assert exits_with_and_without_the_fault(project, ran, blamed(ran)[op]) == (1, 0)
+
+
+def test_a_generator_of_another_device_is_the_scripts_mistake(project):
+    project.write(
+        "draws.py",
+        """
+        import contextlib, torch
+        with contextlib.suppress(RuntimeError):
+            torch.rand(3, device="npu", generator=torch.Generator())
+        torch.rand(3, device="npu").exp()
+        """,
+    )
+    ran = project.conformance("audit", *NPU, "draws.py")
+    assert (ran.status, blamed(ran)) == (0, {}), ran.output

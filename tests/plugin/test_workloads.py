@@ -95,8 +95,12 @@ def test_a_call_that_raised_is_not_recorded(project):
         x = torch.ones(2, 3)
         with contextlib.suppress(RuntimeError):
             x @ x
+        with contextlib.suppress(RuntimeError):
+            x.t().view(-1)
+        x.view(-1)
         """,
     )
     assert project.conformance("record", "--output=net.json", "tries.py").status == 0
     calls = json.loads((project.root / "net.json").read_text())["calls"]
-    assert [call["op"] for call in calls] == ["ones.default"]
+    assert [call["op"] for call in calls] == ["ones.default", "t.default", "view.default"]
+    assert "strides" not in calls[-1]["arguments"]["self"]

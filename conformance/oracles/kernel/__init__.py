@@ -182,7 +182,7 @@ class KernelOracle(Oracle):
 
 
 def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
-    """Yields all that must be judged of a call. Nothing is asked for after a difference."""
+    """Yields all that must be judged of a call, until a shape or a dtype is found wrong."""
     spec = snapshot.spec
     if spec.is_uninitialised:
         yield from filter(None, [wrong_outline(snapshot)])

@@ -17,11 +17,11 @@ from conformance.errors import Unjudgeable
 from conformance.oracles.expected import Difference, Expected
 from conformance.oracles.kernel.parts import Part
 from conformance.oracles.kernel.pattern import pattern_of
-from conformance.oracles.kernel.snapshot import Snapshot
+from conformance.oracles.kernel.snapshot import Snapshot, to_float64
 from conformance.oracles.reference.bounds import most_outside
 from conformance.program import helpers
 from conformance.program.data import Node
-from conformance.torchapi.dtypes import Array, name_of, numbers
+from conformance.torchapi.dtypes import Array, is_inexact, name_of, numbers
 
 _WRONG_ASSERTED = 8  # Elements. A script needs only one to fail.
 _UNTYPICAL_ASSERTED = 200  # Enough that a correct device is outside at far fewer of them.
@@ -91,10 +91,18 @@ def broken_rule(snapshot: Snapshot) -> Difference | None:
         helpers.assert_obeys(rule, list(outputs), given)
     except helpers.Mismatch as mismatch:
         located = {name: Located(name) if tensors_in(v) else v for name, v in given.items()}
-        return Difference(
-            "value", str(mismatch), assertion=Node(helpers.assert_obeys, (rule, [*places], located))
-        )
+        assertion = Node(helpers.assert_obeys, (rule, [*places], located))
+        share = max(_share_of_junk(each) for each in tensors_in(outputs))
+        return Difference("value", str(mismatch), assertion=assertion, share_wrong=share)
     return None
+
+
+def _share_of_junk(result: torch.Tensor) -> float:
+    """A rule measures no error, so a severity holds only what is not finite, or is all alike."""
+    if result.numel() < 2 or not is_inexact(result.dtype):
+        return 0.0
+    wide = to_float64(result).flatten()
+    return 1.0 if (wide == wide[0]).all() else float((~wide.isfinite()).double().mean())
 
 
 def _outputs(snapshot: Snapshot) -> list[tuple[Located, torch.Tensor]]:
@@ -116,8 +124,21 @@ def wrong_index(call: Snapshot) -> Difference | None:
             assertion = Node(helpers.assert_in_windows, (second, name, located))
             helpers.assert_in_windows(indices, name, dict(call.before))
     except helpers.Mismatch as mismatch:
-        return Difference("value", str(mismatch), assertion=assertion)
+        error = _how_far_indices_lead(values, indices, call.before["self"], *options[:2])
+        return Difference("value", str(mismatch), assertion=assertion, relative_error=error)
     return None
+
+
+def _how_far_indices_lead(
+    values: torch.Tensor, indices: torch.Tensor, source: torch.Tensor, dim: int, merged: int
+) -> float:
+    """Gives their largest relative error, which is small if only the values are a little off."""
+    try:
+        found = helpers.pointed_to(indices, source, dim, merged).double().flatten()
+    except (helpers.Mismatch, RuntimeError):
+        return 1.0
+    errors = (found - values.flatten()).abs() / (found.abs() + found.abs().nanmean())
+    return min(float(errors.nan_to_num(0).max()), 1.0) or 1.0  # With none, an index is repeated.
 
 
 def in_the_whole(

@@ -16,7 +16,7 @@ from conformance.devices import Adapter, torch_private
 from conformance.errors import InvalidCall, SetupError, Unjudgeable
 from conformance.files import write_atomically
 from conformance.formats.results import Failure, Where
-from conformance.formats.workload import HOST, RecordedCall
+from conformance.formats.workload import HOST, RecordedCall, Tensor
 from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.expected import Difference
 from conformance.program import helpers
@@ -81,7 +81,7 @@ class ModelCall(Call):
         return call_in_words(self.recorded, self.origin.where)
 
     def simplest(self) -> Call | None:
-        simplest = map_tensors(self.recorded, lambda each: changed(each, strides=None, offset=0))
+        simplest = map_tensors(self.recorded, lambda t: Tensor(t.dtype, t.shape, place=t.place))
         for size in sizes.sizes_of(simplest):
             with suppress(InvalidCall):
                 outline_of(smaller := sizes.resized(simplest, size, 1))

@@ -151,7 +151,7 @@ def _valid(call: RecordedCall, name: str, tensor: Tensor, limits: Iterator[int])
     if "int" not in tensor.dtype:
         must_be_positive = not tensor.range and not _NEED_POSITIVE.isdisjoint([name, call.name])
         return replace(tensor, range=_POSITIVE) if must_be_positive else tensor
-    if name in _PLAIN_NUMBERS:
+    if name in _PLAIN_NUMBERS or name in torch_private.out_names(op_of(call)):
         return tensor if tensor.range else replace(tensor, range=(1, 3))
     if (limit := next(limits, None)) is None:
         raise Unjudgeable(f"valid values for `{name}` cannot be made up")

@@ -5,6 +5,7 @@ A workload may be a stranger's, and some kernels trust their sizes and indices.
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,15 @@ from conformance.devices.torch_private import map_leaves, tensors_in
 from conformance.errors import InvalidCall, SetupError, in_brief, unknown
 from conformance.formats.settings import WORKLOADS
 from conformance.formats.workload import RecordedCall, Tensor, Workload, read_workload
-from conformance.program.data import Place, View, arguments_in
-from conformance.sources.recorded.description import brief, dtype_of, op_of, value_of, view_of
+from conformance.program.data import Place, View
+from conformance.sources.recorded.description import (
+    brief,
+    dtype_of,
+    is_dense,
+    op_of,
+    value_of,
+    view_of,
+)
 
 Cases = dict[tuple[str, str, str], list[RecordedCall]]  # By workload, op and dtype.
 _CASES = pytest.StashKey[dict[tuple[Path, ...], Cases]]()
@@ -150,18 +158,34 @@ def outline_of(call: RecordedCall) -> Outline:
     def shapes() -> dict[str, list[torch.Size]]:
         return {name: [t.shape for t in tensors_in(value)] for name, value in arguments.items()}
 
-    before, rejected = shapes(), f"PyTorch rejects the recorded call {brief(call)}"
+    before = shapes()
+    too_large = InvalidCall(f"the recorded call {brief(call)} needs more memory than {_LIMIT}")
+    if _broadcast_bytes(call, arguments) > MOST_BYTES:
+        raise too_large
     try:
-        results = sum(each.nbytes for each in tensors_in(torch_private.call_by_name(op, arguments)))
+        tensors = tensors_in(torch_private.call_by_name(op, arguments))
     except Exception as error:
         needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
         if not (isinstance(error, NotImplementedError) or needs_values.intersection(op.tags)):
-            raise InvalidCall(f"{rejected}: {in_brief(error)}") from None
-        # Any whole number may then be the length of a result, as the `bins` of a histogram are.
-        lengths = [each for each in arguments_in(arguments) if type(each) is int]
+            reason = f"PyTorch rejects the recorded call {brief(call)}: {in_brief(error)}"
+            raise InvalidCall(reason) from None
+        # Any whole numbers may then be the shape of a result, as the `bins` of a histogram are.
+        lists = (each if isinstance(each, list) else [each] for each in arguments.values())
+        lengths = [math.prod(each) for each in lists if all(type(item) is int for item in each)]
         if max(lengths, default=0) * torch.int64.itemsize > MOST_BYTES:
-            raise InvalidCall(f"{rejected}: its results may exceed {_LIMIT}") from None
+            raise too_large from None
         return Outline(size, set(torch_private.out_names(op)))
-    if results > MOST_BYTES:
-        raise InvalidCall(f"{rejected}: its results exceed {_LIMIT}")
+    results = sum(each.nbytes for each in tensors)
+    if max([results, *(View.of(t).span * t.itemsize for t in tensors if is_dense(t))]) > MOST_BYTES:
+        raise too_large
     return Outline(size + results, {name for name, now in shapes().items() if now != before[name]})
+
+
+def _broadcast_bytes(call: RecordedCall, arguments: dict[str, Any]) -> int:
+    """An op such as `mse_loss` or `dist` works on its operands broadcast, and returns far less."""
+    operands = tensors_in([arguments.get(name) for name in ("self", "other", "target", "mask")])
+    if len(operands) > 1 and "matmul" not in call.name:
+        with suppress(RuntimeError):
+            shape = torch.broadcast_shapes(*(each.shape for each in operands))
+            return math.prod(shape) * operands[0].itemsize
+    return 0
