@@ -25,6 +25,7 @@ from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import Method, Node, Program, Ref, TensorSpec
+from conformance.repro.of_tests import script_of_test
 from conformance.repro.scripts import Frame, ScriptWriter
 from conformance.variations.axes import choices_for
 from conformance.variations.variation import PLAIN, SamplingPlanner
@@ -257,7 +258,7 @@ def test_a_script_that_cannot_ready_the_device_does_not_claim_the_bug(is_isolate
     )
     failure, frame = Failure(call="torch.neg(input)"), Frame(hang_limit=60 * is_isolated)
     writer = ScriptWriter("suite/case", executor_for(adapter))
-    explanation = writer.of_test(failure, of_a_dict, {"batch": 1}, 0, frame)
+    explanation = script_of_test(writer, failure, of_a_dict, {"batch": 1}, 0, frame)
     (script := tmp_path / "repro.py").write_text(explanation.script)
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (ran.returncode, "no_such_sdk" in ran.stdout) == (2, True)
