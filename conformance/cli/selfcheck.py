@@ -6,9 +6,11 @@ import os
 import runpy
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,9 @@ from conformance.devices.faults import FAULTS, NOT_CARRIED, Fault
 from conformance.errors import SetupError, unknown
 from conformance.formats.results import LEVELS, Case
 from conformance.reports import read_results
+
+# Starting a process polls all the others. Of two threads that read one exit status, one gets 255.
+_POLLING = threading.Lock()
 
 
 @dataclass
@@ -142,9 +147,12 @@ def forked(job: Callable[..., None], *arguments: object) -> int | None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "conformance.cli.preloaded"])
     process = context.Process(target=_run_quietly, args=(job, *arguments))
-    process.start()
-    process.join()
-    return process.exitcode
+    with _POLLING:
+        process.start()
+    wait([process.sentinel])
+    with _POLLING:
+        process.join()
+        return process.exitcode
 
 
 def _run_quietly(job: Callable[..., None], *arguments: object) -> None:
