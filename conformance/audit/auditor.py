@@ -16,7 +16,7 @@ from conformance.audit.location import Locator
 from conformance.audit.progress import Progress, Tally
 from conformance.cases.checker import Checker
 from conformance.devices import Adapter
-from conformance.devices.torch_private import Op, python_overrides, tensors_in
+from conformance.devices.torch_private import Op, name_of, python_overrides, tensors_in
 from conformance.engine.executors import Executor, Observation
 from conformance.engine.trial import CheckResult, Errored, Explanation, Failed, Trial, TrialRunner
 from conformance.errors import Unjudgeable, in_brief, without_numbers
@@ -184,7 +184,7 @@ class Auditor:
             recorded = self._describe(op, arguments)
         except Unjudgeable as error:
             recorded, reason = self._describe(op, {}), reason or error
-        name = recorded.name if op.namespace == "aten" else ".".join(str(op).split(".")[:2])
+        name = recorded.name if op.namespace == "aten" else f"{op.namespace}::{name_of(op)}"
         case = self._progress.case_of(name, dtype=recorded.dtype)
         if case.id not in self._cases:
             tally = self._progress.track(case)

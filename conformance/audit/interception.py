@@ -71,7 +71,6 @@ def intercepting(
     try:
         with (
             mock.patch.object(threading.Thread, "start", start_intercepted),
-            torch.compiler.set_stance("force_eager"),  # A compiled kernel makes no ATen calls.
             torch_private.Intercept(interceptor),
         ):
             yield

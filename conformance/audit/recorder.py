@@ -67,6 +67,7 @@ class Recorder:
         """The CPU's own fused ops are switched off, since no other device would be given them."""
         with (
             sdpa_kernel(SDPBackend.MATH),
+            torch.compiler.set_stance("force_eager"),  # A compiled kernel makes no ATen calls.
             self._locator.following_modules(),
             _FusedOps(self._note),
             self._scalars.watching_reads(),

@@ -4,6 +4,8 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
+
 from conformance.audit.auditor import Auditor
 from conformance.audit.black_box import BlackBox
 from conformance.audit.interception import intercepting
@@ -45,6 +47,7 @@ class Session:
         if is_a_block:  # Before a script starts, the only threads are the backend's own.
             self._stack.enter_context(unseen.earlier_threads())
         self._stack.enter_context(unseen.compiled_code())
+        self._stack.enter_context(torch.compiler.set_stance("force_eager"))
         self._stack.enter_context(
             torch_private.wrapping_own_composites(adapter.type, auditor.on_call)
         )
