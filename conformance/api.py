@@ -15,6 +15,7 @@ from conformance.inputs import (
     rounding_ties,
     tensors,
 )
+from conformance.oracles.references import register_reference
 from conformance.program.helpers import assert_same, home_of, rejected
 from conformance.program.printing import function_named
 from conformance.sources.recorded.workloads import workload_cases
@@ -50,6 +51,7 @@ __all__ = [
     "is_asked_for",
     "neighbours",
     "random_tensor",
+    "register_reference",
     "rejected",
     "rounding_ties",
     "tensors",

@@ -126,6 +126,70 @@ def custom_op_name(function: object) -> str:
     return str(op) if is_op and not str(op).startswith("aten.") else ""
 
 
+def qualified_name(function: object) -> str:
+    """Gives "acme::norm.out" for an overload, "acme::norm" for any other form of an op, or ""."""
+    op = getattr(function, "_opoverload", function)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return str(op._qualified_op_name)
+    if not isinstance(op, torch._ops.OpOverload):
+        return ""
+    return f"{op._schema.name}.{op._overloadname}" if op is function else str(op._schema.name)
+
+
+def overloads_of(function: object) -> list[Op]:
+    """Lists those that a call of the function may reach. There are none if it is no op."""
+    op = getattr(function, "_opoverload", function)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def overload_for(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+    return getattr(packet, _C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+
+
+@cache
+def full_name_of(op: Op) -> str:
+    """Does what `name_of` does, but gives "acme::add" for an op outside ATen."""
+    return name_of(op) if op.namespace == "aten" else f"{op.namespace}::{name_of(op)}"
+
+
+def cpu_kernel_key(op: Op) -> str:
+    """Names the dispatch key of the kernel that the CPU would run, or gives "" if it has none."""
+    explicit = "CompositeExplicitAutograd"
+    keys = "CPU", f"{explicit}NonFunctional", explicit, "CompositeImplicitAutograd"
+    found = (key for key in keys if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return next(found, "") if _C._dispatch_has_kernel(op.name()) else ""
+
+
+def run_own_cpu_kernel(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """A dispatch mode then sees the calls that the kernel makes, and not the op itself."""
+    if not (key := cpu_kernel_key(op)):
+        raise NotImplementedError(f"{op.name()} has no CPU kernel")
+    return op._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
+
+
+class _Override(TorchFunctionMode):
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, *args, **(kwargs or {}))
+
+
+@contextmanager
+def only_overriding(handler: Callable[..., Any]) -> Iterator[None]:
+    """Hands each call of a torch function to the handler, with a backend's modes out of the way."""
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._EnableTorchFunction(), _Override(handler):
+            yield
+    finally:
+        for other in reversed(others):
+            _C._push_on_torch_function_stack(other)
+
+
 def files_that_register(namespace: str) -> list[str]:
     """The source files that, as far as torch knows, define this namespace's ops and kernels."""
     prefix = f"{namespace}::"

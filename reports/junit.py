@@ -56,7 +56,8 @@ def _fail(test: Element, findings: list[Finding], details: str, gate: Gate) -> N
     message = "; ".join(one_line(f"{each.category}: {each.reason}", 500) for each in findings)
     if findings[0].category == "unjudged":
         message = f"INCONCLUSIVE, {message}"
-        details = "\n".join(filter(None, [details, *unjudged.remedies(findings[:1], gate)]))
+        advice = [*unjudged.remedies(findings[:1], gate), *unjudged.lines_to_add(findings)]
+        details = "\n".join(filter(None, [details, *advice]))
     SubElement(test, "failure", type=findings[0].category, message=message).text = visible(details)
 
 

@@ -26,8 +26,11 @@ def _lines(results: Results, ranked: list[Culprit], limit: int) -> Iterator[str]
     yield f"## {facts.verdict(results, gate)}\n"
     if results.device.emulated:
         yield f"> **{facts.EMULATED}**\n"
-    for title, items in unjudged.advice(gate):  # It holds no text of a user or a device.
-        yield from [*_section(title, items, len(items)), ""]
+    for title, items in unjudged.advice(gate):  # Of a user's text, it holds only identifiers.
+        if title == unjudged.LINES_TO_ADD:
+            yield from ["```python", *items, "```", ""]
+        else:
+            yield from [*_section(title, items, len(items)), ""]
     for title, items in model_summary.sections(results):
         yield from [*_section(title, [_code(item, 400) for item in items], limit), ""]
     if ranked and not facts.is_of_a_model(results):  # Its own summary has named the wrong ops.

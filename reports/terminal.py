@@ -38,7 +38,7 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     for section in sections:
         lines += section_lines(section, min(MOST_ITEMS, MOST_ITEMS_IN_ALL // len(sections)))
     for section in unjudged.advice(gate):
-        lines += section_lines(section, len(section.items))
+        lines += section_lines(section, len(section.items), width=1000)
     lines.append("")
     if case := facts.first_to_rerun(results, gate):
         if not results.run.audit:

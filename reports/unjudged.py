@@ -1,7 +1,10 @@
 """Says how much of a run went unjudged, and what a user can do about that."""
 
+import keyword
 import math
+import re
 
+from conformance.errors import NO_REFERENCE
 from conformance.formats.results import SAMPLED_OUT, Finding, Gate, Results
 from conformance.gate.unjudged import JUDGED_LESS
 from conformance.reports.facts import Section
@@ -9,6 +12,9 @@ from conformance.reports.text import counted
 
 # The first of these words that a finding's reason holds picks its remedy.
 _REMEDIES = {
+    NO_REFERENCE: "Put the lines to add in a module, fill in each function, and give the module's "
+    "name to --device-import. Each gets CPU tensors, and returns and writes as its op does.",
+    "its reference": "Correct the reference. It must be made of PyTorch's ops, on the CPU.",
     "is busy": "Free the second card, and run again.",
     "host ran out of memory": "Free the host's memory, or use fewer workers, and run again.",
     "out of memory": "Free the device's memory and run again. If a small call still runs out of "
@@ -21,6 +27,8 @@ _REMEDIES = {
     "needs the feature": "Give the device's adapter the feature that the cases need.",
     JUDGED_LESS: "Compare the cases' unchecked counts with an earlier report, to see what changed.",
 }
+LINES_TO_ADD = "Lines to add"
+_UNREGISTERED = re.compile(rf"{NO_REFERENCE} (\w+::(\w+)(?:\.\w+)?)\(([\w*, ]*)\)")
 _OTHERWISE = "Remove the cause that the finding names, or judge the op in a test of your own."
 _ACCEPT = "To accept what went unjudged, run with --baseline=FILE --update-baseline."
 _CANNOT_ACCEPT = "--update-baseline can accept what went unjudged once the run judges something."
@@ -46,9 +54,26 @@ def share(results: Results) -> str:
 
 
 def advice(gate: Gate) -> list[Section]:
-    """Return a section on what to do, or none if the gate found nothing unjudged."""
+    """Return the sections on what to do, or none if the gate found nothing unjudged."""
     found = gate.unjudged
-    return [Section("To get it judged", remedies(found, gate))] if found else []
+    sections = [Section("To get it judged", remedies(found, gate))] if found else []
+    lines = lines_to_add(found)
+    return [*sections, Section(LINES_TO_ADD, lines)] if lines else sections
+
+
+def lines_to_add(findings: list[Finding]) -> list[str]:
+    """Write a module that registers a reference for each op that lacks one."""
+    matches = filter(None, (_UNREGISTERED.search(finding.reason) for finding in findings))
+    lines = []
+    for op, name, listed in dict.fromkeys(match.groups() for match in matches):
+        parameters = ", ".join(map(_as_a_name, listed.split(", ")))
+        lines.append(f"def {_as_a_name(name)}({parameters}): ...")
+        lines.append(f'register_reference("{op}", {_as_a_name(name)})')
+    return ["from conformance.api import register_reference", *lines] if lines else []
+
+
+def _as_a_name(word: str) -> str:
+    return f"{word}_" if keyword.iskeyword(word) else word
 
 
 def remedies(findings: list[Finding], gate: Gate) -> list[str]:

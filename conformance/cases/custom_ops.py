@@ -11,6 +11,7 @@ from conformance.cases.device import Device
 from conformance.devices import torch_private
 from conformance.errors import InvalidCall
 from conformance.oracles.reference import ReferenceForAnyValues
+from conformance.oracles.references import reference_for
 from conformance.program.data import Function
 from conformance.sources.custom_ops import BATCH, Arguments, Signature, Sizes
 
@@ -27,7 +28,7 @@ _KEYWORDS_OF_CHECK = {"canonical", "device", "out", "reference"}
 
 def custom_op_tests(
     op: Function,
-    reference: Function,
+    reference: Function | None,
     arguments: Mapping[str, Any],
     *,
     dtypes: Sequence[torch.dtype] = _DTYPES,
@@ -35,11 +36,14 @@ def custom_op_tests(
 ) -> Callable[..., None]:
     """Makes a parametrized test, to be given a name that starts with `test_`.
 
-    `reference` takes the op's arguments, in their order, on the CPU. `arguments` gives the shape
-    of each tensor, as "... n", and may list the values of any other parameter.
+    `reference` takes the op's arguments, in their order, on the CPU. With None, it is the one that
+    is registered. `arguments` gives the shape of each tensor, as "... n", and may list the values
+    of any other parameter.
     """
     if not (name := torch_private.custom_op_name(op)):
         raise ValueError(f"{op!r} is no custom op. Give `torch.ops.NAMESPACE.NAME`")
+    if not (reference := reference or reference_for(op)):
+        raise ValueError(f"{name} has no reference. Give one here, or call `register_reference`")
     declared = _DeclaredOp(torch_private.overload_of(op), reference, arguments, gradients)
     aspects = {
         "options": declared.check_options,

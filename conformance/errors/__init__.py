@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 CUT = "[...]"  # Stands wherever a part of an error is left out.
+NO_REFERENCE = "no reference is registered for"  # The op and its parameters follow.
 _LONGEST_LINE, _LONGEST_ERROR = 300, 3000  # In characters.
 _RAISED_INSIDE = re.compile(r"[\w.]*(Error|Exception): ")
 

@@ -1,7 +1,9 @@
 """Lists the ops by their ATen names. Each has one row, which holds all of its facts."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -313,6 +315,7 @@ _ROWS = {
     _scaled_dot_product_fused_attention_overrideable
     _scaled_dot_product_fused_attention_overrideable_backward""": OpSpec(rule=draws.attention),
     "cudnn_batch_norm miopen_batch_norm": OpSpec(also_writes=_STATISTICS),
+    "fsdp::all_gather_copy_in": OpSpec(also_writes=frozenset({"all_gather_output"})),
     # Ops with the default accuracy.
     "_cdist_forward _trilinear linalg_matrix_exp": OpSpec(precision_switch="matmul"),
     "_scaled_dot_product_flash_attention_for_cpu": OpSpec(
@@ -435,26 +438,40 @@ def spec_of(name: str) -> OpSpec:
     return _SPECS.get(name, _UNKNOWN)
 
 
+def spec_for(op: torch_private.Op) -> OpSpec:
+    """A custom op never gets the row of an ATen op whose name it shares."""
+    return spec_of(torch_private.full_name_of(op))
+
+
+def is_random(op: torch_private.Op, arguments: Mapping[str, Any]) -> bool:
+    name = torch_private.full_name_of(op)
+    if op.namespace == "aten" and "attention" in name:
+        return bool(arguments.get("dropout_p"))
+    if name == "rrelu_with_noise":
+        return bool(arguments.get("training"))
+    return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout") != 0
+
+
 def writable_names(op: torch_private.Op) -> frozenset[str]:
     """Names the arguments that an op may write to, whether or not its schema marks them."""
-    return torch_private.written_names(op) | spec_of(torch_private.name_of(op)).also_writes
+    return torch_private.written_names(op) | spec_for(op).also_writes
 
 
 @cache
 def is_elementwise(op: torch_private.Op) -> bool:
     """Tells whether it is pointwise, on a tensor or on each of a list, as `_foreach_add` is."""
-    name = torch_private.name_of(op)
+    name = torch_private.full_name_of(op)
     return torch.Tag.pointwise in op.tags or (works_on_lists(op) and name not in _LIST_REDUCTIONS)
 
 
 def works_on_lists(op: torch_private.Op) -> bool:
     """Tells whether it treats the first tensors of its lists as it does the second, and so on."""
-    return torch_private.name_of(op).startswith(_ON_LISTS)
+    return torch_private.full_name_of(op).startswith(_ON_LISTS)
 
 
 def accuracy_of(op: torch_private.Op, call: AtenCall) -> Accuracy:
     """Finds the accuracy of one call that has a float among its results."""
-    name = torch_private.name_of(op)
+    name = torch_private.full_name_of(op)
     spec, is_pointwise = spec_of(name), is_elementwise(op)
     if torch_private.is_view(op):
         return MOVES

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from conformance.devices.torch_private import custom_op_name
 from conformance.errors import InvalidCall, TooLarge, without_numbers
 from conformance.formats.results import Failure
 from conformance.inputs import random_tensor
@@ -189,7 +190,8 @@ def call_of(
     exact = None if oracle.reference or oracle.canonical else EXACT_ORACLES.get(name)
     if exact and exact.function is function and (arguments := exact.by_name(args, kwargs)):
         return Call(name, function, spec_of(name), exact.program(arguments, builder), exact)
-    return Call(op, function, _spec_of(function), builder.program(function, args, kwargs), oracle)
+    program = builder.program(function, args, kwargs)
+    return Call(op, function, _spec_of(function), program, oracle.for_program(program))
 
 
 def gradient_call_of(
@@ -202,7 +204,7 @@ def gradient_call_of(
 ) -> Call:
     """Makes the call that returns the gradients, given a random one for each result."""
     program, leaves = builder.program(function, args, kwargs), list(builder.requiring_grad)
-    scope = host_scope(program)
+    oracle, scope = oracle.for_program(program), host_scope(program)
     scope |= {name: scope[name].requires_grad_().clone() for name in leaves}
     try:
         with safe_cpu_kernels(program):
@@ -223,4 +225,4 @@ def gradient_call_of(
 def _spec_of(function: Function) -> OpSpec:
     """Gives the facts of a function that the CPU judges, even if it has an exact op's name."""
     name = getattr(function, "__name__", "")
-    return OpSpec() if name in EXACT_ORACLES else spec_of(name)
+    return OpSpec() if name in EXACT_ORACLES or custom_op_name(function) else spec_of(name)

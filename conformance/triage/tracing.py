@@ -14,15 +14,15 @@ import pytest
 import torch
 
 from conformance.devices import Adapter, torch_private
-from conformance.devices.torch_private import Op, name_of, python_overrides, tensors_in
+from conformance.devices.torch_private import Op, full_name_of, python_overrides, tensors_in
 from conformance.engine.judge import judge
 from conformance.engine.live import downloaded, live_call, observe
 from conformance.engine.trial import Trial, TrialRunner
 from conformance.errors import in_brief
 from conformance.formats.results import Execution, least_native
-from conformance.ops.table import spec_of
+from conformance.ops.table import spec_for
 from conformance.oracles.call import Call
-from conformance.oracles.kernel.conventions import why_not_judged
+from conformance.oracles.kernel.conventions import is_bookkeeping, why_not_judged
 from conformance.program.data import Program, run_nodes
 from conformance.variations.variation import PLAIN
 
@@ -104,11 +104,11 @@ class _Tracer:
         tensors, device_type = tensors_in([*args, *kwargs.values()]), self._adapter.type
         has_an_operand_there = any(tensor.device.type == device_type for tensor in tensors)
         is_made_there = getattr(kwargs.get("device"), "type", "") == device_type
-        if op.namespace != "aten" or not (has_an_operand_there or is_made_there):
+        if is_bookkeeping(op) or not (has_an_operand_there or is_made_there):
             return op(*args, **kwargs)
-        self.every_name.add(name_of(op))
-        if not (torch_private.is_view(op) or spec_of(name_of(op)).is_uninitialised):
-            self.reached.append(name_of(op))
+        self.every_name.add(full_name_of(op))
+        if not (torch_private.is_view(op) or spec_for(op).is_uninitialised):
+            self.reached.append(full_name_of(op))
         try:
             with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:
                 if not has_an_operand_there:
@@ -116,7 +116,7 @@ class _Tracer:
                 else:
                     results.append(self._kernel(op, tensors)(*args, **kwargs))
         except Exception as error:
-            self._raised.setdefault(in_brief(error), name_of(op))
+            self._raised.setdefault(in_brief(error), full_name_of(op))
             if torch_private.running_autograd_node() is None:
                 raise
             # On a backend that is written in Python, a mode's error aborts the process if it passes
@@ -128,6 +128,7 @@ class _Tracer:
         """If the device makes the op of others, they are traced too, and so are judged first."""
         is_whole = (
             torch_private.is_view(op)
+            or op.namespace != "aten"
             or any(map(torch_private.takes_ops_itself, tensors))
             or self._adapter.type in ("lazy", "xla")  # Their factories crash inside such a kernel.
         )
@@ -152,13 +153,13 @@ class _Tracer:
                 call = live_call(op, arguments, before, self._adapter)
                 seen = observe(call, arguments, results[0], self._adapter)
             except RuntimeError as error:  # An asynchronous device raises only now.
-                self._raised.setdefault(in_brief(error), name_of(op))
+                self._raised.setdefault(in_brief(error), full_name_of(op))
                 return
             with python_overrides(enabled=False):
                 if judge(call, PLAIN, seen, self._adapter.declarations).difference:
                     # A generic kernel that only hands the work on is PyTorch's, and not at fault.
                     inside = set(self.reached[start:])
-                    self._wrong = inside.pop() if len(inside) == 1 else name_of(op)
+                    self._wrong = inside.pop() if len(inside) == 1 else full_name_of(op)
 
     def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """Copies the inputs to the CPU, or gives None if the call is not to be judged."""
@@ -166,7 +167,7 @@ class _Tracer:
         if self._wrong or not self._judgements_left or size > _MOST_ELEMENTS_JUDGED:
             return None
         with torch_private.usual_dispatch(), suppress(Exception):
-            if not (why_not_judged(op) or spec_of(name_of(op)).is_uninitialised):
+            if not (why_not_judged(op, self._adapter.type) or spec_for(op).is_uninitialised):
                 self._judgements_left -= 1
                 torch_private.run_pending_graph(self._adapter.type)
                 return downloaded(arguments)
@@ -200,7 +201,7 @@ def executions_in(
     def watched(op: torch_private.Op, *args: Any, **kwargs: Any) -> Any:
         with adapter.watch(str(op).removeprefix("aten.")) as watch:
             result = op(*args, **kwargs)
-        name = torch_private.name_of(op)
+        name = torch_private.full_name_of(op)
         seen[name] = least_native([watch.execution, seen.get(name, "native")])
         return result
 

@@ -1,4 +1,4 @@
-"""This oracle judges one ATen call of any size, such as a model makes.
+"""This oracle judges one call of an ATen op or a custom op, of any size.
 
 It wraps the other oracles. A backend's own conventions are first restated as the CPU's. The call is
 then cut into pieces that are small enough to bound. A result that is random or not unique is held
@@ -17,7 +17,8 @@ from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief, says_an_op_is_missing
 from conformance.ops.open_choices import UNINITIALISED, order_or_ties, ties, ties_in_windows
 from conformance.ops.spec import ROUNDED, AtenCall, OpSpec
-from conformance.ops.table import accuracy_of, works_on_lists, writable_names
+from conformance.ops.table import accuracy_of, is_random, works_on_lists, writable_names
+from conformance.oracles import custom_ops
 from conformance.oracles.call import Call
 from conformance.oracles.exact import EXACT_ORACLES
 from conformance.oracles.expected import (
@@ -31,12 +32,7 @@ from conformance.oracles.expected import (
     Returned,
     Settled,
 )
-from conformance.oracles.kernel.conventions import (
-    as_on_the_cpu,
-    has_only_a_rule,
-    is_random,
-    why_not_judged,
-)
+from conformance.oracles.kernel.conventions import as_on_the_cpu, has_only_a_rule, why_not_judged
 from conformance.oracles.kernel.differences import (
     Located,
     broken_rule,
@@ -44,8 +40,8 @@ from conformance.oracles.kernel.differences import (
     wrong_index,
     wrong_outline,
 )
-from conformance.oracles.kernel.parts import Part, parts_of
-from conformance.oracles.kernel.snapshot import Snapshot, on_the_cpu
+from conformance.oracles.kernel.parts import Part, part_by_trial, parts_of
+from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
@@ -98,7 +94,7 @@ def kernel_call(
     places = {arguments.get("device")} - {None} or {spec.place for spec in inputs.values()}
     gives_on_the_card = Place.CARD in places and adapter.type != "cpu"
     oracle = KernelOracle(op, arguments, adapter, gives_on_the_card, follows_its_forward)
-    return Call(torch_private.name_of(op), op, OpSpec(), program, oracle)
+    return Call(torch_private.full_name_of(op), op, OpSpec(), program, oracle)
 
 
 @dataclass(frozen=True)
@@ -116,7 +112,7 @@ class KernelOracle(Oracle):
     def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
         return Expected(
             parts=(),
-            aten=frozenset([torch_private.name_of(self.op)]),
+            aten=frozenset([torch_private.full_name_of(self.op)]),
             draws=is_random(self.op, self.arguments),
             needs_a_kernel=not torch_private.is_view(self.op),
         )
@@ -125,17 +121,23 @@ class KernelOracle(Oracle):
         return str(self.op).removeprefix("aten.")
 
     def confirm_valid(self, program: Program) -> None:
+        if custom_ops.is_custom(self.op):
+            if reason := why_not_judged(self.op, self.adapter.type):
+                raise reason
+            arguments = evaluate(dict(self.arguments), host_scope(program))
+            custom_ops.confirm_usable(self.op, arguments)
+            return
         try:
             with torch.random.fork_rng([]):
                 run_nodes(program.nodes, host_scope(program))
         except Exception as error:
             if says_an_op_is_missing(error) or "not implemented for" in str(error):
                 raise Unjudgeable("the call raised, and PyTorch's CPU has no such kernel") from None
-            reason = "the call raised, and PyTorch's CPU rejects it too"
-            raise Unjudgeable(reason, Gap.HARMLESS) from None
+            words = "the call raised, and PyTorch's CPU rejects it too"
+            raise Unjudgeable(words, Gap.HARMLESS) from None
 
     def pieces(self, program: Program, returned: Returned) -> Pieces:
-        if reason := why_not_judged(self.op):
+        if reason := why_not_judged(self.op, self.adapter.type):
             raise reason
         written = {id(returned[name][0][0]) for name in program.written}
         new = [(None, None) if id(each[0]) in written else each for each in returned[RESULT]]
@@ -184,6 +186,9 @@ class KernelOracle(Oracle):
 def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
     """Yields all that must be judged of a call, until a shape or a dtype is found wrong."""
     spec = snapshot.spec
+    if custom_ops.is_custom(snapshot.op):
+        yield from _pieces_of_a_custom_op(snapshot, operand_bits)
+        return
     if spec.is_uninitialised:
         yield from filter(None, [wrong_outline(snapshot)])
         raise Unjudgeable(UNINITIALISED.reason, UNINITIALISED.gap)
@@ -208,10 +213,23 @@ def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
             yield from map(piece, parts_of(call, in_float64=not has_one_answer))
 
 
+def _pieces_of_a_custom_op(call: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
+    if not tensors_in(list(call.outputs.values())):
+        raise Unjudgeable("it returns no tensor, and writes to none of its arguments")
+    custom_ops.confirm_usable(call.op, call.before)
+    theirs = on_the_cpu(call, in_float64=False)
+    if theirs.keys() != call.outputs.keys():
+        raise Unjudgeable("its reference does not return as many tensors as it does")
+    if _are_the_same(call.outputs, theirs):
+        yield Settled()
+    else:
+        yield _piece(call, None, operand_bits, part_by_trial(call, theirs))
+
+
 def _has_one_answer(call: Snapshot, outputs: list[torch.Tensor]) -> bool:
     """Tells whether it moves values, or rounds each one correctly."""
     floats = [each.dtype for each in outputs if is_inexact(each.dtype)]
-    if torch_private.name_of(call.op) in EXACT_ORACLES:  # The CPU has bugs in these.
+    if torch_private.full_name_of(call.op) in EXACT_ORACLES:  # The CPU has bugs in these.
         return False
     if not floats:
         return True
@@ -226,17 +244,12 @@ def _is_the_cpus(call: Snapshot) -> bool:
         theirs = on_the_cpu(call, in_float64=False)
     except Exception as error:
         raise InvalidCall(in_brief(error)) from None
-    ours = call.outputs
     has_all = max((key for key in theirs if isinstance(key, int)), default=-1) < len(call.results)
-    return (has_all or bool(call.written)) and all(
-        len(ours[key]) == len(theirs.get(key, ())) and all(map(_same_bits, ours[key], theirs[key]))
-        for key in ours
-    )
+    return (has_all or bool(call.written)) and _are_the_same(call.outputs, theirs)
 
 
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    bits = (helpers.as_integers(each.resolve_conj().resolve_neg()) for each in (first, second))
-    return first.dtype == second.dtype and torch.equal(*bits)
+def _are_the_same(ours: Outputs, theirs: Outputs) -> bool:
+    return all(custom_ops.are_the_same(ours[key], theirs.get(key, [])) for key in ours)
 
 
 def _may_break_ties(call: Snapshot) -> bool:
@@ -247,7 +260,7 @@ def _may_break_ties(call: Snapshot) -> bool:
 def _piece(whole: Snapshot, item: int | None, operand_bits: Mapping[str, int], part: Part) -> Piece:
     """`item` is the position of the call in its lists, if it is an op on lists."""
     snapshot, builder = part.snapshot, ProgramBuilder()
-    name = torch_private.name_of(snapshot.op)
+    name = torch_private.full_name_of(snapshot.op)
     oracle: Oracle = ReferenceOracle(operand_bits=operand_bits)
     given = {("input" if n == "self" else n): value for n, value in snapshot.before.items()}
     exact = EXACT_ORACLES.get(name)

@@ -12,7 +12,8 @@ import torch
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief
-from conformance.ops.table import spec_of, works_on_lists
+from conformance.ops.table import is_random, spec_of, works_on_lists
+from conformance.oracles import custom_ops
 from conformance.oracles.kernel.snapshot import Snapshot, to_float64, with_arguments
 from conformance.oracles.reference.error_model import working_dtype
 
@@ -25,19 +26,31 @@ _ATTENTION = ("query", "key", "value", "attn_mask", "is_causal", "scale")
 _MEAN = 1  # The reduction of a loss.
 _SET_BY_MEMORY = {"_reshape_alias", "resize", "resize_as", "set"}
 _QUESTIONS = {"_fused_sdp_choice", "is_pinned", "is_set_to", "record_stream"}
+# PyTorch marks time, orders streams and hands out memory with these, and computes nothing.
+_BOOKKEEPING = {
+    *("debug_mode_ops", "export", "inductor_prims", "prim", "profiler", "streams"),
+    *("_dtensor::mesh_get_process_group", "_inductor_test::realize"),
+    *("inductor::_alloc_from_pool", "inductor::_reinterpret_tensor"),
+    *("inductor::resize_storage_bytes", "prims::_make_token", "prims::_sink_tokens"),
+}
 
 
-def why_not_judged(op: Op) -> Unjudgeable | None:
+def why_not_judged(op: Op, device_type: str = "") -> Unjudgeable | None:
     """Gives the reason, if no copy of its tensors could settle a call of this op."""
-    if is_a_collective(op):
+    name = torch_private.full_name_of(op)
+    if is_a_collective(op) or custom_ops.needs_other_ranks(op):
         return Unjudgeable("a collective depends on the other ranks")
-    if op.namespace == "prim" or torch_private.name_of(op) in _QUESTIONS:
+    if name in _QUESTIONS or is_bookkeeping(op):
         return Unjudgeable("it has no result that the CPU could be asked for", Gap.HARMLESS)
-    if op.namespace != "aten":
-        return Unjudgeable("it is no ATen op, so PyTorch's CPU cannot say what it should give")
+    if custom_ops.is_custom(op):
+        return custom_ops.why_no_reference(op, device_type)
     if acts_on_memory(op):
         return Unjudgeable("it acts on a tensor's memory, and not on its values")
     return None
+
+
+def is_bookkeeping(op: Op) -> bool:
+    return not _BOOKKEEPING.isdisjoint([op.namespace, torch_private.full_name_of(op)])
 
 
 def is_a_collective(op: Op) -> bool:
@@ -45,28 +58,19 @@ def is_a_collective(op: Op) -> bool:
 
 
 def acts_on_memory(op: Op) -> bool:
-    name = torch_private.name_of(op)
+    name = torch_private.full_name_of(op)
     return spec_of(name).reads_storage or name in _SET_BY_MEMORY or name in _QUESTIONS
-
-
-def is_random(op: Op, arguments: Mapping[str, Any]) -> bool:
-    name = torch_private.name_of(op)
-    if "attention" in name:
-        return bool(arguments.get("dropout_p"))
-    if name == "rrelu_with_noise":
-        return bool(arguments.get("training"))
-    return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout") != 0
 
 
 def has_only_a_rule(op: Op, arguments: Mapping[str, Any]) -> bool:
     """Tells whether the call draws random numbers, or may give its results in any order."""
-    takes_any_order = torch_private.name_of(op) in ("topk", "_unique", "_unique2")
+    takes_any_order = torch_private.full_name_of(op) in ("topk", "_unique", "_unique2")
     return is_random(op, arguments) or (takes_any_order and not arguments.get("sorted", True))
 
 
 def as_on_the_cpu(snapshot: Snapshot) -> Iterator[Snapshot]:
     """Yields one call, or for an op on lists, one for each position in them."""
-    name = torch_private.name_of(snapshot.op)
+    name = torch_private.full_name_of(snapshot.op)
     if name == "_amp_foreach_non_finite_check_and_unscale" and snapshot.written:
         yield from _unscaling(snapshot)
         return

@@ -113,7 +113,7 @@ def wrong_index(call: Snapshot) -> Difference | None:
     """Of equal elements any may be chosen, so an index need only lead to its value."""
     first, second = map(Located, call.outputs)
     (values,), (indices,) = call.outputs.values()
-    name = torch_private.name_of(call.op)
+    name = torch_private.full_name_of(call.op)
     merged = 3 if "pool3d" in name else 2 if "pool2d" in name else 1
     options = call.before.get("dim", -1), merged, name in ("sort", "topk")
     located = {n: Located(n) if torch.is_tensor(v) else v for n, v in call.before.items()}

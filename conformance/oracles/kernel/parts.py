@@ -18,8 +18,10 @@ from conformance.errors import InvalidCall, in_brief
 from conformance.ops import independence
 from conformance.ops.independence import EVERY_RESULT, Dimension, Split
 from conformance.ops.spec import AtenCall
-from conformance.ops.table import is_elementwise, spec_of
+from conformance.ops.table import is_elementwise, spec_for
+from conformance.oracles.custom_ops import are_the_same
 from conformance.oracles.kernel.snapshot import (
+    Outputs,
     Snapshot,
     largest_errors,
     looks_biased,
@@ -38,6 +40,7 @@ _BLOCK_SIZE = 2**16  # Elements that are compared at a time. In float64 they fit
 _LARGEST_RESULT = 2**22  # Elements. The bounds of each take about 150 bytes.
 _WORST_ELEMENTS, _OTHER_ELEMENTS = 64, 4096  # That stand for a larger one, which cannot be cut.
 _SUSPECT_ROWS = 4
+_FEW_ROWS = 4  # So many are taken at random, of a call that is cut by trial.
 # A matrix product with more multiplications than this has only some of its blocks compared element
 # by element. A core makes them in about a second.
 _MOST_PRODUCTS = 2**34
@@ -47,7 +50,7 @@ Selection = slice | torch.Tensor  # Of the indices along one dimension.
 
 def splits_of(op: Op, arguments: Mapping[str, Any]) -> list[Split]:
     """Each dimension names only the arguments that have it, and are not broadcast along it."""
-    spec = spec_of(torch_private.name_of(op))
+    spec = spec_for(op)
     splitter = spec.splits or (independence.elementwise if is_elementwise(op) else None)
     outs = torch_private.out_names(op)
     if splitter is None or not all(each.numel() for each in tensors_in(list(arguments.values()))):
@@ -121,6 +124,52 @@ def parts_of(call: Snapshot, *, in_float64: bool) -> Iterator[Part]:
             raise InvalidCall(in_brief(error)) from None
         if tensors_in(list(part.snapshot.outputs.values())):
             yield part
+
+
+def part_by_trial(call: Snapshot, references: Outputs) -> Part:
+    """Cuts a call of which no split is known, given what the CPU makes of all of it.
+
+    Most custom ops treat each token on its own. So a few rows are tried, and they stand for the
+    call if the CPU gives the very same bits for them as it did in the whole.
+    """
+    outputs = tensors_in(list(call.outputs.values()))
+    largest = max(outputs, key=torch.numel)
+    fits = [each.shape for each in outputs] == [references[key][0].shape for key in call.outputs]
+    leading = (dim for dim, size in enumerate(largest.shape[:-1]) if size > _FEW_ROWS)
+    dim = next(leading, None)
+    if fits and dim is not None and largest.numel() > _BLOCK_SIZE:
+        for least_rank in (dim + 1, largest.ndim):  # A weight may be as long as the batch is.
+            if part := _some_rows_of(call, references, largest, dim, least_rank):
+                return part
+    return _some_elements_of(Part(call), in_float64=False)
+
+
+def _some_rows_of(
+    call: Snapshot, references: Outputs, largest: torch.Tensor, dim: int, least_rank: int
+) -> Part | None:
+    def has_rows(value: Any, rank: int = least_rank) -> bool:
+        is_tensor = isinstance(value, torch.Tensor) and value.ndim >= rank
+        return is_tensor and value.shape[: dim + 1] == largest.shape[: dim + 1]
+
+    outputs = call.outputs
+    if not all(has_rows(tensors[0], dim + 1) for tensors in outputs.values()):
+        return None
+    size = largest.shape[dim]
+    count = min(size, max(_FEW_ROWS, _PART_SIZES[0] * size // largest.numel()))
+    chosen = set(np.random.default_rng(0).choice(size, count, replace=False).tolist())
+    for key, (actual,) in outputs.items():
+        errors = largest_errors(actual, references[key][0]) if actual.numel() else ()
+        chosen.update(int(np.unravel_index(flat, actual.shape)[dim]) for _, flat in errors)
+    rows = torch.tensor(sorted(chosen))
+    small = with_arguments(call, lambda _, v: _selected(v, dim, rows) if has_rows(v) else v)
+    small = replace(small, results=map_leaves(lambda t: _selected(t, dim, rows), call.results))
+    try:
+        theirs = on_the_cpu(small, in_float64=False)
+    except Exception:  # The reference takes no such call, so the rows depend on each other.
+        return None
+    if all(are_the_same(theirs[key], _selected(references[key], dim, rows)) for key in outputs):
+        return Part(small, {key: {dim: rows} for key in outputs})
+    return None
 
 
 def _some_elements_of(part: Part, *, in_float64: bool) -> Part:

@@ -13,7 +13,8 @@ import torch
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.ops.spec import OpSpec
-from conformance.ops.table import spec_of, writable_names
+from conformance.ops.table import spec_for, writable_names
+from conformance.oracles import custom_ops
 from conformance.program.helpers import leaves_of, results_in
 from conformance.torchapi.dtypes import is_inexact
 
@@ -30,7 +31,7 @@ class Snapshot:
 
     @property
     def spec(self) -> OpSpec:
-        return spec_of(torch_private.name_of(self.op))
+        return spec_for(self.op)
 
     @property
     def written(self) -> list[str]:
@@ -68,10 +69,18 @@ def to_float64(value: Any) -> Any:
 
 def on_the_cpu(snapshot: Snapshot, *, in_float64: bool) -> Outputs:
     """Makes the call on the CPU, and keys what it gives as `Snapshot.outputs` does."""
-    arguments = {n: to_float64(v) if in_float64 else v for n, v in snapshot.before.items()}
+    is_custom = custom_ops.is_custom(snapshot.op)
+    is_wide = in_float64 and not is_custom  # A vendor's kernel may misread any other dtype.
+    arguments = {n: to_float64(v) if is_wide else v for n, v in snapshot.before.items()}
     arguments |= {name: map_leaves(torch.clone, arguments[name]) for name in snapshot.written}
-    leaves = leaves_of(torch_private.call_by_name(snapshot.op, arguments))
-    outputs: Outputs = {at: results_in(leaf) for at, leaf in enumerate(leaves) if leaf is not None}
+    call = custom_ops.call_on_the_cpu if is_custom else torch_private.call_by_name
+    leaves = leaves_of(call(snapshot.op, arguments))
+    written = {id(each) for name in snapshot.written for each in tensors_in(arguments[name])}
+    outputs: Outputs = {
+        at: results_in(leaf)
+        for at, leaf in enumerate(leaves)
+        if leaf is not None and id(leaf) not in written
+    }
     outputs.update({name: tensors_in(arguments[name]) for name in snapshot.written})
     return outputs
 

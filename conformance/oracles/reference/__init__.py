@@ -18,6 +18,7 @@ from conformance.devices.torch_private import is_view, writes_to
 from conformance.errors import Gap
 from conformance.ops.open_choices import RANDOM
 from conformance.ops.spec import OpenResults, UnsettledOperand
+from conformance.oracles.custom_ops import call_with_references, reaches_a_reference
 from conformance.oracles.expected import ACTUAL, USUAL, Arithmetic, Expected, Oracle
 from conformance.oracles.reference import bounds, freedom
 from conformance.oracles.reference.error_model import (
@@ -40,6 +41,7 @@ from conformance.oracles.reference.tape import (
     safe_cpu_kernels,
     widened,
 )
+from conformance.oracles.references import has_references
 from conformance.program.data import (
     Function,
     Node,
@@ -54,6 +56,7 @@ from conformance.program.data import (
     substituted,
     with_forward_call,
 )
+from conformance.program.printing import path_of
 from conformance.torchapi.dtypes import Array, bits_of, numbers
 
 # How many perturbed replays each stage has made in all. The bound is that of the last stage, and
@@ -85,6 +88,7 @@ class ReferenceOracle(Oracle):
     """Expects what the CPU gives for the call, but for rounding."""
 
     reference: Function | None = None  # Runs on the CPU in place of the call's own function.
+    uses_references: bool = False  # The call reaches custom ops whose references are registered.
     canonical: Function | None = None  # Turns a result that is not unique into tensors that are.
     # For "matmul" and "convolution", the precision that the device may cut float32 operands to.
     operand_bits: Mapping[str, int] = field(default_factory=dict)
@@ -92,17 +96,28 @@ class ReferenceOracle(Oracle):
 
     @property
     def is_the_cpu(self) -> bool:
-        return self.reference is None
+        return self.reference is None and not self.uses_references
 
     @property
     def takes_any_values(self) -> bool:
         """A vendor's own kernel need not take them, unless its reference says so."""
-        return self.reference is None or isinstance(self.reference, ReferenceForAnyValues)
+        return self.is_the_cpu or isinstance(self.reference, ReferenceForAnyValues)
 
     def on_the_cpu(self, program: Program) -> Program:
-        if self.reference is None:
+        if self.is_the_cpu:
             return program
-        return with_forward_call(program, replace(forward_call(program), function=self.reference))
+        call = forward_call(program)
+        if self.reference:
+            return with_forward_call(program, replace(call, function=self.reference))
+        call = replace(call, function=call_with_references, args=(call.function, *call.args))
+        return with_forward_call(program, call)
+
+    def for_program(self, program: Program) -> "ReferenceOracle":
+        """Gives an oracle that uses the registered references, if the program reaches any."""
+        if self.reference or not has_references() or path_of(program.call.function):
+            return self
+        is_reached = reaches_a_reference(lambda: run_nodes(program.nodes, host_scope(program)))
+        return replace(self, uses_references=is_reached)
 
     def accepts(self, program: Program) -> bool:
         """Tells whether the CPU runs it with no error, which is far quicker than bounding it."""

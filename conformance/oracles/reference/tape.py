@@ -16,8 +16,18 @@ from conformance.devices.torch_private import Op, call_by_name, map_leaves, stor
 from conformance.errors import InvalidCall, Unjudgeable
 from conformance.ops import terms
 from conformance.ops.open_choices import RANDOM
-from conformance.ops.spec import ATOMIC, FORMULA, SELECTS, Accuracy, AtenCall, Opening, OpSpec
+from conformance.ops.spec import (
+    ALGORITHM,
+    ATOMIC,
+    FORMULA,
+    SELECTS,
+    Accuracy,
+    AtenCall,
+    Opening,
+    OpSpec,
+)
 from conformance.ops.table import accuracy_of, spec_of, writable_names
+from conformance.oracles import custom_ops
 from conformance.oracles.expected import Arithmetic
 from conformance.program.data import (
     Place,
@@ -38,6 +48,8 @@ _SUMS_OF_TWO = ("add", "sub", "rsub", "_foreach_add", "_foreach_sub")
 EXACT_INTEGERS = 256  # bfloat16, the narrowest float that ops take, holds each integer up to this.
 # Some kernels refuse float64 with these words, such as those of gradient scaling and quantization.
 _WANTS_FLOAT32 = re.compile(r"\b(float|double)", re.IGNORECASE)
+# A custom op that computes outside PyTorch may do anything that one of PyTorch's own does.
+_BLACK_BOX = OpSpec(ALGORITHM, precision_switch="matmul", works_in_narrowest=True)
 
 
 class Slot(int):
@@ -188,11 +200,14 @@ class Tape:
     def add_step(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         if op.namespace == "profiler":  # An optimizer marks its step with these.
             return op(*args, **kwargs)
-        name = torch_private.name_of(op)
+        name = torch_private.full_name_of(op)
         is_widening = name == "_to_copy" and kwargs.get("dtype") == torch.float64 != args[0].dtype
         if is_widening and self.arithmetic.casts_to_float32:
             kwargs["dtype"] = torch.float32
         given = torch_private.by_name(op, args, kwargs)
+        is_custom = custom_ops.is_custom(op)
+        if is_custom and not custom_ops.is_a_black_box(op, given):
+            return custom_ops.call_through(op, given, self.add_step)
         operands = tensors_in(list(given.values()))
         if name == "lift_fresh":  # A constant, which a later step may write to.
             given = {"self": args[0].clone()}
@@ -201,7 +216,7 @@ class Tape:
         before = _PendingCall(given, arguments, operands, slots, _writes_to(operands))
         may_draw = torch.Tag.nondeterministic_seeded in op.tags
         state = torch.get_rng_state() if may_draw else None
-        result = op(*args, **kwargs)
+        result = custom_ops.call_on_the_cpu(op, given) if is_custom else op(*args, **kwargs)
         if result is None:
             # Under a dispatch mode, a write to a list is not counted, and autograd then misses it.
             torch.autograd.graph.increment_version(torch_private.results_of(op, given, None))
@@ -217,9 +232,9 @@ class Tape:
 
     def _step(self, op: Op, before: _PendingCall, result: Any, *, has_drawn: bool) -> Step:
         given, arguments, operands, slots, earlier_writes = before
-        name, results = torch_private.name_of(op), torch_private.results_of(op, given, result)
+        name, results = torch_private.full_name_of(op), _results_of(op, given, result)
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
-        spec = spec_of(name)
+        spec = _BLACK_BOX if custom_ops.is_custom(op) else spec_of(name)
         inexact_operands = [tensor.dtype for tensor in operands if is_inexact(tensor.dtype)]
         working = floats + inexact_operands if spec.works_in_narrowest else floats
         dtype = min(working or inexact_operands, key=_precision, default=torch.float64)
@@ -227,6 +242,8 @@ class Tape:
             dtype = torch.float32
         call = AtenCall(op, given, operands, results, dtype)
         accuracy = accuracy_of(op, call) if floats else SELECTS
+        if spec is _BLACK_BOX and working:  # Even its integers may follow from a rounding.
+            accuracy = ALGORITHM
         if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
             accuracy = ATOMIC
         if floats and name in _SUMS_OF_TWO and self.arithmetic.is_rewritten:
@@ -252,6 +269,15 @@ class Tape:
             earlier_writes=earlier_writes,
             terms_of_each=counts if isinstance(counts, list) else [counts] * len(results),
         )
+
+
+def _results_of(op: Op, arguments: Mapping[str, Any], returned: Any) -> list[torch.Tensor]:
+    """A custom op may both return tensors and write to others."""
+    results = torch_private.results_of(op, arguments, returned)
+    if custom_ops.is_custom(op):
+        results += torch_private.results_of(op, arguments, None)
+        return list({id(each): each for each in results}.values())
+    return results
 
 
 def _holds_infinity(tensor: torch.Tensor) -> bool:
@@ -494,7 +520,7 @@ def _match_recorded_results(
     """One dtype's backward kernel may return a gradient that nobody wants, and another's None."""
     wanted = step.arguments.get("output_mask")
     if wanted is None or len(step.is_returned) != len(wanted):
-        return torch_private.results_of(step.op, given, returned)
+        return _results_of(step.op, given, returned)
     slots = iter(step.results)
     recorded = [next(slots) if is_returned else None for is_returned in step.is_returned]
     pairs = zip(returned, recorded, strict=True)
@@ -508,6 +534,8 @@ def _fill_as_recorded(fresh: torch.Tensor, recorded: torch.Tensor) -> None:
 
 
 def _run(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    if step.spec is _BLACK_BOX:
+        return _run_as_recorded(step, given, real)
     if step.spec.in_float64 and step.accuracy.rounds and not torch_private.written_names(step.op):
         with np.errstate(all="ignore"):
             values = step.spec.in_float64(np.asarray(given["self"]), np.asarray(given["other"]))
@@ -537,7 +565,25 @@ def _run_transposed(step: Step, given: dict[str, Any]) -> torch.Tensor:
 def _run_in_float32(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
     """The reference then has the CPU's own error, which is far less than a device may make."""
     narrow = {n: map_leaves(partial(widened, real=torch.float32), v) for n, v in given.items()}
-    returned = call_by_name(step.op, narrow)
+    return _widen_outputs(step, given, narrow, call_by_name(step.op, narrow), real)
+
+
+def _run_as_recorded(step: Step, given: dict[str, Any], real: torch.dtype) -> Any:
+    """A black box may misread any other dtype. Its own error then shows in how replays stray."""
+    narrow = dict(step.call.arguments)
+    for name, recorded in step.call.arguments.items():
+        if isinstance(recorded, float):
+            narrow[name] = given[name]
+        elif originals := tensors_in(recorded):
+            copies = map(dense_copy, tensors_in(given[name]), (each.dtype for each in originals))
+            narrow[name] = map_leaves(partial(next, copies), recorded)
+    return _widen_outputs(step, given, narrow, custom_ops.call_on_the_cpu(step.op, narrow), real)
+
+
+def _widen_outputs(
+    step: Step, given: dict[str, Any], narrow: dict[str, Any], returned: Any, real: torch.dtype
+) -> Any:
+    """Takes what a step made of the `narrow` arguments for what it made of those `given`."""
     originals = {}
     for name in torch_private.written_names(step.op).intersection(given):
         for wide, written in zip(tensors_in(given[name]), tensors_in(narrow[name]), strict=True):

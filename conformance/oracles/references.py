@@ -1,0 +1,94 @@
+"""Keeps the references that vendors register for their custom ops and Triton kernels."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from conformance.devices import torch_private
+from conformance.errors import NO_REFERENCE, Gap, Unjudgeable
+
+Reference = Callable[..., Any]
+
+_NAME = re.compile(r"\w+::\w+(\.\w+)?")
+_REFERENCES: dict[str, Reference] = {}
+
+
+def register_reference(op: Any, function: Reference) -> None:
+    """Says what a custom op or a Triton kernel should give.
+
+    `op` is the op or the kernel, or its name, such as "acme::rms_norm" or "triton::add_kernel".
+    `function` takes its arguments in their order, on the CPU, and returns and writes as it does.
+    """
+    key = key_of(op)
+    if not key:
+        raise TypeError(
+            f"{op!r} is no custom op and no Triton kernel. Give `torch.ops.NAMESPACE.NAME`, "
+            'a `@triton.jit` function, or a name such as "acme::rms_norm"'
+        )
+    if not _NAME.fullmatch(key):
+        raise ValueError(f'{key!r} is no name of an op. Write it as "namespace::name"')
+    if key.startswith("aten::"):
+        raise ValueError(f"{key} is PyTorch's own op, so PyTorch says what it should give")
+    if not callable(function):
+        raise TypeError(f"the reference of {key} must be a function, and is {function!r}")
+    if key_of(function).partition(".")[0] == key.partition(".")[0]:
+        raise ValueError(f"{key} cannot be its own reference")
+    if overloads := torch_private.overloads_of(op):
+        _check_parameters(key, function, overloads)
+    _REFERENCES[key] = function
+
+
+def reference_for(op: Any) -> Reference | None:
+    """Takes all that `register_reference` does. An overload's own reference comes first."""
+    key = key_of(op)
+    if len(overloads := torch_private.overloads_of(op)) == 1:
+        key = key_of(overloads[0])
+    return _REFERENCES.get(key) or _REFERENCES.get(key.partition(".")[0])
+
+
+def has_references() -> bool:
+    return bool(_REFERENCES)
+
+
+def key_of(op: Any) -> str:
+    """Gives "namespace::name", and an overload's name after a dot. It is "" for anything else."""
+    if isinstance(op, str):
+        return op
+    if name := torch_private.qualified_name(op):
+        return name
+    if not any(kind.__module__.startswith("triton.") for kind in type(op).__mro__):
+        return ""
+    while hasattr(op, "fn"):  # Autotuners and heuristics hold a kernel, which holds a function.
+        op = op.fn
+    return f"triton::{op.__name__}" if inspect.isfunction(op) else ""
+
+
+def missing_reference(name: str, parameters: Iterable[str], why: str = "") -> Unjudgeable:
+    """Words the reason so that a report can show the lines that register a reference."""
+    reason = f"{NO_REFERENCE} {name}({', '.join(parameters)})"
+    return Unjudgeable(f"{reason}, and {why}" if why else reason, Gap.INCONCLUSIVE)
+
+
+def parameter_names(op: torch_private.Op) -> list[str]:
+    """Lists them as a function would, with a star before those that go by keyword."""
+    parameters = torch_private.parameters_of(op)
+    keywords = [each.name for each in parameters if each.is_keyword_only]
+    positional = [each.name for each in parameters if not each.is_keyword_only]
+    return [*positional, "*", *keywords] if keywords else positional
+
+
+def _check_parameters(key: str, function: Reference, overloads: list[torch_private.Op]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A function that is written in C may have none.
+        return
+    for overload in overloads:
+        args, kwargs = torch_private.by_position(overload, torch_private.required_names(overload))
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            continue
+        return
+    wanted = ", ".join(parameter_names(overloads[0]))
+    raise TypeError(f"the reference of {key} must take ({wanted}), and takes {signature}")
