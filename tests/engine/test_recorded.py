@@ -331,8 +331,8 @@ def sized(rows, inner, strides=None):
             lambda left, right: left.shape[1] % 256 == 0,
             ["the inner size is one such as 256 or 768"],
         ),
-        (lambda left, right: left.shape[0] > 70, ["size 0 of `self` is at least 71"]),
-        (lambda left, right: left.shape[0] % 8, ["size 0 of `self` is no multiple of 8"]),
+        (lambda left, right: left.shape[0] > 70, ["the number of rows is at least 71"]),
+        (lambda left, right: left.shape[0] % 8, ["the number of rows is no multiple of 8"]),
         (lambda left, right: right.stride(0) == 1, ["`mat2` is not contiguous"]),
     ],
 )
@@ -347,6 +347,36 @@ def test_shrinking_finds_the_sizes_and_layouts_that_matter(fails, conditions):
     assert re.findall("only when (.*);", diagnosis) == conditions
     assert smallest.has_failed
     assert smallest.call.recorded.tensors[1].shape[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "fails", "words"),
+    [
+        (5, lambda rows, inner: inner >= 8, "when the inner size is at least 8"),
+        (1, lambda rows, inner: rows == 1, "for one row"),
+        (1, lambda rows, inner: rows <= 4, "when the number of rows is at most 4"),
+        (3, lambda rows, inner: rows <= 16, "when the number of rows is at most 16"),
+        (20, lambda rows, inner: 9 <= rows <= 32, "when the number of rows is from 9 to 32"),
+        (1, lambda rows, inner: rows % 4, ""),
+        (
+            1,
+            lambda rows, inner: rows == 1 and inner > 16,
+            "when the inner size is at least 17 and for one row",
+        ),
+        (
+            10,
+            lambda rows, inner: rows * inner >= 200,
+            "when the number of rows is at least 5 and when the inner size is at least 20",
+        ),
+    ],
+)
+def test_bisection_finds_the_limits_of_a_size(rows, fails, words):
+    runner, kernel = TrialRunner(Executor(CPU)), wrong_product_if(lambda a, _: fails(*a.shape))
+    with torch_private.Intercept(kernel), python_overrides(enabled=False):
+        trial = runner.run(made_up_call(sized(rows, 40), Origin(CPU, seed=0)), PLAIN)
+        shrinker = Shrinker(trial, runner)
+        diagnosis = trial.call.diagnose(shrinker.smallest().call, shrinker.attempt).text
+    assert "".join(re.findall("only (.*);", diagnosis)) == words
 
 
 def wrong_product_if(fails):

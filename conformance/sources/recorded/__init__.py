@@ -119,7 +119,7 @@ class ModelCall(Call):
             conditions = sizes.conditions_of(
                 self.recorded, smallest.recorded, lambda call: attempt(self._made_up(call))
             )
-        only_when = f"only when {' and '.join(conditions)}; " if conditions else ""
+        only_when = f"only {' and '.join(conditions)}; " if conditions else ""
         return Diagnosis(f"{only_when}it fails as {brief(smallest.recorded)}, with made-up values")
 
     def _smaller(self, search: _Search, call: "ModelCall") -> Iterable[Call | None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +16,8 @@ from conformance.sources.recorded.description import op_of
 from conformance.sources.recorded.workloads import meta_arguments
 
 _TILES = (2, 4, 8, 16, 32, 64)
+_LARGEST_LIMIT = 128  # An upper limit is looked for up to this, or to twice the call's own size.
+_ROWS = "the number of rows"
 # Arguments that repeat a size of a tensor.
 _SIZES = {"size", "shape", "normalized_shape", "input_size", "input_sizes", "num_weights", "C"}
 
@@ -66,34 +68,76 @@ class SizeSearch:
 
 
 def conditions_of(call: RecordedCall, smallest: RecordedCall, attempt: Attempt) -> list[str]:
-    """Lists what a failure needs, in words that follow "only when".
+    """Lists what a failure needs, in words that follow "only", such as "for one row".
 
     Each is tried with the other sizes as they were, since a small call may pass by luck.
     """
     kept = dict(plainer_layouts(smallest))
     layouts = [(words, plainer) for words, plainer in plainer_layouts(call) if words in kept]
-    found = [words for words, plainer in layouts if attempt(plainer) is Outcome.PASSES]
-    for size in sizes_of(call):
-        least = _length(smallest, size)
-        at = partial(_outcome_at, call, size, attempt)
-        if condition := _size_condition(size, least, at) or _tile_condition(size, at):
-            found.append(f"{_name_of(size, call)} {condition}")
+    found = [f"when {words}" for words, plainer in layouts if attempt(plainer) is Outcome.PASSES]
+    for size in (*sizes_of(call), *_sizes_of_one(call)):
+        at = cache(partial(_outcome_at, call, size, attempt))
+        condition = _size_condition(size, _length(smallest, size), at) or _tile_condition(size, at)
+        if condition:
+            words = f"when {_name_of(size, call)} {condition}"
+            found.append("for one row" if words == f"when {_ROWS} is 1" else words)
     return found
 
 
 def _outcome_at(call: RecordedCall, size: Size, attempt: Attempt, value: int) -> Outcome:
-    return attempt(resized(call, size, value))
+    return Outcome.FAILS if value == size.value else attempt(resized(call, size, value))
 
 
-def _size_condition(size: Size, least: int, outcome_at: Callable[[int], Outcome]) -> str:
-    if least == 1 or outcome_at(least - 1) is not Outcome.PASSES:
-        return ""
-    if outcome_at(least + 1) is not Outcome.PASSES:
-        return f"is at least {least}"
-    if least != size.value:
-        return f"is one such as {least} or {size.value}"
-    is_alone = outcome_at(2 * least) is not Outcome.FAILS
-    return f"is {least}" if is_alone else f"is one such as {least} or {2 * least}"
+def _size_condition(size: Size, guess: int, outcome_at: Callable[[int], Outcome]) -> str:
+    """`guess` is the least value that failed once the other sizes were small too."""
+    least, most = _least(size, guess, outcome_at), _most(size, outcome_at)
+    if least > 1 and outcome_at(least + 1) is Outcome.PASSES:
+        if least != size.value:
+            return f"is one such as {least} or {size.value}"
+        is_alone = outcome_at(2 * least) is not Outcome.FAILS
+        return f"is {least}" if is_alone else f"is one such as {least} or {2 * least}"
+    if most is None:
+        return f"is at least {least}" if least > 1 else ""
+    if least > 1:
+        return f"is from {least} to {most}"
+    return "is 1" if most == 1 else f"is at most {most}"
+
+
+def _least(size: Size, guess: int, outcome_at: Callable[[int], Outcome]) -> int:
+    """Finds a failing value just above one that passes, or gives 1 if there is none."""
+    if outcome_at(guess) is Outcome.PASSES:  # It failed only together with other small sizes.
+        return _last_failing(size.value, guess, outcome_at) or 1
+    if guess == 1 or outcome_at(guess - 1) is Outcome.PASSES:
+        return guess
+    has_a_limit = outcome_at(1) is Outcome.PASSES
+    return (has_a_limit and _last_failing(guess, 1, outcome_at)) or 1
+
+
+def _most(size: Size, outcome_at: Callable[[int], Outcome]) -> int | None:
+    """Finds the value above which the call passes, if there is one."""
+    # An odd value leaves a part of any tile, so a bug in the last tile is not taken for a limit.
+    far = max(2 * size.value, _LARGEST_LIMIT) + 1
+    if outcome_at(far) is not Outcome.PASSES:
+        return None
+    most = _last_failing(size.value, far, outcome_at)
+    beyond = (most + 2, 2 * most, 2 * most + 1) if most else ()
+    return most if all(outcome_at(value) is Outcome.PASSES for value in beyond) else None
+
+
+def _last_failing(failing: int, passing: int, outcome_at: Callable[[int], Outcome]) -> int | None:
+    """Bisects for the failing value beside one that passes. It gives up at any other outcome."""
+    # Most often the call's own value is the limit, and its neighbour settles that at once.
+    middle = failing + (1 if passing > failing else -1)
+    while abs(failing - passing) > 1:
+        match outcome_at(middle):
+            case Outcome.FAILS:
+                failing = middle
+            case Outcome.PASSES:
+                passing = middle
+            case _:
+                return None
+        middle = (failing + passing) // 2
+    return failing
 
 
 def _tile_condition(size: Size, outcome_at: Callable[[int], Outcome]) -> str:
@@ -148,12 +192,38 @@ def sizes_of(call: RecordedCall) -> list[Size]:
     return [*dict.fromkeys(sizes), *others]
 
 
+def _sizes_of_one(call: RecordedCall) -> list[Size]:
+    """Lists the independent dimensions of size 1, such as the one row of a decoding step.
+
+    Any tensor that has the size may be meant to grow with it. Where one is really broadcast, a
+    larger call is valid all the same.
+    """
+    arguments, splitter = meta_arguments(call), spec_of(call.name).splits
+    if splitter is None or not all(all(tensor.shape) for tensor in call.tensors):
+        return []
+    dims = {name: _dims_of(name, value) for name, value in call.arguments.items()}
+    sizes = []
+    for split in splitter({name: each for name, each in arguments.items() if name != "out"}):
+        for dimension in split.dimensions:
+            given = {str(n): dim for n, dim in dimension.items() if dims.get(str(n))}
+            places = {(n, d % len(dims[n])) for n, d in given.items() if _has(dims[n], d)}
+            if places and all(dims[name][dim] == 1 for name, dim in places):
+                sizes.append(Size(frozenset(places), 1))
+    return [*dict.fromkeys(sizes)]
+
+
+def _has(shape: tuple[int, ...], dim: int) -> bool:
+    return -len(shape) <= dim < len(shape)
+
+
 def _name_of(size: Size, call: RecordedCall) -> str:
-    names = [name for name, value in call.arguments.items() if isinstance(value, Tensor)]
+    names = [n for n, value in call.arguments.items() if isinstance(value, Tensor) and n != "out"]
     if spec_of(call.name).terms is terms.inner_size:
-        left = call.arguments[names[-2]]
-        if isinstance(left, Tensor) and (names[-2], len(left.shape) - 1) in size.places:
+        rank = len(_dims_of(names[-2], call.arguments[names[-2]]))
+        if (names[-2], rank - 1) in size.places:
             return "the inner size"
+        if (names[-2], rank - 2) in size.places:
+            return _ROWS
     name, dim = min(size.places, key=lambda place: (place[0] not in names, place))
     return f"size {dim} of `{name}`"
 
