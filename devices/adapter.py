@@ -79,6 +79,9 @@ class Adapter:
     precision_switches: dict[str, precision.PrecisionSwitch] = field(
         default_factory=lambda: {"matmul": precision.MATMUL}
     )
+    # The switches that a script may turn on, and no variation does. These may also speak of
+    # "recurrent" layers, and of the "float16 sums" inside a matrix product.
+    unvaried_switches: dict[str, precision.PrecisionSwitch] = field(default_factory=dict)
 
     @property
     def module(self) -> Any:
@@ -91,9 +94,13 @@ class Adapter:
         return (self.index + 1) % self.cards
 
     def operand_bits(self) -> dict[str, int]:
-        """The precision that a switch such as TF32 lets a float32 "matmul" or "convolution" use."""
-        bits = {kind: switch.operand_bits() for kind, switch in self.precision_switches.items()}
-        return {kind: count for kind, count in bits.items() if count}
+        """Returns the precision that each switch allows, such as TF32, if that switch is on."""
+        switches = [*self.precision_switches.items(), *self.unvaried_switches.items()]
+        return {kind: bits for kind, switch in switches if (bits := switch.operand_bits())}
+
+    def _unvaried_switches_on(self) -> list[precision.PrecisionSwitch]:
+        """Lists only those that are on, since an older torch may lack the others."""
+        return [switch for switch in self.unvaried_switches.values() if switch.operand_bits()]
 
     def use_full_precision(self) -> None:
         """Turn each precision switch off, since the room that it needs would hide small faults."""
@@ -101,11 +108,14 @@ class Adapter:
         # The first also rules the CPU, which gives the expected results.
         for switch in (precision.MATMUL, *self.precision_switches.values()):
             precision.set_switch(switch.path, switch.off)
+        for switch in self._unvaried_switches_on():
+            precision.set_switch(switch.path, switch.off)
 
     def script_setup(self) -> str:
         """Return the Python that readies the device, with its switches as they are now."""
-        switches = dict.fromkeys(each.source() for each in self.precision_switches.values())
-        return "\n".join([self.setup_source, *switches]).strip()
+        switches = [*self.precision_switches.values(), *self._unvaried_switches_on()]
+        lines = dict.fromkeys(switch.source() for switch in switches)
+        return "\n".join([self.setup_source, *lines]).strip()
 
     def is_eager_or_has(self, *features: Feature) -> bool:
         """An eager device can do all that the graph features promise."""

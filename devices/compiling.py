@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from conformance.declarations import Declarations, Deviation
 from conformance.devices import dynamo_private
 from conformance.devices.adapter import GRAPH_FEATURES, Adapter, CannotCompile, Watch
 from conformance.devices.emulation import compiler as emulated_compiler
@@ -113,6 +114,14 @@ def _anew(function: Function) -> Function:
     return entry
 
 
+def compiler_declarations(device: Adapter, backend: str) -> Declarations:
+    """Says how a backend's kernels are known to differ from the device's eager ones."""
+    if (backend, device.pytorch_backend, device.emulated) != ("inductor", "cuda", False):
+        return Declarations()
+    reason = "Inductor builds its CUDA kernels to flush them (PyTorch's issue 125557)"
+    return Declarations(deviations=(Deviation(name="flushes-subnormals", reason=reason),))
+
+
 def through_compiler(device: Adapter, backend: str) -> Adapter:
     """Raises `SetupError` unless the backend exists, and torch.compile calls it."""
     if "eager" not in device.features:
@@ -140,11 +149,12 @@ def through_compiler(device: Adapter, backend: str) -> Adapter:
         chip=device.chip,
         versions=device.versions,
         features=GRAPH_FEATURES | {"compiles"},
-        declarations=device.declarations,
+        declarations=device.declarations + compiler_declarations(device, backend),
         faults=device.faults,
         setup_source="\n".join([*setup, _RUN_SOURCE.format(backend=backend)]).strip(),
         pytorch_backend=device.pytorch_backend,
         precision_switches=device.precision_switches,
+        unvaried_switches=device.unvaried_switches,
         device=device,
         backend=dynamo_private.backend_named(backend),
         _caches=caches,

@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 
 from conformance.declarations import Declarations, Float8Name
-from conformance.devices import probe
+from conformance.devices import precision, probe
 from conformance.devices.adapter import Adapter
 from conformance.devices.eager import EagerAdapter
 
@@ -24,4 +24,5 @@ def open_real(index: int) -> Adapter:
         versions=probe.versions(),
         features=frozenset({"eager", "generators"}),
         declarations=Declarations(float8=get_args(Float8Name)),
+        unvaried_switches=dict(precision.ONEDNN_SWITCHES),
     )

@@ -4,14 +4,20 @@ import platform
 
 import torch
 
-from conformance.declarations import Autocast, CastPolicy, Declarations, Unsupported
+from conformance.declarations import Autocast, CastPolicy, Declarations, Deviation, Unsupported
 from conformance.devices import probe, torch_private
 from conformance.devices.adapter import Adapter
 from conformance.devices.eager import EagerAdapter, open_backend
 
-# PyTorch says so in its own error for any such tensor.
 DECLARATIONS = Declarations(
-    unsupported=(Unsupported(dtypes=("float64", "complex128"), reason="Metal has no float64"),)
+    # PyTorch says so in its own error for any such tensor.
+    unsupported=(Unsupported(dtypes=("float64", "complex128"), reason="Metal has no float64"),),
+    deviations=(
+        Deviation(
+            name="flushes-subnormals",
+            reason="Apple's GPUs flush them in float32 and bfloat16 (PyTorch's issue 125051)",
+        ),
+    ),
 )
 
 

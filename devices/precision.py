@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 _BITS = {"highest": 0, "high": 11, "medium": 8, False: 0, True: 11}
+_BITS |= {"": 0, "none": 0, "ieee": 0, "tf32": 11, "bf16": 8}
 # From torch 2.9, a switch that is off inherits from these. Each stands before those that it rules.
 _INHERITED = ("backends", "backends.cudnn", "backends.mkldnn.conv", "backends.mkldnn.rnn")
 
@@ -56,6 +58,14 @@ def switched(path: str, inside: bool | str, afterwards: bool | str) -> ExitStack
     return stack
 
 
+def without_onednn() -> ExitStack:
+    """Switches oneDNN off for the length of a `with` block, and touches no other switch.
+
+    `torch.backends.mkldnn.flags` would leave oneDNN's precision fixed at what it had inherited.
+    """
+    return switched("backends.mkldnn.enabled", False, bool(torch.backends.mkldnn.enabled))
+
+
 def clear_inherited_precision() -> None:
     for owner in _INHERITED:
         if _fp32_precision(owner) in ("tf32", "bf16"):
@@ -96,10 +106,30 @@ def _cudnn_allows_tf32() -> bool:
     return _allows_tf32("backends.cudnn.conv", "backends.cudnn")
 
 
+def _accumulates_in_float16() -> bool:
+    return bool(getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+
+
+def _newer_switch(owner: str) -> PrecisionSwitch:
+    """Makes a switch that only the API of torch 2.9 has. In an older torch it is always off."""
+    path = f"backends.{owner}"
+    return PrecisionSwitch(f"{path}.fp32_precision", "tf32", "ieee", partial(_fp32_precision, path))
+
+
 # These are set through the older API, which every supported torch has. It sets the newer one's
 # state too, whereas the newer one leaves the older getters raising, and torch still calls those.
 MATMUL = PrecisionSwitch("set_float32_matmul_precision", "high", "highest", _matmul_precision)
 CUDA_SWITCHES = {
     "matmul": PrecisionSwitch(MATMUL.path, MATMUL.on, MATMUL.off, _cublas_precision),
     "convolution": PrecisionSwitch("backends.cudnn.allow_tf32", getter=_cudnn_allows_tf32),
+}
+CUDA_UNVARIED_SWITCHES = {
+    "recurrent": _newer_switch("cudnn.rnn"),
+    "float16 sums": PrecisionSwitch(
+        "backends.cuda.matmul.allow_fp16_accumulation", getter=_accumulates_in_float16
+    ),
+}
+ONEDNN_SWITCHES = {
+    "convolution": _newer_switch("mkldnn.conv"),
+    "recurrent": _newer_switch("mkldnn.rnn"),
 }

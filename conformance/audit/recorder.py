@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.audit.interception import intercepting
 from conformance.audit.location import Locator
-from conformance.devices import torch_private
+from conformance.devices import precision, torch_private
 from conformance.devices.torch_private import (
     Op,
     integer_list_names,
@@ -146,7 +146,7 @@ class _FusedOps(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             self._note(_ATTENTION, torch_private.by_name(_ATTENTION, args, kwargs or {}))
         if func is torch.lstm:
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            with precision.without_onednn():
                 return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 

@@ -29,6 +29,7 @@ def open_real(index: int) -> Adapter:
     adapter = open_backend(EagerAdapter, "cuda", index, remedy)
     adapter.declarations = DECLARATIONS
     adapter.precision_switches = dict(precision.CUDA_SWITCHES)
+    adapter.unvaried_switches = dict(precision.CUDA_UNVARIED_SWITCHES)
     adapter.pytorch_backend = "rocm" if torch.version.hip else "cuda"
     module = Path("/sys/module", "amdgpu" if torch.version.hip else "nvidia")
     driver = probe.attempt(lambda: (module / "version").read_text().strip())

@@ -1,6 +1,7 @@
 """A view reads, and writes, exactly the elements of its base that it would on the CPU."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import pytest
 import torch
@@ -76,13 +77,25 @@ def test_item(device: Device, dtype: torch.dtype) -> None:
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1, 1, 1)])
 def test_one_element_is_a_number(device: Device, shape: tuple[int, ...]) -> None:
     device.require("eager")
-    for x in (sample(5)[3:4], sample(5, dtype=torch.int32)[3:4], torch.zeros(1)):
+    # The last is the one that a device without float64 may be unable to print.
+    for x in (sample(5, dtype=torch.int32)[3:4], torch.zeros(1), sample(5)[3:4]):
         moved = x.to(device.card).view(shape)
         for number in (torch.Tensor.item, float, int, bool):
             assert number(moved) == number(x)
         assert moved.tolist() == x.view(shape).tolist()
         printed = repr(x.view(shape)).removeprefix("tensor(").partition(",")[0].rstrip(")")
-        assert printed in repr(moved).partition("device=")[0]  # A subclass has its own name.
+        assert printed in text_of(moved).partition("device=")[0]  # A subclass has its own name.
+
+
+def text_of(tensor: torch.Tensor) -> str:
+    try:
+        return repr(tensor)
+    except RuntimeError:
+        # PyTorch prints floats by way of float64, and hides those calls from any observer. If the
+        # same calls raise the same error in the open, the harness can tell what was refused.
+        with suppress(Exception):
+            tensor.double().min()
+        raise
 
 
 REBINDINGS: dict[str, Callable[..., object]] = {

@@ -1,6 +1,8 @@
 """Second derivatives and forward mode, of each op for which OpInfo says that PyTorch has them."""
 
+import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -30,6 +32,10 @@ _MAY_BE_FUSED = {
 # Autograd has another formula for a product's gradient while the reference records it. That one
 # does not cancel, so its bound is too tight for the second derivatives of the usual formula.
 _PRODUCTS = {"cumprod", "linalg.vander", "masked.cumprod", "masked.prod", "prod"}
+# PyTorch's own words when it lacks a formula for an ATen op. Those of a vendor's op hold "::".
+_NO_FORMULA = re.compile(
+    r"forward AD with (\w+) that does not|derivative for (?:aten::|')(\w+)'? is not implemented"
+)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -83,8 +89,45 @@ def list_of(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
+def check_where_pytorch_can(device: Device, check: Function, calls: list[Sample]) -> None:
+    """Checks each call, unless it needs a formula that PyTorch does not have.
+
+    A device may run a whole op that the CPU takes apart, as MPS does `linear`. It then depends on
+    PyTorch's formulas for that op, which no backend can supply.
+    """
+    lacking = [op_without_a_formula(device, call) for call in calls]
+    if all(lacking):
+        pytest.skip(f"PyTorch has no such derivative of `{lacking[0]}`, which this device runs")
+    for (args, kwargs), op in zip(calls, lacking, strict=True):
+        if not op:
+            with suppress(InvalidCall):
+                check(*args, **kwargs)
+
+
+def op_without_a_formula(device: Device, call: Sample) -> str:
+    def moved(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(moved, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        copy = value.detach().to(device.card, copy=True)
+        return copy.requires_grad_().clone() if value.requires_grad else copy
+
+    if not device.has("eager", "own_memory"):
+        return ""
+    try:
+        function, *args = moved(call.args)
+        results = function(*args, **{name: moved(value) for name, value in call.kwargs.items()})
+        if function is first_gradients:
+            torch.autograd.backward(results, [*map(torch.ones_like, results)])
+    except Exception as error:  # Any other is for the check to find, and to explain.
+        if found := _NO_FORMULA.search(str(error)):
+            return found[1] or found[2]
+    return ""
+
+
 def test_second_derivatives(device: Device, op: str) -> None:
-    entry = entries()[op]
+    entry, calls = entries()[op], []
     for args, kwargs in samples_of(entry):
         results = floats_in(list_of(entry.function(*args, **kwargs)))
         upstream = [
@@ -92,8 +135,8 @@ def test_second_derivatives(device: Device, op: str) -> None:
             for each in results
             if each.requires_grad
         ]
-        with suppress(InvalidCall):
-            device.check_gradients(first_gradients, entry.function, upstream, *args, **kwargs)
+        calls.append(Sample((first_gradients, entry.function, upstream, *args), kwargs))
+    check_where_pytorch_can(device, device.check_gradients, calls)
 
 
 def tangents_of(
@@ -115,7 +158,7 @@ def tangents_of(
 def test_forward_mode(device: Device, op: str) -> None:
     if not device.has("eager"):
         pytest.skip("needs the feature `eager`")
-    entry = entries()[op]
+    entry, calls = entries()[op], []
     for args, kwargs in samples_of(entry):
         tangents = [
             away_from_zero(tuple(each.shape), each.dtype) if each.requires_grad else None
@@ -124,6 +167,5 @@ def test_forward_mode(device: Device, op: str) -> None:
         given = [at for at, each in enumerate(tangents) if each is not None]
         for kept in [given, *([some_of(given, 1)] if len(given) > 1 else [])]:
             chosen = [each if at in kept else None for at, each in enumerate(tangents)]
-            with suppress(InvalidCall):
-                call = entry.function, chosen, *args
-                device.check(tangents_of, *call, reference=tangents_of, **kwargs)
+            calls.append(Sample((tangents_of, entry.function, chosen, *args), kwargs))
+    check_where_pytorch_can(device, partial(device.check, reference=tangents_of), calls)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from conformance.devices import Adapter, mps, open_device, precision, xpu
+from conformance.devices import Adapter, compiling, mps, open_device, precision, xpu
 from conformance.devices.cuda import real
 from conformance.errors import SetupError
 from conformance.oracles.call import call_of
@@ -44,6 +44,25 @@ def test_mps_needs_no_set_up(opens, monkeypatch):
     adapter = open_device("mps")
     assert adapter.declarations.unsupported[0].covers("add", {"float64"})
     assert adapter.pytorch_backend == "mps"
+    assert [each.name for each in adapter.declarations.deviations] == ["flushes-subnormals"]
+
+
+@pytest.mark.parametrize(("backend", "flushes"), [("inductor", True), ("aot_eager", False)])
+def test_only_inductors_kernels_may_flush_subnormals_on_cuda(opens, backend, flushes):
+    cuda = real.open_real(0)
+    declared = cuda.declarations + compiling.compiler_declarations(cuda, backend)
+    assert ("flushes-subnormals" in {each.name for each in declared.deviations}) == flushes
+    assert not compiling.compiler_declarations(open_device("cpu"), backend).deviations
+
+
+def test_float16_accumulation_is_read_and_switched_off(opens):
+    cuda, switch = real.open_real(0), "backends.cuda.matmul.allow_fp16_accumulation"
+    with precision.switched("backends.cudnn.allow_tf32", False, True):
+        precision.set_switch(switch, True)
+        assert cuda.operand_bits() == {"float16 sums": 11}
+        assert f"{switch} = True" in cuda.script_setup()
+        cuda.use_full_precision()
+        assert cuda.operand_bits() == {}
 
 
 def test_a_copy_is_waited_for_as_mps_takes_it():

@@ -97,6 +97,45 @@ print(cuda.operand_bits(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.
     ]
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs `fp32_precision`")
+def test_any_mix_of_old_and_new_switches_is_read_and_left_as_it_was(project):
+    code = """
+import itertools, operator, torch, warnings
+warnings.simplefilter("ignore")
+from conformance.devices import open_device, precision
+cpu, cuda = open_device("cpu"), open_device("cuda", emulate="always")
+owners = "cuda.matmul cudnn cudnn.conv cudnn.rnn mkldnn.matmul mkldnn.conv mkldnn.rnn".split()
+newer = ["backends.fp32_precision", *(f"backends.{each}.fp32_precision" for each in owners)]
+older = ["backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32"]
+settings = [*itertools.product(newer, ["tf32", "ieee"]), *itertools.product(older, [True, False])]
+settings += [("set_float32_matmul_precision", each) for each in ("medium", "highest")]
+state = lambda: operator.attrgetter(*newer)(torch)
+
+def after(first, second, reads):
+    precision.set_switch("set_float32_matmul_precision", "highest")
+    precision.set_switch(older[1], False)
+    for each in newer:
+        precision.set_switch(each, "none")
+    precision.set_switch(*first)
+    if reads:
+        with precision.without_onednn():
+            cpu.operand_bits(), cuda.operand_bits(), cpu.script_setup(), cuda.script_setup()
+    precision.set_switch(*second)
+    return dict(zip(newer, state()))
+
+for pair in itertools.product(settings, repeat=2):
+    alone = after(*pair, reads=False)
+    assert after(*pair, reads=True) == alone, pair
+    is_on = lambda owner: alone[f"backends.{owner}.fp32_precision"] in ("tf32", "bf16")
+    kinds = {"matmul": "cuda.matmul", "convolution": "cudnn.conv", "recurrent": "cudnn.rnn"}
+    assert set(cuda.operand_bits()) == {kind for kind in kinds if is_on(kinds[kind])}, pair
+    assert ("convolution" in cpu.operand_bits()) == is_on("mkldnn.conv"), pair
+    assert "matmul" in cpu.operand_bits() or not is_on("mkldnn.matmul"), pair
+"""
+    ran = project.python("-c", code)
+    assert ran.status == 0, ran.output
+
+
 def call(function, dtype=torch.float32):
     x = torch.eye(3, dtype=dtype)
     return call_of(function, (x, x + 1), {}, "op", ReferenceOracle(), ProgramBuilder())

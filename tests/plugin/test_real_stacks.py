@@ -166,3 +166,26 @@ def test_float8_types_are_covered_if_the_device_takes_them(run, project):
         "float8_e5m2fnuz",
     }
     assert ran.status == 0, ran.output
+
+
+def test_printing_may_need_the_float64_that_a_device_lacks(run, project):
+    options = "--suite=device", "-k", "one_element_is_a_number or rebinding", "-n0"
+    stack = "kernels that refuse float64"
+    ran = run(stack, *options, without_float64(project), device="cuda")
+    assert (ran.status, set(ran.statuses.values())) == (0, {"pass", "unsupported"}), ran.output
+    assert run(stack, *options, device="cuda").status == 1
+
+
+def test_a_formula_that_pytorch_lacks_is_no_fault_of_the_device(run):
+    options = (
+        "--suite=training",
+        "--op=nn.functional.linear,tanh",
+        "-k",
+        "forward_mode or second",
+        "-n0",
+    )
+    ran = run("a kernel for linear", *options)
+    assert ran.status == 0, ran.output
+    assert ran.statuses["training/forward_mode[op=nn.functional.linear]"] == "skipped"
+    assert ran.statuses["training/forward_mode[op=tanh]"] == "pass"
+    assert "PyTorch has no such derivative of `linear`" in ran.output

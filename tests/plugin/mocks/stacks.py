@@ -92,3 +92,14 @@ def _(clean, tensor, **options):
     if has_failed:
         raise RuntimeError("call aclnnCast failed")
     return clean(tensor, **options)
+
+
+def linear_backward(x, gradient, weight, wanted):
+    rows = gradient.reshape(-1, len(weight))
+    return gradient @ weight, rows.t() @ x.reshape(len(rows), -1), rows.sum(0)
+
+
+if STACK == "a kernel for linear":
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("linear_backward", linear_backward, "PrivateUse1")
+    library.impl("linear", lambda x, w, b=None: x @ w.t() + (0 if b is None else b), "PrivateUse1")
