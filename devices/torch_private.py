@@ -348,13 +348,42 @@ def overload_named(name: str) -> Op | None:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-@cache
+_routers: dict[tuple[Op, str], Callable[..., Any]] = {}  # By op and dispatch key.
+_routers_in_use: list[torch.library.Library] = []  # Their kernels last only as long as they do.
+
+
+def reroute(op: Op, key: str, router: Callable[..., Any]) -> Callable[[], None]:
+    """Has `router` choose the parts of a composite op on one backend. Returns what undoes that.
+
+    It stands for PyTorch's own kernel, which asks what device it has. So it is no backend's
+    replacement of the op, and an observer sees the calls that it makes.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, router, f"Autograd{key}")
+    if key == "PrivateUse1":  # For inference mode. Elsewhere, a dispatch mode gets there first.
+        library.impl(op, router, key)
+    _routers[op, key] = router
+
+    def undo() -> None:
+        del _routers[op, key]
+        library._destroy()
+
+    _routers_in_use.append(library)
+    return undo
+
+
 def composite_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
     """PyTorch's kernel that makes this op of others, if that is what the device would run.
 
     One such as `linear` reaches a dispatch mode whole in inference mode. And an accelerator with
     no `_foreach_add` of its own gets a loop over `add`.
     """
+    router = _routers.get((op, dispatch_key(device_type))) if _routers else None
+    return router or _composite_kernel(op, device_type)
+
+
+@cache
+def _composite_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
     name = str(op).removeprefix("aten.").removesuffix(".default")
     if op.namespace != "aten" or has_kernel(name, dispatch_key(device_type)):
         return None
@@ -413,6 +442,8 @@ def wrapping_own_composites(device_type: str, handler: Callable[..., Any]) -> It
     for name in (each.removeprefix("aten::") for each in names if each.startswith("aten::")):
         if has_kernel(name, "CompositeImplicitAutograd") and hasattr(torch.library, "get_kernel"):
             op: Op = overload_named(name)
+            if (op, dispatch_key(device_type)) in _routers:
+                continue
             wrapped = partial(call_wrapper, op, torch.library.get_kernel(op, key))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # That it overrides a kernel.
@@ -493,6 +524,7 @@ def has_backend_fallback(key: str) -> bool:
     return bool(_C._dispatch_has_backend_fallback(_C._dispatch_key_parse(key)))
 
 
+@cache
 def dispatch_key(device_type: str) -> str:
     return str(_C._dispatch_key_for_device(device_type))
 

@@ -35,6 +35,7 @@ CHIP = Chip(
     declarations=DECLARATIONS,
     saturates_casts=True,
     adds_atomically=True,
+    dispatches_as_cuda=True,
     missing_kernels=_MISSING_KERNELS,
     pytorch_backend="cuda",
 )
@@ -45,6 +46,7 @@ check_available = partial(runtime.check_installable, CHIP)
 def open_emulated(index: int, faults: Sequence[str]) -> Adapter:
     opened = adapter.open_emulated(CHIP, index, faults)
     opened.precision_switches = dict(precision.CUDA_SWITCHES)
+    opened.unvaried_switches = dict(precision.CUDA_UNVARIED_SWITCHES)
     return opened
 
 

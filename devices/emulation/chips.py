@@ -23,6 +23,8 @@ class Chip:
     holds_any_dtype: bool = False
     # The dtypes that PyTorch has no kernel for on such a chip, by ATen op. Nothing declares these.
     missing_kernels: Mapping[str, Collection[torch.dtype]] = field(default_factory=dict)
+    # Attention and batch norm go to CUDA's fused ops, where their arguments allow it.
+    dispatches_as_cuda: bool = False
     pytorch_backend: str = ""  # As `Adapter` has it.
 
     def deviates(self, name: DeviationName) -> bool:

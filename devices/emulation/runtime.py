@@ -8,7 +8,9 @@ import torch
 
 from conformance.devices import torch_private
 from conformance.devices.emulation import (
+    attention,
     autocast,
+    batch_norm,
     bincount,
     chips,
     copies,
@@ -39,6 +41,17 @@ KERNELS: dict[str, tuple[ModuleType, str]] = {
         for overload in ("Tensor", "Tensor_out", "Scalar", "Scalar_out")
     },
 }
+_CUDA_KERNELS: dict[str, tuple[ModuleType, str]] = {
+    "cudnn_batch_norm": (batch_norm, "forward"),
+    "cudnn_batch_norm_backward": (batch_norm, "backward"),
+    "_scaled_dot_product_efficient_attention": (attention, "efficient"),
+    "_scaled_dot_product_efficient_attention_backward": (attention, "efficient_backward"),
+    "_scaled_dot_product_flash_attention": (attention, "flash"),
+    "_scaled_dot_product_flash_attention_backward": (attention, "flash_backward"),
+}
+# PyTorch chooses those kernels in these composite ops, but only for a real CUDA tensor. It chooses
+# `native_dropout` and the fused cells of LSTM and GRU for a custom backend too.
+CUDA_ROUTERS = {"_batch_norm_impl_index": batch_norm, "scaled_dot_product_attention": attention}
 # For a backend without these, torch raises, on all inputs or some, and tries no fallback.
 _FORCED_FALLBACKS = (
     *("conj_physical_", "convolution", "convolution_backward", "mode.values", "native_group_norm"),
@@ -95,6 +108,12 @@ def _register_kernels() -> None:
         aten.impl("_copy_from", torch.library.fallthrough_kernel, key)
     for name in recurrent.KERNELS:
         aten.impl(name, _late(recurrent, "run", name), "PrivateUse1")
+    if chips.installed.dispatches_as_cuda:
+        for name, step in _CUDA_KERNELS.items():
+            aten.impl(name, _late(*step), "PrivateUse1")
+        for name, module in CUDA_ROUTERS.items():
+            op = getattr(torch.ops.aten, name).default
+            torch_private.reroute(op, "PrivateUse1", _late(module, "route"))
     every_op.fallback(_late(fallback, "run"), "PrivateUse1")
     for op in autocast.ops():
         aten.impl(op, _late(autocast, "run", op), "AutocastPrivateUse1")

@@ -199,7 +199,7 @@ def test_cudas_starting_baseline_names_real_cases_and_says_that_none_was_run(sam
     main(["init", "--device=cuda"])
     ids = sorted(unpack((samples / "case-ids.txt").read_text().splitlines()))
     known = load_baseline(Path("conformance-baseline.toml")).known
-    assert len(known) == 5
+    assert len(known) == 6
     for entry in known:
         assert entry.reason.startswith("Read, not run")
         assert all(any(matching(name, ids)) for name in entry.cases)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.devices import torch_private
-from conformance.devices.emulation import fallback, memory
+from conformance.devices.emulation import fallback, memory, runtime
 from conformance.devices.faults.fault import Fault, Step
 from conformance.devices.torch_private import Op
 
@@ -96,6 +96,8 @@ def rewrites(fault: Fault, name: str) -> Callable[[Step], Step]:
 
     def register(replacement: Step) -> Step:
         fault.enlist()
+        if module := runtime.CUDA_ROUTERS.get(name):  # The emulated cuda has a step for this op.
+            fault.replaces(module.route)(replacement)
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             fault.kernels[name, key] = partial(replacement, _default_overload(name).decompose)
         return replacement
