@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import takewhile
+from pathlib import PurePath
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -341,11 +342,49 @@ def call_by_name(op: Op, arguments: Mapping[str, Any]) -> Any:
 
 
 def overload_named(name: str) -> Op | None:
-    """As in "add.Tensor". Only one that the dispatcher has, and none of TorchScript's own."""
-    packet, _, overload = name.partition(".")
-    if not _C._dispatch_has_kernel(f"aten::{name.removesuffix('.default')}"):
+    """Finds an op such as "add.Tensor" or "acme::norm.default". It imports nothing.
+
+    It finds only one that the dispatcher has, and none of TorchScript's own.
+    """
+    namespace, _, name = name.rpartition("::")
+    namespace, (packet, _, overload) = namespace or "aten", name.partition(".")
+    if not _C._dispatch_has_kernel(f"{namespace}::{name.removesuffix('.default')}"):
         return None
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    found = getattr(
+        getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None
+    )
+    return found if isinstance(found, torch._ops.OpOverload) else None
+
+
+def is_registered_by_torch(op: Op) -> bool:
+    """Tells whether one of torch's own source files defines the op, or a kernel of it."""
+    where = re.compile(r"registered at (.+?):\d+")
+    files = where.findall(_C._dispatch_dump(op.name()))
+    if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
+        files.append(getattr(inspect.getmodule(definition._init_fn), "__file__", None) or "")
+    schemas = PurePath(where.findall(_C._dispatch_dump("aten::abs"))[0])
+    built_in, package = schemas.parents[4], PurePath(torch.__file__).parent
+    roots = built_in / "aten", built_in / "torch", built_in / "build", package
+    # A vendor's op passes through these too, if it is registered from Python.
+    tools = package / "library.py", package / "_library", package / "_custom_op"
+    headers = package / "include"
+    return any(
+        any(map(path.is_relative_to, roots))
+        and not any(map(path.is_relative_to, (*tools, headers)))
+        for path in map(PurePath, files)
+    )
+
+
+def define_op(library: torch.library.Library, name: str, parameters: list[str]) -> Op:
+    """Defines an op that returns nothing, under a name such as "norm" or "norm.out"."""
+    library.define(f"{name}({', '.join(parameters)}) -> ()")
+    return overload_named(f"{library.ns}::{name}")
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    """Hides the calls inside the block from this thread's dispatch modes."""
+    hidden: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
+    return hidden
 
 
 _routers: dict[tuple[Op, str], Callable[..., Any]] = {}  # By op and dispatch key.

@@ -1,4 +1,4 @@
-"""Gathers the distinct ATen calls of a script into a workload, and keeps its data out of that."""
+"""Gathers the distinct calls of a script into a workload, and keeps its data out of that."""
 
 import ast
 import linecache
@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from decimal import ROUND_DOWN, Context, Decimal
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from itertools import product
 from types import FrameType
 from typing import Any, cast
 from unittest import mock
@@ -23,9 +24,11 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.audit.interception import intercepting
 from conformance.audit.location import Locator
+from conformance.audit.triton_launches import following_triton
 from conformance.devices import precision, torch_private
 from conformance.devices.torch_private import (
     Op,
+    full_name_of,
     integer_list_names,
     integer_names,
     name_of,
@@ -33,15 +36,22 @@ from conformance.devices.torch_private import (
     tensors_in,
 )
 from conformance.errors import Unjudgeable
-from conformance.formats.workload import FORMAT, MOST_MODULES, RecordedCall, Workload
-from conformance.ops.table import spec_of
-from conformance.oracles.kernel.conventions import acts_on_memory
-from conformance.sources.recorded.description import describe, signature_of, with_ranges
+from conformance.formats.workload import MOST_MODULES, RecordedCall, Workload, oldest_format_for
+from conformance.ops.table import spec_for
+from conformance.oracles.kernel.conventions import acts_on_memory, is_bookkeeping
+from conformance.sources.recorded.description import LAUNCHES, describe, signature_of, with_ranges
 from conformance.sources.recorded.workloads import why_not_replayable
+
+aten = torch.ops.aten
 
 _CALLS_WITH_RANGES = 8  # Of each distinct call. To measure more would slow a long script down.
 _MOST_SCALARS = 4  # Sets of floats for one signature. An optimizer has new ones at each step.
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_MOST_STEPS = 2  # Of a recurrent layer. The second is the first to get a state from another.
+_ATTENTION = aten.scaled_dot_product_attention.default
+_RECURRENT = (
+    *(aten.gru.input, aten.gru.data, aten.gru_cell.default),
+    *(aten.lstm.input, aten.lstm.data, aten.lstm_cell.default),
+)
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _LIMITS = {torch.finfo(dtype).max for dtype in _FLOATS} | {2**bits - 1 for bits in (31, 63)}
 # The integer parameters that no shape depends on. Any other is a size or a setting, and is kept.
@@ -69,11 +79,41 @@ class Recorder:
             sdpa_kernel(SDPBackend.MATH),
             torch.compiler.set_stance("force_eager"),  # A compiled kernel makes no ATen calls.
             self._locator.following_modules(),
-            _FusedOps(self._note),
+            _WholeAttention(self._note),
+            self._routing_as_on_an_accelerator(),
+            following_triton(self._on_call, device_type=""),
             self._scalars.watching_reads(),
             intercepting(self._on_call, {"cpu", "meta", *_accelerators()}),
         ):
             yield
+
+    @contextmanager
+    def _routing_as_on_an_accelerator(self) -> Iterator[None]:
+        """PyTorch makes these ops of simple ones on the CPU, and of fused ones on a device.
+
+        A workload of the simple ones would pass on a device that cannot run the model.
+        """
+        routers: dict[Op, Callable[..., Any]] = {aten.dropout.default: _dropout}
+        routers |= {op: partial(self._recurrent, op) for op in _RECURRENT}
+        with ExitStack() as stack:
+            for (op, router), key in product(routers.items(), ("CPU", "Meta")):
+                stack.callback(torch_private.reroute(op, key, router))
+            yield
+
+    def _recurrent(self, op: Op, /, *args: Any) -> Any:
+        """Records the layer whole, for a device to pick its kernels, and then its steps too."""
+        with precision.without_onednn():
+            result = torch_private.run_composite_kernel(op, *args)
+        with torch_private.usual_dispatch(), python_overrides(enabled=False):
+            whole = _first_steps(op, torch_private.by_name(op, args, {}))
+        self._note(*whole)
+
+        def on_backward(_: object) -> None:
+            self._note(*whole, backward=True)
+
+        if outputs := [each for each in tensors_in(result) if each.requires_grad]:
+            torch.autograd.graph.register_multi_grad_hook(outputs, on_backward, mode="any")
+        return result
 
     def workload(self, name: str) -> Workload:
         calls = [
@@ -82,7 +122,7 @@ class Recorder:
             for each in variants.values()
             if each.count
         ]
-        return Workload(FORMAT, name, calls, str(torch.__version__))
+        return Workload(oldest_format_for(calls), name, calls, str(torch.__version__))
 
     def _on_call(self, op: Op, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         distinct = self._note(op, arguments)  # Before the call, which may write to its arguments.
@@ -95,15 +135,19 @@ class Recorder:
         self._scalars.note_read(result)
         return result
 
-    def _note(self, op: Op, arguments: dict[str, Any]) -> _Distinct | None:
+    def _note(
+        self, op: Op, arguments: dict[str, Any], *, backward: bool = False
+    ) -> _Distinct | None:
         with self._lock, torch_private.usual_dispatch(), python_overrides(enabled=False):
             module = self._locator.locate().module
-            if _is_initialising() or op.namespace == "profiler" or acts_on_memory(op):
+            if _is_initialising() or is_bookkeeping(op) or acts_on_memory(op):
                 return None
             try:
-                distinct = self._distinct(op, self._scalars.without_data(op, arguments))
+                distinct = self._distinct(op, self._scalars.without_data(op, arguments), backward)
             except Unjudgeable as reason:
-                self.left_out[f"{op}: {reason}"] += 1
+                self.left_out[
+                    f"{op if op.namespace == 'aten' else full_name_of(op)}: {reason}"
+                ] += 1
                 return None
             distinct.count += 1
             if module and len(distinct.modules) < MOST_MODULES:
@@ -115,28 +159,50 @@ class Recorder:
                 distinct.call = with_ranges(distinct.call, on_host)
             return distinct
 
-    def _distinct(self, op: Op, arguments: dict[str, Any]) -> _Distinct:
-        if op.namespace != "aten":
-            raise Unjudgeable("it is no ATen op")
-        if op.is_view or spec_of(torch_private.name_of(op)).is_uninitialised:
+    def _distinct(self, op: Op, arguments: dict[str, Any], backward: bool) -> _Distinct:
+        if op.namespace == LAUNCHES:
+            raise Unjudgeable("a workload holds no code, and so no Triton kernel")
+        if op is aten._pack_padded_sequence.default:
+            raise Unjudgeable("the lengths of its sequences are data")
+        if op.is_view or spec_for(op).is_uninitialised:
             # It has no kernel that sizes could matter to, so one call will do.
             key: Hashable = op, getattr(arguments.get("self"), "dtype", None)
         else:
-            key = op, tuple(arguments), signature_of(list(arguments.values()))
+            key = op, backward, tuple(arguments), signature_of(list(arguments.values()))
         # One that was never counted has only raised, and must not stand for calls that work.
         variants = {floats: each for floats, each in self._calls.get(key, {}).items() if each.count}
         floats = repr([value for value in arguments.values() if isinstance(value, float)])
         if floats in variants or len(variants) == _MOST_SCALARS:
             return variants.get(floats) or next(reversed(variants.values()))
-        call = describe(op, arguments, has_a_host=False)
+        call = replace(describe(op, arguments, has_a_host=False), backward=backward)
         if reason := why_not_replayable(call):
             raise Unjudgeable(reason)
         self._calls[key] = variants
         return variants.setdefault(floats, _Distinct(call))
 
 
-class _FusedOps(TorchFunctionMode):
-    """Records attention whole too, for a device to pick its own kernel. An LSTM goes by steps."""
+def _dropout(input: torch.Tensor, p: float, train: bool) -> Any:
+    if train and 0 < p < 1 and input.numel():
+        return torch.native_dropout(input, p, train)[0]
+    return torch_private.run_composite_kernel(aten.dropout.default, input, p, train)
+
+
+def _first_steps(op: Op, arguments: dict[str, Any]) -> tuple[Op, dict[str, Any]]:
+    """Cuts a layer's call to its first steps, since each later one meets the same kernels."""
+    if "batch_sizes" in arguments:  # The first step of a packed sequence has the whole batch.
+        rest = {n: each for n, each in arguments.items() if n not in ("data", "batch_sizes")}
+        first = arguments["data"][None, : int(arguments["batch_sizes"][0])]
+        op, arguments = op.overloadpacket.input, {"input": first, **rest, "batch_first": False}
+    if "batch_first" not in arguments:
+        return op, arguments
+    sequence, dim = arguments["input"], int(arguments["batch_first"])
+    steps = sequence.narrow(dim, 0, min(_MOST_STEPS, sequence.shape[dim])).contiguous()
+    # The dropout between its layers is recorded by itself.
+    return op, arguments | {"input": steps, "dropout": 0.0}
+
+
+class _WholeAttention(TorchFunctionMode):
+    """Records attention whole too, for a device to pick its own kernel."""
 
     def __init__(self, note: Callable[[Op, dict[str, Any]], object]) -> None:
         super().__init__()
@@ -145,9 +211,6 @@ class _FusedOps(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention:
             self._note(_ATTENTION, torch_private.by_name(_ATTENTION, args, kwargs or {}))
-        if func is torch.lstm:
-            with precision.without_onednn():
-                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

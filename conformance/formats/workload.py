@@ -1,4 +1,4 @@
-"""A workload file holds the distinct ATen calls of a script, with none of its weights or data."""
+"""A workload file holds the distinct calls of a script, with none of its weights or data."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ from msgspec.structs import force_setattr
 from conformance.errors import SetupError
 from conformance.files import MEBIBYTE, read_text, write_atomically
 
-FORMAT = 1
+FORMAT = 2  # The first had no custom ops, and no `backward`.
 SIZE_LIMIT = 16 * MEBIBYTE
 MOST_CALLS = 50_000
 MOST_MODULES = 20  # That are named for one call.
@@ -18,6 +18,7 @@ MOST_MODULES = 20  # That are named for one call.
 Size = Annotated[int, Meta(ge=0, le=2**40)]
 Sizes = Annotated[tuple[Size, ...], Meta(max_length=16)]
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,100}\Z")]
+OpName = Annotated[str, Meta(pattern=r"\A([A-Za-z0-9_]{1,100}::)?[A-Za-z0-9_.-]{1,100}\Z")]
 Whole = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
@@ -66,12 +67,20 @@ Argument = Item | Annotated[tuple[Item, ...], Meta(max_length=10_000)]
 class RecordedCall(_Data, frozen=True):
     """Describes one distinct call."""
 
-    op: Name  # An ATen overload, such as "add.Tensor".
+    op: OpName  # An overload, such as ATen's "add.Tensor" or "acme::norm.default".
     arguments: dict[Name, Argument]
     count: Annotated[int, Meta(ge=1)] = 1  # How often the script made it.
     modules: Annotated[
         tuple[Annotated[str, Meta(max_length=500)], ...], Meta(max_length=MOST_MODULES)
     ] = ()
+    backward: bool = False  # It stands for the call's backward pass, whatever ops that takes.
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "op", self.op.removeprefix("aten::"))
+
+    @property
+    def namespace(self) -> str:
+        return self.op.rpartition("::")[0] or "aten"
 
     @property
     def name(self) -> str:
@@ -100,6 +109,11 @@ class Workload(_Data, frozen=True):
     torch: Annotated[str, Meta(max_length=100)] = ""  # The version that recorded it.
 
 
+def oldest_format_for(calls: list[RecordedCall]) -> int:
+    """A vendor may have an earlier release than the customer, so a file asks for no more."""
+    return 2 if any(call.backward or call.namespace != "aten" for call in calls) else 1
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -107,10 +121,11 @@ class _Versioned(msgspec.Struct):
 def read_workload(path: Path) -> Workload:
     text = read_text(path, SIZE_LIMIT)
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
+        if not 1 <= (version := msgspec.json.decode(text, type=_Versioned).format) <= FORMAT:
             remedy = "Upgrade device-conformance." if version > FORMAT else "Record it again."
             raise SetupError(
-                f"{path} has workload format {version}, and this version reads {FORMAT}. {remedy}"
+                f"{path} has workload format {version}, and this version reads 1 to {FORMAT}. "
+                + remedy
             )
         return msgspec.json.decode(text, type=Workload)
     except msgspec.ValidationError as error:

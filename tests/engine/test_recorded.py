@@ -225,7 +225,7 @@ def workload_of(folder, op, arguments, **more):
 @pytest.mark.parametrize(
     ("op", "arguments", "more", "words"),
     [
-        ("exp.default", {"self": tensor(2)}, {"format": 2}, "Upgrade device-conformance"),
+        ("exp.default", {"self": tensor(2)}, {"format": 3}, "Upgrade device-conformance"),
         ("exp.default", {"self": tensor(2)}, {"name": "<b>"}, "$.name"),
         ("exp.default", {"self": tensor(2)}, {"calls": []}, "$.calls"),
         ("exp.default", {"self": tensor(-2)}, {}, "shape[0]"),
@@ -241,6 +241,9 @@ def workload_of(folder, op, arguments, **more):
         ("exp.default", {}, {}, "needs the argument 'self'"),
         ("exp", {"self": tensor(2)}, {"torch": 2}, "$.torch"),
         ("os.system", {}, {}, "no ATen op 'os.system'"),
+        ("c10d::barrier.default", {}, {}, "PyTorch's own"),
+        ("aten::from_file.default", {}, {}, "may not call from_file"),
+        ("a::b::c", {}, {}, "matching regex"),
         ("save.default", {}, {}, "no ATen op"),
         ("__class__", {}, {}, "no ATen op"),
         (
@@ -287,6 +290,13 @@ def test_a_bad_workload_gets_a_clear_error(tmp_path, op, arguments, more, words)
     ("op", "arguments", "kind"),
     [
         ("mm.default", {"self": tensor(2, 3), "mat2": tensor(2, 3)}, Errored),
+        (
+            "gru.input",
+            {"input": tensor(2, 1, 4), "hx": tensor(1, 1, 4), "params": [tensor(12, 4)] * 4}
+            | {"has_biases": False, "num_layers": 2, "dropout": 0.0, "train": False}
+            | {"bidirectional": False, "batch_first": False},
+            Errored,
+        ),
         ("ones.default", {"size": [2**20, 2**20]}, Errored),
         ("empty_strided.default", {"size": [2], "stride": [2**39]}, Errored),
         ("mse_loss.default", {"self": tensor(10**5, 1), "target": tensor(1, 10**5)}, Errored),

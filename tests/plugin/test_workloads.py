@@ -104,3 +104,67 @@ def test_a_call_that_raised_is_not_recorded(project):
     calls = json.loads((project.root / "net.json").read_text())["calls"]
     assert [call["op"] for call in calls] == ["ones.default", "t.default", "view.default"]
     assert "strides" not in calls[-1]["arguments"]["self"]
+
+
+MODEL = """
+    import torch
+    from torch import nn
+    from acme_kernels import gate, save
+
+    x = torch.randn(5, 3, 4)
+    packed = nn.utils.rnn.pack_padded_sequence(x, [5, 4, 2])
+    results = nn.LSTM(4, 6)(x)[0], nn.GRU(4, 6, 2, dropout=0.2)(packed)[0].data
+    sum(each.sum() for each in results).backward()
+    with torch.inference_mode():
+        nn.LSTMCell(4, 6)(x[0])
+        gate(torch.ops.acme.scale(x, 3.0), x)
+        save(x, "saved")
+        torch.ops.prims.neg(x)
+"""
+FUSED = "lstm", "gru", "lstm_cell", "native_dropout", "native_dropout_backward"
+
+
+def statuses_by_op(ran):
+    return {case["op"]: case["status"] for case in ran.cases.values()}
+
+
+def test_a_workload_holds_custom_ops_and_what_a_device_would_fuse(project):
+    ran = project.conformance("record", "--output=net.json", project.write("net.py", MODEL))
+    assert "Left out: 1 call of prims::neg" in ran.output
+    (project.root / "saved").unlink()
+    ran = project.pytest(*NPU, "--workload=net.json", "--device-import=acme_kernels", "-n0")
+    statuses = statuses_by_op(ran)
+    assert {statuses[op] for op in (*FUSED, "acme::gate")} == {"pass"}, ran.output
+    assert (statuses["acme::scale"], statuses["acme::save"]) == ("fail", "unjudged")
+    assert not (project.root / "saved").exists()
+    assert project.repro(ran, "workload/calls[name=net,op=acme::scale,dtype=float32]").status == 1
+
+
+def test_a_workload_of_format_2_shows_that_its_model_cannot_run(project):
+    project.env["STACK"] = "a young backend"
+    workload = f"--workload={TESTS / 'samples' / 'workload-2.json'}"
+    ran = project.pytest(*NPU, workload, "--device-import=stacks", "-n0")
+    statuses = statuses_by_op(ran)
+    assert ran.status == 1
+    missing = {op for op in FUSED if statuses[op] == "unsupported"}
+    assert missing == {"lstm", "lstm_cell", "native_dropout"}, ran.output
+    assert "the gradient of aten.gru.input" in ran.output
+    assert statuses["gru"] == "fail"
+    assert statuses["acme::scale"] == "unjudged"
+    assert "acme::scale.default is not loaded" in ran.output
+
+
+def test_no_op_that_torch_registers_outside_aten_is_let_through(project):
+    script = """
+        import torch, torch._dynamo, torch._inductor.inductor_prims, torch.distributed.fsdp
+        import acme_kernels
+        from conformance.devices.torch_private import is_registered_by_torch, overload_named
+        from conformance.sources.recorded.workloads import TORCHS_NAMESPACES
+
+        names = torch._C._dispatch_get_all_op_names()
+        print(*{name.partition("::")[0] for name in names} - TORCHS_NAMESPACES - {"aten"})
+        for name in "c10d::barrier", "fsdp::copy_", "streams::fork", "acme::scale", "acme::save":
+            print(is_registered_by_torch(overload_named(name)))
+    """
+    ran = project.python(project.write("names.py", script), imports="harness")
+    assert ran.output.split() == ["acme", *["True"] * 3, *["False"] * 2]

@@ -23,6 +23,7 @@ from conformance.program import helpers
 from conformance.program.data import Node, TensorSpec, View
 from conformance.sources.recorded import sizes
 from conformance.sources.recorded.description import (
+    LAUNCHES,
     brief,
     call_in_words,
     describe_tensor,
@@ -32,7 +33,7 @@ from conformance.sources.recorded.description import (
     with_ranges,
 )
 from conformance.sources.recorded.making import with_made_up_values
-from conformance.sources.recorded.workloads import outline_of
+from conformance.sources.recorded.workloads import confirm_a_custom_op_may_run, outline_of
 
 _SEEDS = 3  # Sets of made-up values that are tried, before a script's own are said to be needed.
 _MOST_COPIES_TRIED = 8  # An op on lists has hundreds of tensors.
@@ -81,6 +82,8 @@ class ModelCall(Call):
         return call_in_words(self.recorded, self.origin.where)
 
     def simplest(self) -> Call | None:
+        if sizes.is_rigid(self.recorded):
+            return self._made_up(self.recorded)
         simplest = map_tensors(self.recorded, lambda t: Tensor(t.dtype, t.shape, place=t.place))
         for size in sizes.sizes_of(simplest):
             with suppress(InvalidCall):
@@ -156,6 +159,8 @@ class OwnCall(ModelCall):
         return replace(self, program=self.program.with_inputs(inputs), recorded=recorded)
 
     def diagnose(self, smallest: ModelCall, attempt: Attempt) -> Diagnosis:
+        if self.recorded.namespace == LAUNCHES:  # No script could load the kernel.
+            return Diagnosis("a Triton launch is not made smaller, and gets no repro script")
         needs = "only the script's own values trigger it, and made-up ones pass"
         if attempt(self._made_up(self.recorded)) is not Outcome.PASSES:
             needs = "it could not be repeated with made-up values, so it needs the script's own"
@@ -198,7 +203,9 @@ def _in_one_storage(
 
 def made_up_call(recorded: RecordedCall, origin: Origin) -> ModelCall:
     """Raises `InvalidCall` if PyTorch rejects it, and `Unjudgeable` if it can get no values."""
-    if torch_private.overload_named(recorded.op) is None:
+    if recorded.namespace != "aten":
+        confirm_a_custom_op_may_run(recorded, origin.adapter.type)
+    elif torch_private.overload_named(recorded.op) is None:
         raise Unjudgeable(f"torch {torch.__version__} has no such op")
     call = with_made_up_values(recorded, origin.adapter, origin.seed, outline_of(recorded).resized)
     return ModelCall.of(call, recorded, origin)

@@ -1,4 +1,4 @@
-"""Turns a live ATen call into a `RecordedCall`, which holds none of its values, and into words."""
+"""Turns a live call into a `RecordedCall`, which holds none of its values, and into words."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from conformance.devices.torch_private import Op, overload_named
+from conformance.devices.torch_private import Op, overload_named, qualified_name
 from conformance.errors import SetupError, Unjudgeable, unknown
 from conformance.formats.results import Failure, Where
 from conformance.formats.workload import (
@@ -33,6 +33,7 @@ _CONSTANTS: dict[str, Any] = {
     **{repr(number): number for number in (math.inf, -math.inf, math.nan)},
     **{name: value for name, value in vars(torch).items() if isinstance(value, _TORCHS)},
 }
+LAUNCHES = "triton"  # The namespace in which an audit presents the launches of Triton kernels.
 _MOST_ITEMS = 4  # Of a list of tensors, as an optimizer has hundreds.
 
 
@@ -71,7 +72,7 @@ def describe(op: Op, arguments: Mapping[str, Any], *, has_a_host: bool) -> Recor
     Without `has_a_host`, the CPU stands in for a device, and so its tensors are on the card.
     """
     described = {name: _described(value, has_a_host) for name, value in arguments.items()}
-    return RecordedCall(str(op).removeprefix("aten."), described)
+    return RecordedCall(qualified_name(op), described)
 
 
 def _described(value: Any, has_a_host: bool) -> Any:
@@ -205,7 +206,11 @@ def call_in_words(call: RecordedCall, where: Where | None = None) -> Failure:
             tensors[name] = _in_words(argument)
         else:
             spelled.append(f"{name}={_in_words(argument)}")
-    return Failure(call=f"aten.{call.op}({', '.join(spelled)})", arguments=tensors, where=where)
+    op = f"aten.{call.op}" if call.namespace == "aten" else call.op
+    if call.namespace == LAUNCHES:  # Its overload means nothing to a reader.
+        op = op.partition(".")[0]
+    text = f"{'the gradient of ' if call.backward else ''}{op}({', '.join(spelled)})"
+    return Failure(call=text, arguments=tensors, where=where)
 
 
 def brief(call: RecordedCall) -> str:

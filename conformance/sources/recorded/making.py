@@ -8,17 +8,36 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from conformance.devices import Adapter, torch_private
+from conformance.devices import Adapter, precision, torch_private
 from conformance.devices.torch_private import Op
 from conformance.errors import Unjudgeable, in_brief
 from conformance.formats.workload import RecordedCall, Tensor
+from conformance.ops.spec import OpSpec
 from conformance.ops.table import writable_names
 from conformance.oracles.call import Call
 from conformance.oracles.kernel import kernel_call
+from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
-from conformance.program.data import Method, Node, Place, Ref, TensorSpec, evaluate
-from conformance.sources.recorded.description import dtype_of, op_of, value_of, view_of
+from conformance.program.data import (
+    RESULT,
+    Method,
+    Node,
+    Place,
+    Program,
+    Ref,
+    TensorSpec,
+    differentiated,
+    evaluate,
+)
+from conformance.sources.recorded.description import (
+    describe_tensor,
+    dtype_of,
+    op_of,
+    value_of,
+    view_of,
+)
+from conformance.sources.recorded.workloads import RECURRENT_OPS, meta_arguments
 from conformance.torchapi.dtypes import is_inexact
 
 _SAVED = Ref("saved")
@@ -44,7 +63,7 @@ def with_made_up_values(
     call: RecordedCall, adapter: Adapter, seed: int, resized: Collection[str]
 ) -> Call:
     """Raises `Unjudgeable` if valid values cannot be made up. What is `resized` gets no guard."""
-    if "attention" in call.name and call.name.endswith("backward"):
+    if call.namespace == "aten" and "attention" in call.name and call.name.endswith("backward"):
         raise Unjudgeable("what a fused attention saves for its backward pass cannot be made up")
     op, forward, builder = op_of(call), _FORWARDS.get(call.name), ProgramBuilder()
     guarded = writable_names(op).difference(resized)
@@ -61,8 +80,41 @@ def with_made_up_values(
         )
     if "device" in torch_private.required_names(op) and not call.tensors:
         arguments["device"] = arguments.get("device") or Place.CARD
+    if call.op in RECURRENT_OPS:
+        return _recurrent_call(call, arguments, builder, adapter, seed)
     before = _forward_pass(forward, arguments) if forward else []
     return kernel_call(op, arguments, builder.inputs, adapter, before)
+
+
+def _recurrent_call(
+    call: RecordedCall,
+    arguments: dict[str, Any],
+    builder: ProgramBuilder,
+    adapter: Adapter,
+    seed: int,
+) -> Call:
+    """Has the device take a whole layer apart in its own way, as it would in the model."""
+    if arguments.get("dropout"):
+        raise Unjudgeable("a recurrent layer with dropout has no one right answer")
+    op, leaves = op_of(call), list(builder.inputs)
+
+    def by_steps(*args: Any) -> Any:
+        with precision.without_onednn():  # Its LSTM has no float64.
+            return op(*args)
+
+    args, _ = torch_private.by_position(op, arguments)
+    program = Program(builder.inputs, (Node(op, tuple(args), name=RESULT),))
+    if call.backward:
+        upstream: list[Ref | None] = []
+        for result in torch_private.tensors_in(
+            torch_private.call_by_name(op, meta_arguments(call))
+        ):
+            described = describe_tensor(result.contiguous(), has_a_host=False)
+            values = _made_up("grad", described, seed + len(builder.inputs), guard=0)
+            upstream.append(builder.add("grad", values))
+        program = differentiated(program.with_inputs(builder.inputs), leaves, upstream)
+    oracle = ReferenceOracle(reference=by_steps, operand_bits=adapter.operand_bits())
+    return Call(call.name, op, OpSpec(), program, oracle)
 
 
 def _made_up(name: str, tensor: Tensor, seed: int, guard: int) -> TensorSpec:
@@ -151,7 +203,11 @@ def _valid(call: RecordedCall, name: str, tensor: Tensor, limits: Iterator[int])
     if "int" not in tensor.dtype:
         must_be_positive = not tensor.range and not _NEED_POSITIVE.isdisjoint([name, call.name])
         return replace(tensor, range=_POSITIVE) if must_be_positive else tensor
-    if name in _PLAIN_NUMBERS or name in torch_private.out_names(op_of(call)):
+    if call.namespace == "aten":
+        is_plain = name in _PLAIN_NUMBERS or name in torch_private.out_names(op_of(call))
+    else:  # A vendor's names say nothing. Its 8-bit integers are quantized values.
+        is_plain = dtype_of(tensor).itemsize == 1
+    if is_plain:
         return tensor if tensor.range else replace(tensor, range=(1, 3))
     if (limit := next(limits, None)) is None:
         raise Unjudgeable(f"valid values for `{name}` cannot be made up")

@@ -32,9 +32,16 @@ class Size(NamedTuple):
     value: int
 
 
+def is_rigid(call: RecordedCall) -> bool:
+    """A custom op's integers may restate its tensors' sizes or strides, which it may then trust."""
+    lists = (each if isinstance(each, tuple) else (each,) for each in call.arguments.values())
+    has_a_number = any(type(item) is int and item > 0 for items in lists for item in items)
+    return call.namespace != "aten" and has_a_number
+
+
 def plainer_layouts(call: RecordedCall) -> Iterator[tuple[str, RecordedCall]]:
     """Takes each trait of a layout away in turn, and says in words what that trait is."""
-    for name, tensor in call.arguments.items():
+    for name, tensor in () if is_rigid(call) else call.arguments.items():
         if isinstance(tensor, Tensor) and tensor.strides:
             yield f"`{name}` is not contiguous", _with(call, name, replace(tensor, strides=None))
         if isinstance(tensor, Tensor) and tensor.offset:
@@ -172,6 +179,8 @@ def _dims_of(name: str, argument: Any) -> tuple[int, ...]:
 
 def sizes_of(call: RecordedCall) -> list[Size]:
     """Lists the op's independent dimensions first. Of the others, equal ones count as one."""
+    if is_rigid(call):
+        return []
     arguments = meta_arguments(call)
     dims = {name: _dims_of(name, value) for name, value in call.arguments.items()}
     sizes: list[Size] = []

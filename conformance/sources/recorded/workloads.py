@@ -6,6 +6,7 @@ A workload may be a stranger's, and some kernels trust their sizes and indices.
 import math
 from collections import defaultdict
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from msgspec.structs import replace
 
 from conformance.devices import torch_private
 from conformance.devices.torch_private import map_leaves, tensors_in
-from conformance.errors import InvalidCall, SetupError, in_brief, unknown
+from conformance.errors import Gap, InvalidCall, SetupError, Unjudgeable, in_brief, unknown
 from conformance.formats.settings import WORKLOADS
 from conformance.formats.workload import RecordedCall, Tensor, Workload, read_workload
+from conformance.oracles.kernel.conventions import why_not_judged
+from conformance.oracles.references import missing_reference, parameter_names, reference_for
 from conformance.program.data import Place, View
 from conformance.sources.recorded.description import (
+    LAUNCHES,
     brief,
     dtype_of,
     is_dense,
@@ -34,6 +38,18 @@ _CASES = pytest.StashKey[dict[tuple[Path, ...], Cases]]()
 MOST_BYTES = 2**33  # Of the arguments of one call, and of its results.
 _LIMIT = f"the limit of {MOST_BYTES // 2**30} GiB for one call"
 _FORBIDDEN = {"from_file", "_print"}  # They reach a file and the terminal.
+# Among PyTorch's own ops outside ATen are collectives, debugging aids, and ops that take addresses.
+TORCHS_NAMESPACES = {
+    *("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "_inductor_test", "_native"),
+    *("_quantized", "_test", "c10d", "c10d_functional", "debug_mode_ops", "debugprims", "export"),
+    *("flex_lib", "fsdp", "inductor", "inductor_prims", "mkl", "mkldnn", "mkldnn_prepacked"),
+    *("onednn", "onnx", "onnx_symbolic", "prepacked", "prim", "prims", "profiler", "quantization"),
+    *("quantized", "quantized_decomposed", "rngprims", "sparse", "static_runtime", "streams"),
+    *("symm_mem", LAUNCHES),
+}
+# A device picks its own kernels for these, forward and backward, so a workload holds them whole.
+RECURRENT_OPS = {"gru.input", "gru_cell.default", "lstm.input", "lstm_cell.default"}
+_GATES = {"gru": 3, "gru_cell": 3, "lstm": 4, "lstm_cell": 4, "rnn_relu": 1, "rnn_tanh": 1}
 
 
 def workload_cases(config: pytest.Config, *files: Path) -> Cases:
@@ -42,38 +58,58 @@ def workload_cases(config: pytest.Config, *files: Path) -> Cases:
     if files not in known:
         known[files] = defaultdict(list)
         for workload in map(read_workload, files) if files else config.stash[WORKLOADS]:
-            for call in map(_in_schema_order, workload.calls):
+            for call in map(in_schema_order, workload.calls):
                 known[files][workload.name, call.name, call.dtype].append(call)
     return known[files]
 
 
-def _in_schema_order(call: RecordedCall) -> RecordedCall:
+def in_schema_order(call: RecordedCall) -> RecordedCall:
     """A JSON tool may have sorted its arguments, and their order tells left factor from right."""
     if (op := torch_private.overload_named(call.op)) is None:
         return call
     names = (name for name in torch_private.required_names(op) if name in call.arguments)
-    return replace(call, arguments={name: call.arguments[name] for name in names})
+    return replace(call, arguments=dict.fromkeys(names) | call.arguments)
 
 
 def validate_workloads(workloads: list[Workload]) -> None:
     for workload in workloads:
         for number, call in enumerate(workload.calls, start=1):
             try:
-                validate(call)
+                # A custom op is loaded with the device, which is later.
+                (validate if call.namespace == "aten" else _validate_without_the_op)(call)
             except SetupError as error:
                 raise SetupError(f"the workload {workload.name}, call {number}: {error}") from None
 
 
 def validate(call: RecordedCall) -> None:
     """Raises `SetupError` unless it names an op and that op's parameters, within the limits."""
-    if call.name in _FORBIDDEN:
-        raise SetupError(f"a workload may not call {call.name}, which reaches outside the process")
+    _validate_without_the_op(call)
+    if call.namespace != "aten" and torch_private.is_registered_by_torch(op_of(call)):
+        raise _is_torchs_own(call)
     parameters = torch_private.required_names(op_of(call))
     for name in call.arguments.keys() - parameters.keys():
         raise unknown(f"argument of {call.op}:", name, parameters)
     for name, is_required in parameters.items():
         if is_required and name not in call.arguments:
             raise SetupError(f"{call.op} needs the argument {name!r}")
+    if reason := torch_private.why_mistyped(op_of(call), meta_arguments(call)):
+        raise SetupError(reason)
+    if call.namespace == "aten":
+        _refuse_a_view_outside_its_storage(call)
+        _refuse_too_many_bins(call)
+
+
+def _is_torchs_own(call: RecordedCall) -> SetupError:
+    return SetupError(f"a workload may not call {call.name}, which is PyTorch's own but not ATen's")
+
+
+def _validate_without_the_op(call: RecordedCall) -> None:
+    if call.name in _FORBIDDEN:
+        raise SetupError(f"a workload may not call {call.name}, which reaches outside the process")
+    if call.namespace in TORCHS_NAMESPACES:
+        raise _is_torchs_own(call)
+    if call.backward and call.op not in RECURRENT_OPS:
+        raise SetupError(f"`backward` is only for {', '.join(sorted(RECURRENT_OPS))}")
     for tensor in call.tensors:
         if tensor.strides is not None and len(tensor.strides) != len(tensor.shape):
             raise SetupError(
@@ -84,10 +120,28 @@ def validate(call: RecordedCall) -> None:
     sizes = (max(view_of(t).span, math.prod(t.shape)) * dtype_of(t).itemsize for t in call.tensors)
     if sum(sizes) > MOST_BYTES:
         raise SetupError(f"its tensors exceed {_LIMIT}")
-    if reason := torch_private.why_mistyped(op_of(call), meta_arguments(call)):
-        raise SetupError(reason)
-    _refuse_a_view_outside_its_storage(call)
-    _refuse_too_many_bins(call)
+
+
+def confirm_a_custom_op_may_run(call: RecordedCall, device_type: str) -> None:
+    """Raises `Unjudgeable` unless the op is loaded, takes these arguments, and can be judged."""
+    if call.namespace == LAUNCHES:
+        raise Unjudgeable("a kernel trusts its sizes and indices, so no values are made up for it")
+    if (op := torch_private.overload_named(call.op)) is None:
+        reason = (
+            f"the op {call.op} is not loaded. Name the module that registers it in --device-import"
+        )
+        raise Unjudgeable(reason, Gap.INCONCLUSIVE)
+    try:
+        validate(call)
+    except SetupError as error:
+        raise Unjudgeable(str(error), Gap.INCONCLUSIVE) from None
+    if no_reference := why_not_judged(op, device_type):
+        raise no_reference
+    # To register a reference is to vouch for the op. Any other may take a string as a file's name.
+    items = (each if isinstance(each, tuple) else (each,) for each in call.arguments.values())
+    if not reference_for(op) and any(isinstance(item, str) for item in chain(*items)):
+        name = call.op.removesuffix(".default")
+        raise missing_reference(name, parameter_names(op), "a string may name a file to it")
 
 
 def _refuse_a_view_outside_its_storage(call: RecordedCall) -> None:
@@ -154,6 +208,10 @@ def outline_of(call: RecordedCall) -> Outline:
     """Raises `InvalidCall` for shapes or dtypes that do not fit. Some kernels crash on those."""
     op, arguments = op_of(call), meta_arguments(call)
     size = sum(view_of(tensor).span * dtype_of(tensor).itemsize for tensor in call.tensors)
+    if call.namespace != "aten":  # A vendor's kernel may read a meta tensor's null pointer.
+        return Outline(size, set())
+    if call.name in _GATES and not _layers_fit(_GATES[call.name], arguments):
+        raise InvalidCall(f"the state or the weights of {brief(call)} do not fit its layers")
 
     def shapes() -> dict[str, list[torch.Size]]:
         return {name: [t.shape for t in tensors_in(value)] for name, value in arguments.items()}
@@ -179,6 +237,23 @@ def outline_of(call: RecordedCall) -> Outline:
     if max([results, *(View.of(t).span * t.itemsize for t in tensors if is_dense(t))]) > MOST_BYTES:
         raise too_large
     return Outline(size + results, {name for name, now in shapes().items() if now != before[name]})
+
+
+def _layers_fit(gates: int, given: dict[str, Any]) -> bool:
+    """PyTorch indexes a layer's states, weights and gates unchecked, even on meta tensors."""
+    states = tensors_in(given["hx"])
+    weights = tensors_in([given.get(n) for n in ("params", "w_ih", "w_hh", "b_ih", "b_hh")])
+    if not states or not all(each.ndim and each.numel() for each in (*states, *weights)):
+        return False
+    width, hidden = states[0].shape[-1], states[-1].shape[-1]
+    rows = [gates * hidden] * len(weights)
+    if "params" in given:
+        layers = given["num_layers"] * (2 if given["bidirectional"] else 1)
+        if any(each.ndim != 3 or len(each) != layers for each in states) or layers > len(weights):
+            return False
+        projection = [width] if width != hidden else []
+        rows = ([gates * hidden] * (4 if given["has_biases"] else 2) + projection) * layers
+    return [len(each) for each in weights] == rows
 
 
 def _broadcast_bytes(call: RecordedCall, arguments: dict[str, Any]) -> int:

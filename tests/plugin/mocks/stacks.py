@@ -7,7 +7,15 @@ from pathlib import Path
 import torch
 
 from conformance.devices import torch_private
-from conformance.devices.emulation import bincount, copies, fallback, memory, streams
+from conformance.devices.emulation import (
+    attention,
+    bincount,
+    copies,
+    fallback,
+    memory,
+    recurrent,
+    streams,
+)
 
 STACK = os.environ["STACK"]
 STATE = Path(os.environ["MOCK_STATE"])
@@ -92,6 +100,27 @@ def _(clean, tensor, **options):
     if has_failed:
         raise RuntimeError("call aclnnCast failed")
     return clean(tensor, **options)
+
+
+@acts_as("a young backend", recurrent, "run")
+def _(clean, name, *args):
+    if name == "_thnn_fused_gru_cell_backward":
+        args = args[0] * 1.01, *args[1:]
+    if name == "_thnn_fused_lstm_cell":
+        raise NotImplementedError(f"Could not run 'aten::{name}' with arguments from this backend")
+    return clean(name, *args)
+
+
+@acts_as("a young backend", fallback, "run")
+def _(clean, op, *args, **kwargs):
+    if torch_private.name_of(op) == "native_dropout":
+        raise NotImplementedError("Could not run 'aten::native_dropout' with these arguments")
+    return clean(op, *args, **kwargs)
+
+
+@acts_as("attention that loses its scale in the backward pass", attention, "efficient_backward")
+def _(clean, *args, scale=None):
+    return clean(*args)
 
 
 def linear_backward(x, gradient, weight, wanted):
