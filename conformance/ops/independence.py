@@ -85,6 +85,26 @@ def batch_norm(arguments: Arguments) -> list[Split]:
     return [Split([_shared(arguments, 0) | {"input": 1, "grad_out": 1, 0: 1}])]
 
 
+def channels(arguments: Arguments) -> list[Split]:
+    """Splits a step of a synchronized batch norm that gives a result for each element."""
+    statistics = "mean", "invstd", "weight", "bias", "sum_dy", "sum_dy_xmu"
+    return [Split([{"input": 1, "grad_out": 1, EVERY_RESULT: 1, **dict.fromkeys(statistics, 0)}])]
+
+
+def channel_sums(arguments: Arguments) -> list[Split]:
+    return [Split([channels(arguments)[0].dimensions[0] | {EVERY_RESULT: 0}])]
+
+
+def linear_gradients(arguments: Arguments) -> list[Split]:
+    if arguments["weight"].ndim != 2:
+        return [Split([])]
+    leading = range(arguments["self"].ndim - 1)
+    rows: list[Dimension] = [{"self": dim, "grad_output": dim, 0: dim} for dim in leading]
+    inputs: Dimension = {"self": -1, "weight": 1, 0: -1, 1: 1}
+    outputs: Dimension = {"grad_output": -1, "weight": 0, 1: 0, 2: 0}
+    return [Split([*rows, inputs], (0,)), Split([outputs, inputs], (1,)), Split([outputs], (2,))]
+
+
 def group_norm(arguments: Arguments) -> list[Split]:
     return [Split([dict.fromkeys(("input", "N", EVERY_RESULT), 0)])]
 
@@ -115,7 +135,8 @@ def attention(arguments: Arguments) -> list[Split]:
     query, key = arguments["query"], arguments["key"]
     dims = (dim for dim in range(query.ndim - 2) if query.shape[dim] == key.shape[dim])
     is_alike = query.ndim == key.ndim == arguments["value"].ndim
-    dimensions = [_shared(arguments, dim) | {"attn_mask": dim - query.ndim} for dim in dims]
+    masks = "attn_mask", "attn_bias"
+    dimensions = [_shared(arguments, dim) | dict.fromkeys(masks, dim - query.ndim) for dim in dims]
     return [Split(dimensions if is_alike else [])]
 
 

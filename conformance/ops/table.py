@@ -308,16 +308,41 @@ _ROWS = {
     "poisson": OpSpec(rule=draws.poisson),
     "randperm": OpSpec(rule=draws.permutation),
     "rrelu_with_noise": OpSpec(rule=draws.leaky_slopes),
-    # Ops that the CPU lacks. With no dropout, they are judged as the CPU's own.
+    "_fused_dropout": OpSpec(rule=draws.dropout_that_keeps),
+    # Ops that the CPU lacks. `oracles/accelerators` has their references.
     """_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_fused_attention_overrideable
-    _scaled_dot_product_fused_attention_overrideable_backward""": OpSpec(rule=draws.attention),
-    "cudnn_batch_norm miopen_batch_norm": OpSpec(also_writes=_STATISTICS),
+    _scaled_dot_product_fused_attention_overrideable_backward""": OpSpec(
+        splits=independence.attention, rule=draws.attention
+    ),
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward": OpSpec(
+        splits=independence.attention, rule=draws.flash_attention
+    ),
+    "_scaled_dot_product_attention_math_for_mps": OpSpec(splits=independence.attention),
+    "_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward": OpSpec(
+        precision_switch="convolution", also_writes=frozenset({"dropout_state", "reserve"})
+    ),
+    "linear_backward": OpSpec(splits=independence.linear_gradients),
+    "_fused_rms_norm_backward": OpSpec(splits=independence.layer_norm_gradients),
+    "batch_norm_backward_reduce batch_norm_stats": OpSpec(splits=independence.channel_sums),
+    "batch_norm_backward_elemt batch_norm_elemt": OpSpec(splits=independence.channels),
+    # Ops that write to arguments which their schemas do not mark.
+    """_batch_norm_impl_index batch_norm batch_norm_gather_stats batch_norm_gather_stats_with_counts
+    batch_norm_update_stats cudnn_batch_norm instance_norm
+    miopen_batch_norm""": OpSpec(also_writes=_STATISTICS),
+    "batch_norm_backward cudnn_batch_norm_backward": OpSpec(
+        also_writes=frozenset({"reserve", "reserveSpace"})
+    ),
+    "_copy_from _copy_from_and_resize": OpSpec(also_writes=frozenset({"dst"})),
     "fsdp::all_gather_copy_in": OpSpec(also_writes=frozenset({"all_gather_output"})),
     # Ops with the default accuracy.
-    "_cdist_forward _trilinear linalg_matrix_exp": OpSpec(precision_switch="matmul"),
+    """_cdist_forward _native_multi_head_attention _slow_conv2d_backward _slow_conv2d_forward
+    _transformer_encoder_layer_fwd _trilinear affine_grid_generator conv_tbc linalg_matrix_exp
+    slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d
+    slow_conv_transpose3d""": OpSpec(precision_switch="matmul"),
+    "_addmm_activation": OpSpec(precision_switch="matmul", splits=independence.rows_and_columns),
+    "_convolution": OpSpec(precision_switch="convolution"),
     "_scaled_dot_product_flash_attention_for_cpu": OpSpec(
         terms=terms.attention, precision_switch="matmul", splits=independence.attention
     ),
@@ -447,6 +472,11 @@ def is_random(op: torch_private.Op, arguments: Mapping[str, Any]) -> bool:
     name = torch_private.full_name_of(op)
     if op.namespace == "aten" and "attention" in name:
         return bool(arguments.get("dropout_p"))
+    if op.namespace == "aten" and "dropout" in arguments and "train" in arguments:
+        # A recurrent layer drops only what it hands on to another.
+        return bool(
+            arguments["dropout"] and arguments["train"] and arguments.get("num_layers") != 1
+        )
     if name == "rrelu_with_noise":
         return bool(arguments.get("training"))
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout") != 0

@@ -226,6 +226,11 @@ def dropout(results: list[Tensor], given: Given) -> None:
     bernoulli([mask], {"p": kept})
 
 
+def dropout_that_keeps(results: list[Tensor], given: Given) -> None:
+    """The `p` of `_fused_dropout` is the chance that an element stays."""
+    dropout(results, {"input": given["self"], "p": 1 - given["p"], "train": True})
+
+
 def leaky_slopes(results: list[Tensor], given: Given) -> None:
     """The op `rrelu_with_noise` keeps the slopes that it has drawn in its argument `noise`."""
     (result, slopes), source = results, given["self"]
@@ -275,6 +280,15 @@ def attention(results: list[Tensor], given: Given) -> None:
         by_chance = _HOEFFDING * math.sqrt(squared_ranges) / (1 - given["dropout_p"])
         is_off = abs(strayed) > by_chance + 2 * _COARSE * size
         demand(not is_off, "the result is not right on average over the dropout")
+
+
+def flash_attention(results: list[Tensor], given: Given) -> None:
+    """Its causal mask puts the last query at the last key, and not the first at the first."""
+    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
+    if given.get("is_causal") and queries != keys:
+        is_seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        given = {**given, "is_causal": False, "attn_mask": is_seen}
+    attention(results, given)
 
 
 def _attention_sums(operands: list[Tensor], found: dict[int, Tensor], given: Given) -> Tensor:

@@ -18,7 +18,7 @@ from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief, says_an_
 from conformance.ops.open_choices import UNINITIALISED, order_or_ties, ties, ties_in_windows
 from conformance.ops.spec import ROUNDED, AtenCall, OpSpec
 from conformance.ops.table import accuracy_of, is_random, works_on_lists, writable_names
-from conformance.oracles import custom_ops
+from conformance.oracles import accelerators, custom_ops
 from conformance.oracles.call import Call
 from conformance.oracles.exact import EXACT_ORACLES
 from conformance.oracles.expected import (
@@ -32,7 +32,13 @@ from conformance.oracles.expected import (
     Returned,
     Settled,
 )
-from conformance.oracles.kernel.conventions import as_on_the_cpu, has_only_a_rule, why_not_judged
+from conformance.oracles.kernel.conventions import (
+    arguments_of,
+    as_on_the_cpu,
+    by_its_reference,
+    has_only_a_rule,
+    why_not_judged,
+)
 from conformance.oracles.kernel.differences import (
     Located,
     broken_rule,
@@ -121,15 +127,22 @@ class KernelOracle(Oracle):
         return str(self.op).removeprefix("aten.")
 
     def confirm_valid(self, program: Program) -> None:
-        if custom_ops.is_custom(self.op):
-            if reason := why_not_judged(self.op, self.adapter.type):
+        reason = why_not_judged(self.op, self.adapter.type)
+        if custom_ops.is_custom(self.op) and not accelerators.has_a_reference(self.op):
+            if reason:
                 raise reason
-            arguments = evaluate(dict(self.arguments), host_scope(program))
-            custom_ops.confirm_usable(self.op, arguments)
+            custom_ops.confirm_usable(self.op, evaluate(dict(self.arguments), host_scope(program)))
             return
         try:
             with torch.random.fork_rng([]):
-                run_nodes(program.nodes, host_scope(program))
+                run_nodes(program.nodes[:-1], scope := host_scope(program))
+                given = arguments_of(self.op, evaluate(dict(self.arguments), scope))
+                if references := [] if reason else accelerators.references_of(self.op, given):
+                    references[0](**accelerators.needed_by(references[0], given))
+                else:
+                    run_nodes(program.nodes[-1:], scope)
+        except Unjudgeable:
+            raise
         except Exception as error:
             if says_an_op_is_missing(error) or "not implemented for" in str(error):
                 raise Unjudgeable("the call raised, and PyTorch's CPU has no such kernel") from None
@@ -186,13 +199,16 @@ class KernelOracle(Oracle):
 def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
     """Yields all that must be judged of a call, until a shape or a dtype is found wrong."""
     spec = snapshot.spec
+    has_no_other_oracle = has_only_a_rule(snapshot.op, snapshot.before)
+    if accelerators.references_of(snapshot.op, snapshot.before) and not has_no_other_oracle:
+        yield from _pieces_by_a_reference(snapshot, operand_bits)
+        return
     if custom_ops.is_custom(snapshot.op):
         yield from _pieces_of_a_custom_op(snapshot, operand_bits)
         return
     if spec.is_uninitialised:
         yield from filter(None, [wrong_outline(snapshot)])
         raise Unjudgeable(UNINITIALISED.reason, UNINITIALISED.gap)
-    has_no_other_oracle = has_only_a_rule(snapshot.op, snapshot.before)
     if has_no_other_oracle or (spec.rule and spec.free_results):
         yield wrong_outline(snapshot) or broken_rule(snapshot) or Settled(_BY_A_RULE)
     for item, call in enumerate(() if has_no_other_oracle else as_on_the_cpu(snapshot)):
@@ -211,6 +227,17 @@ def pieces_of(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
                 yield wrong_index(call) or Settled()
         else:
             yield from map(piece, parts_of(call, in_float64=not has_one_answer))
+
+
+def _pieces_by_a_reference(snapshot: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
+    call, theirs = by_its_reference(snapshot)
+    if not tensors_in(list(call.outputs.values())):
+        return
+    if call.spec.precision_switch == "convolution" and "convolution" in operand_bits:
+        # A recurrent layer's products run in the library that has the convolutions.
+        operand_bits = {"matmul": operand_bits["convolution"], **operand_bits}
+    parts = parts_of(call, in_float64=True) if call.spec.splits else [part_by_trial(call, theirs)]
+    yield from map(partial(_piece, call, None, operand_bits), parts)
 
 
 def _pieces_of_a_custom_op(call: Snapshot, operand_bits: Mapping[str, int]) -> Pieces:
@@ -292,8 +319,11 @@ def _program_of(part: Part, builder: ProgramBuilder) -> Program:
     if part.picked:  # The oracle would bound every element of an input that is written to.
         for each in snapshot.written:
             arguments[each] = map_leaves(partial(named, Method("clone")), arguments[each], Ref)
-    args, kwargs = torch_private.by_position(snapshot.op, arguments)
-    nodes.append(Node(snapshot.op, tuple(args), kwargs, RESULT))
+    if snapshot.reference:
+        nodes.append(Node(snapshot.reference, (), arguments, RESULT))
+    else:
+        args, kwargs = torch_private.by_position(snapshot.op, arguments)
+        nodes.append(Node(snapshot.op, tuple(args), kwargs, RESULT))
     outputs: list[Ref] = []
     for key in snapshot.outputs:
         value = (

@@ -5,6 +5,7 @@ Each backend has fused ops of its own, and keeps what it likes for its backward 
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +14,15 @@ from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, map_leaves, tensors_in
 from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief
 from conformance.ops.table import is_random, spec_of, works_on_lists
-from conformance.oracles import custom_ops
-from conformance.oracles.kernel.snapshot import Snapshot, to_float64, with_arguments
-from conformance.oracles.reference.error_model import working_dtype
+from conformance.oracles import accelerators, custom_ops
+from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu, with_arguments
+from conformance.program.helpers import leaves_of
 
 aten = torch.ops.aten
 
 # A statistic that is this near to the CPU's is the same quantity, rounded. A variance in place of
 # an inverse deviation is not.
 _SAME_STATISTIC = 0.05
-_ATTENTION = ("query", "key", "value", "attn_mask", "is_causal", "scale")
 _MEAN = 1  # The reduction of a loss.
 _SET_BY_MEMORY = {"_reshape_alias", "resize", "resize_as", "set"}
 _QUESTIONS = {"_fused_sdp_choice", "is_pinned", "is_set_to", "record_stream"}
@@ -42,7 +42,9 @@ def why_not_judged(op: Op, device_type: str = "") -> Unjudgeable | None:
         return Unjudgeable("a collective depends on the other ranks")
     if name in _QUESTIONS or is_bookkeeping(op):
         return Unjudgeable("it has no result that the CPU could be asked for", Gap.HARMLESS)
-    if custom_ops.is_custom(op):
+    if reason := accelerators.why_left_out(op):
+        return reason
+    if custom_ops.is_custom(op) and not accelerators.has_a_reference(op):
         return custom_ops.why_no_reference(op, device_type)
     if acts_on_memory(op):
         return Unjudgeable("it acts on a tensor's memory, and not on its values")
@@ -124,43 +126,57 @@ def _with(snapshot: Snapshot, **changed: Any) -> Snapshot:
     return with_arguments(snapshot, lambda name, value: changed.get(name, value))
 
 
-def _attention_arguments(snapshot: Snapshot) -> dict[str, Any]:
-    given = {("attn_mask" if n == "attn_bias" else n): v for n, v in snapshot.before.items()}
-    is_square = given["query"].shape[-2] == given["key"].shape[-2]
-    is_top_left = any(kind in str(snapshot.op) for kind in ("efficient", "cudnn"))
-    if given.get("is_causal") and not (is_square or is_top_left):
-        raise Unjudgeable("fused kernels align a causal mask that is not square in different ways")
-    return {name: given[name] for name in _ATTENTION if name in given}
+def _without_outs(snapshot: Snapshot) -> Snapshot:
+    """Takes what the call wrote to its `out=` arguments for its results."""
+    if not (outs := torch_private.out_names(snapshot.op)):
+        return snapshot
+    before, after = (
+        {name: value for name, value in arguments.items() if name not in outs}
+        for arguments in (snapshot.before, snapshot.after)
+    )
+    results = leaves_of([snapshot.after[name] for name in outs])
+    return replace(snapshot, before=before, after=after, results=results)
 
 
-def _attention(snapshot: Snapshot) -> Snapshot:
-    arguments = _attention_arguments(snapshot)
-    arguments["enable_gqa"] = arguments["query"].shape[-3] != arguments["key"].shape[-3]
-    op = aten.scaled_dot_product_attention.default
-    return Snapshot(op, arguments, arguments, snapshot.results[:1])
+def by_its_reference(snapshot: Snapshot) -> tuple[Snapshot, Outputs]:
+    """Gives a call that holds only what its reference speaks of, and what that gives for it.
+
+    Of several right forms it takes the nearest, which all of the result must then fit.
+    """
+    snapshot, forms = _without_outs(snapshot), []
+    for reference in accelerators.references_of(snapshot.op, snapshot.before):
+        before, after = (
+            accelerators.needed_by(reference, arguments_of(snapshot.op, arguments))
+            for arguments in (snapshot.before, snapshot.after)
+        )
+        call = replace(snapshot, before=before, after=after, reference=reference)
+        try:
+            theirs = on_the_cpu(call, in_float64=False)
+        except RuntimeError as error:
+            raise InvalidCall(in_brief(error)) from None
+        if not theirs.keys() <= call.outputs.keys():
+            raise Unjudgeable("the device leaves out a result that other backends give")
+        results = [each if at in theirs else None for at, each in enumerate(call.results)]
+        forms.append((replace(call, results=results), theirs))
+    return forms[0] if len(forms) == 1 else min(forms, key=lambda form: _distance(*form))
 
 
-def _attention_gradients(snapshot: Snapshot) -> Snapshot:
-    """The forward pass is made again, so whatever the device saved is judged by its effect."""
-    given, arguments = snapshot.before, _attention_arguments(snapshot)
-    if given.get("grad_input_mask", [False] * 4)[3]:
-        raise Unjudgeable("the CPU's fused attention has no gradient for the mask")
-    tensors = {name: arguments.pop(name).contiguous() for name in ("query", "key", "value")}
-    arguments = {"dropout_p": 0.0, "is_causal": False} | arguments
-    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
-    wide = {name: to_float64(value) for name, value in (tensors | arguments).items()}
-    out, logsumexp = torch_private.call_by_name(forward, wide)
-    dtype = tensors["query"].dtype
-    saved = {"out": out.to(dtype), "logsumexp": logsumexp.to(working_dtype(dtype))}
-    upstream = given.get("grad_out", given.get("grad_out_"))
-    arguments = {"grad_out": upstream, **tensors, **saved, **arguments}
-    op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    restated = Snapshot(op, arguments, arguments, snapshot.results[:3])
-    return _only(restated, *given.get("grad_input_mask", [True] * 3))
+def arguments_of(op: Op, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the defaults, and leaves out what the op takes as `out=`."""
+    outs = torch_private.out_names(op)
+    return {n: value for n, value in custom_ops.with_defaults(op, given).items() if n not in outs}
+
+
+def _distance(call: Snapshot, theirs: Outputs) -> float:
+    (actual,), (right,) = call.outputs[0], theirs[0]
+    if actual.shape != right.shape:
+        return 0.0
+    return float((actual.double() - right.double()).abs().nan_to_num(0, 0).sum())
 
 
 def _renamed(snapshot: Snapshot, op: Op, names: Mapping[str, str], **more: Any) -> Snapshot:
     """Makes it a call of another op, and drops the arguments that this one lacks."""
+    snapshot = _without_outs(snapshot)
     before, after = (
         {names.get(name, name): value for name, value in arguments.items()} | more
         for arguments in (snapshot.before, snapshot.after)
@@ -179,6 +195,15 @@ def _vendors_batch_norm_gradients(snapshot: Snapshot) -> Snapshot:
     names = {"grad_output": "grad_out", "save_var": "save_invstd", "epsilon": "eps"}
     op = aten.native_batch_norm_backward.default
     return _batch_norm_gradients(_renamed(snapshot, op, names, train=True, output_mask=[True] * 3))
+
+
+def _batch_norm_in_mode(snapshot: Snapshot, *, training: bool) -> Snapshot:
+    return _batch_norm(_renamed(snapshot, aten.native_batch_norm.default, {}, training=training))
+
+
+def _gradients_after_an_update(snapshot: Snapshot) -> Snapshot:
+    names = {"save_var": "save_invstd", "update": "train"}
+    return _batch_norm_gradients(_renamed(snapshot, aten.native_batch_norm_backward.default, names))
 
 
 def _batch_norm(snapshot: Snapshot) -> Snapshot:
@@ -260,14 +285,6 @@ def _unique(snapshot: Snapshot) -> Snapshot:
     return _only(snapshot, True, given.get("return_inverse"), given.get("return_counts"))
 
 
-def _softmax_gradient(snapshot: Snapshot) -> Snapshot:
-    """After `half_to_float`, an accelerator takes float32 and gives the input's dtype."""
-    given, dtype = snapshot.before, snapshot.before["input_dtype"]
-    if given["grad_output"].dtype == dtype:
-        return snapshot
-    return _with(snapshot, **{name: given[name].to(dtype) for name in ("grad_output", "output")})
-
-
 def _softmax(snapshot: Snapshot) -> Snapshot:
     if not snapshot.before["half_to_float"]:
         return snapshot
@@ -275,18 +292,11 @@ def _softmax(snapshot: Snapshot) -> Snapshot:
     return with_arguments(snapshot, changed.get)
 
 
-_FUSED_ATTENTION = [
-    f"_scaled_dot_product_{kind}"
-    for kind in (
-        "cudnn_attention",
-        "efficient_attention",
-        "flash_attention",
-        "fused_attention_overrideable",
-    )
-]
 _RESTATED: dict[str, Callable[[Snapshot], Snapshot]] = {
-    **dict.fromkeys(_FUSED_ATTENTION, _attention),
-    **{f"{name}_backward": _attention_gradients for name in _FUSED_ATTENTION},
+    "_batch_norm_no_update": partial(_batch_norm_in_mode, training=False),
+    "_batch_norm_with_update": partial(_batch_norm_in_mode, training=True),
+    "_native_batch_norm_legit_no_training": partial(_batch_norm_in_mode, training=False),
+    "batch_norm_backward": _gradients_after_an_update,
     "cudnn_batch_norm": _vendors_batch_norm,
     "cudnn_batch_norm_backward": _vendors_batch_norm_gradients,
     "miopen_batch_norm": _vendors_batch_norm,
@@ -306,8 +316,7 @@ _RESTATED: dict[str, Callable[[Snapshot], Snapshot]] = {
     "nll_loss2d_forward": _class_loss,
     "nll_loss_forward": _class_loss,
     "_log_softmax": _softmax,
-    "_log_softmax_backward_data": _softmax_gradient,
     "_softmax": _softmax,
-    "_softmax_backward_data": _softmax_gradient,
-    **dict.fromkeys(("_unique", "_unique2", "unique_consecutive", "unique_dim"), _unique),
+    **dict.fromkeys(("_unique", "_unique2", "unique_consecutive"), _unique),
+    **dict.fromkeys(("unique_dim", "unique_dim_consecutive"), _unique),
 }

@@ -132,9 +132,11 @@ def part_by_trial(call: Snapshot, references: Outputs) -> Part:
     Most custom ops treat each token on its own. So a few rows are tried, and they stand for the
     call if the CPU gives the very same bits for them as it did in the whole.
     """
-    outputs = tensors_in(list(call.outputs.values()))
-    largest = max(outputs, key=torch.numel)
-    fits = [each.shape for each in outputs] == [references[key][0].shape for key in call.outputs]
+    outputs = {key: tensors for key, tensors in call.outputs.items() if tensors}
+    largest = max(tensors_in(list(outputs.values())), key=torch.numel)
+    fits = all(
+        [each.shape for each in outputs[key]] == [references[key][0].shape] for key in outputs
+    )
     leading = (dim for dim, size in enumerate(largest.shape[:-1]) if size > _FEW_ROWS)
     dim = next(leading, None)
     if fits and dim is not None and largest.numel() > _BLOCK_SIZE:
@@ -151,7 +153,7 @@ def _some_rows_of(
         is_tensor = isinstance(value, torch.Tensor) and value.ndim >= rank
         return is_tensor and value.shape[: dim + 1] == largest.shape[: dim + 1]
 
-    outputs = call.outputs
+    outputs = {key: tensors for key, tensors in call.outputs.items() if tensors}
     if not all(has_rows(tensors[0], dim + 1) for tensors in outputs.values()):
         return None
     size = largest.shape[dim]

@@ -28,6 +28,7 @@ class Snapshot:
     after: Mapping[str, Any]  # The same afterwards.
     results: list[torch.Tensor | None]  # None for one that is absent, or is among the arguments.
     follows_its_forward: bool = True  # False if a script has called a backward op itself.
+    reference: Callable[..., Any] | None = None  # Stands for an op that the CPU lacks.
 
     @property
     def spec(self) -> OpSpec:
@@ -69,12 +70,13 @@ def to_float64(value: Any) -> Any:
 
 def on_the_cpu(snapshot: Snapshot, *, in_float64: bool) -> Outputs:
     """Makes the call on the CPU, and keys what it gives as `Snapshot.outputs` does."""
-    is_custom = custom_ops.is_custom(snapshot.op)
+    is_custom = custom_ops.is_custom(snapshot.op) and not snapshot.reference
     is_wide = in_float64 and not is_custom  # A vendor's kernel may misread any other dtype.
     arguments = {n: to_float64(v) if is_wide else v for n, v in snapshot.before.items()}
     arguments |= {name: map_leaves(torch.clone, arguments[name]) for name in snapshot.written}
     call = custom_ops.call_on_the_cpu if is_custom else torch_private.call_by_name
-    leaves = leaves_of(call(snapshot.op, arguments))
+    reference = snapshot.reference
+    leaves = leaves_of(reference(**arguments) if reference else call(snapshot.op, arguments))
     written = {id(each) for name in snapshot.written for each in tensors_in(arguments[name])}
     outputs: Outputs = {
         at: results_in(leaf)
