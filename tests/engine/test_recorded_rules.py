@@ -194,8 +194,8 @@ def test_an_allocation_has_only_its_shape_judged():
 
 
 def test_a_call_that_the_cpu_lacks_is_inconclusive():
-    given = {"input_gates": r(2, 12), "hidden_gates": r(2, 12), "hx": r(2, 4)}
-    snapshot = Snapshot(aten._thnn_fused_gru_cell.default, given, given, [r(2, 4), r(2, 20)])
+    given = {"input": r(2, 12)}
+    snapshot = Snapshot(aten._cslt_compress.default, given, given, [r(2, 4)])
     with pytest.raises(Unjudgeable) as raised:
         judged(snapshot)
     assert not_checked(raised.value, is_of_a_model=True).gap is Gap.INCONCLUSIVE

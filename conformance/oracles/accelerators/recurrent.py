@@ -88,7 +88,7 @@ class _Layers(NamedTuple):
 
     op: Any
     has_biases: bool
-    count: int
+    depth: int
     is_bidirectional: bool
     is_batch_first: bool
     batch_sizes: Sequence[int] = ()  # Of each step, if the sequences are packed.
@@ -99,7 +99,7 @@ class _Layers(NamedTuple):
         steps = source.transpose(0, 1) if self.is_batch_first and not is_packed else source
         sizes = torch.tensor(self.batch_sizes or [steps.shape[1]] * len(steps))
         state = states if self.op is aten.lstm else states[0]
-        options = self.has_biases, self.count, 0.0, False, self.is_bidirectional
+        options = self.has_biases, self.depth, 0.0, False, self.is_bidirectional
         with torch.backends.mkldnn.flags(False, allow_tf32=None):  # Its LSTM has no float64.
             result, *last = self.op.data(steps.flatten(0, -2), sizes, state, weights, *options)
         if not is_packed:

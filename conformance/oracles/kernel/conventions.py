@@ -26,11 +26,11 @@ _SAME_STATISTIC = 0.05
 _MEAN = 1  # The reduction of a loss.
 _SET_BY_MEMORY = {"_reshape_alias", "resize", "resize_as", "set"}
 _QUESTIONS = {"_fused_sdp_choice", "is_pinned", "is_set_to", "record_stream"}
-# PyTorch marks time, orders streams and hands out memory with these, and computes nothing.
+# PyTorch marks time, orders streams and hands out memory with these. None gives values to compare.
 _BOOKKEEPING = {
     *("debug_mode_ops", "export", "inductor_prims", "prim", "profiler", "streams"),
     *("_dtensor::mesh_get_process_group", "_inductor_test::realize"),
-    *("inductor::_alloc_from_pool", "inductor::_reinterpret_tensor"),
+    *("inductor::_alloc_from_pool", "inductor::_reinterpret_tensor", "inductor::accumulate_grad"),
     *("inductor::resize_storage_bytes", "prims::_make_token", "prims::_sink_tokens"),
 }
 
