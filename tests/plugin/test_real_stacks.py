@@ -189,3 +189,39 @@ def test_a_formula_that_pytorch_lacks_is_no_fault_of_the_device(run):
     assert ran.statuses["training/forward_mode[op=nn.functional.linear]"] == "skipped"
     assert ran.statuses["training/forward_mode[op=tanh]"] == "pass"
     assert "PyTorch has no such derivative of `linear`" in ran.output
+
+
+TRAINING = """
+    import torch
+    from torch import nn
+    from torch.nn.functional import scaled_dot_product_attention as attention
+
+    torch.manual_seed(0)
+    first = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.2)).to("cuda_emu")
+    lstm, gru = nn.LSTMCell(16, 16).to("cuda_emu"), nn.GRUCell(16, 16).to("cuda_emu")
+    x = first(torch.randn(4, 6, 16).to("cuda_emu"))
+    heads = gru(lstm(x.flatten(0, 1))[0]).view(2, 2, 6, 16) * 4
+    halves = attention(*[heads.bfloat16()] * 3, is_causal=True)
+    (attention(heads, heads, heads, scale=0.5) + halves).square().sum().backward()
+    with torch.inference_mode():
+        first.eval()(x)
+"""
+CUDAS_OPS = {
+    f"{op}{ending}"
+    for op in (
+        *("cudnn_batch_norm", "native_dropout", "_thnn_fused_gru_cell"),
+        *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention"),
+    )
+    for ending in ("", "_backward")
+} | {"_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"}
+
+
+@pytest.mark.parametrize("stack", ["", "attention that loses its scale in the backward pass"])
+def test_an_audit_judges_the_ops_that_cuda_chooses(project, stack):
+    project.env["STACK"] = stack
+    options = "--device=cuda", "--emulate=always", "--device-import=stacks"
+    ran = project.conformance("audit", *options, project.write("train.py", TRAINING))
+    passed = {case["op"] for case in ran.cases.values() if case["status"] == "pass"}
+    failed = {case["op"] for case in ran.cases.values() if case["status"] == "fail"}
+    wrong = {"_scaled_dot_product_efficient_attention_backward"} if stack else set()
+    assert (ran.status, failed, CUDAS_OPS - passed) == (len(wrong), wrong, wrong), ran.output
