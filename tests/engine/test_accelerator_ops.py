@@ -237,3 +237,27 @@ def test_a_missing_fused_cell_is_the_devices_error_unless_the_call_is_invalid(ga
     else:
         with pytest.raises(Unjudgeable, match="rejects it too"):
             judge(call, PLAIN, seen, Declarations())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_that_rounds_its_weights_to_16_bits_is_not_blamed(dtype):
+    r = maker()
+    query, key, value, upstream, bias = (r(1, 2, 96, size).float() for size in [32] * 4 + [96])
+
+    def stored(tensor):
+        return tensor.to(dtype).float()
+
+    weights = (query @ key.mT * 0.3 + bias).softmax(-1)
+    result = stored(stored(weights) @ value)
+    of_scores = stored(weights * (upstream @ value.mT - (upstream * result).sum(-1, True)))
+    grads = of_scores @ key * 0.3, of_scores.mT @ query * 0.3, stored(weights).mT @ upstream
+    tensors = [each.double() for each in (query, key, value, bias, upstream)]
+    given = named(tensors, "query key value attn_bias grad_out_")
+    given |= {"scale": 0.3, "grad_input_mask": [True] * 4}
+    for op, results in (
+        (aten._scaled_dot_product_efficient_attention, [result]),
+        (aten._scaled_dot_product_efficient_attention_backward, [*grads, of_scores]),
+    ):
+        call = as_a_snapshot(dtype, op, given, [each.double() for each in results])
+        assert verdict(call) == "right"
+        assert {verdict(call, at, lambda t: t * 1.1) for at in call.outputs} == {"wrong"}

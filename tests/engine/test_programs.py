@@ -319,7 +319,8 @@ def test_a_drawn_example_gets_the_same_variations_whatever_came_before():
 
 def test_each_op_has_one_row_and_is_one_of_atens():
     assert len(NAMES) == len(set(NAMES))
-    assert [name for name in NAMES if not hasattr(torch.ops.aten, name)] == []
+    others = [name for name in NAMES if not hasattr(torch.ops.aten, name)]
+    assert others == ["fsdp::all_gather_copy_in"]  # It is PyTorch's too, in a namespace of its own.
 
 
 class Sign(enum.Enum):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from snapshots import verdict
+from snapshots import snapshot_of, verdict
 
 from conformance.api import custom_op_tests, register_reference
 from conformance.cases.case_run import CaseRun, Conditions
@@ -14,7 +14,9 @@ from conformance.oracles import references
 from conformance.oracles.kernel import pieces_of
 from conformance.oracles.kernel.conventions import why_not_judged
 from conformance.oracles.kernel.snapshot import Snapshot
+from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.references import reference_for
+from conformance.program.building import ProgramBuilder
 from conformance.reports.unjudged import lines_to_add
 
 ops = torch.ops.refs
@@ -197,7 +199,6 @@ def test_pytorchs_own_ops_outside_aten_need_no_reference():
     for op in (torch.ops.inductor._reinterpret_tensor, torch.ops.streams.wait_stream):
         assert why_not_judged(op.default, "cpu").gap is Gap.HARMLESS
     assert "collective" in str(why_not_judged(torch.ops._dtensor.shard_dim_alltoall.default))
-    from snapshots import snapshot_of
 
     op = torch.ops.fsdp.all_gather_copy_in.default
     assert why_not_judged(op, "cpu") is None
@@ -279,3 +280,15 @@ def test_a_gradient_is_that_of_the_reference(define, factor, status):
         register_reference("refs::twice", lambda x: x + x)
         x = r(3, 8).requires_grad_()
         assert status_of(lambda d: d.check_gradients(lambda x: ops.twice(x).sin(), x)) == status
+
+
+def test_a_suite_that_lacks_a_reference_is_unjudged(define):
+    define("norm", NORM)
+    assert status_of(lambda device: device.check(ops.norm, r(3, 8), r(8))) == "unjudged"
+
+
+def test_a_custom_op_is_not_asked_about_nan_only_because_its_kernel_can_be_followed(define):
+    op = define("twice", "(Tensor x) -> Tensor", lambda x: x * 2)
+    for function, expected in (op, False), (lambda x: x * 2, True):
+        program = ProgramBuilder().program(function, [r(3)], {})
+        assert ReferenceOracle().expect(program).takes_any_values is expected

@@ -1,4 +1,4 @@
-"""An audit judges a script's custom ops, and says how to give one a reference."""
+"""An audit judges custom ops and those that the CPU lacks, and asks for missing references."""
 
 SCRIPT = """
 import torch
@@ -50,3 +50,59 @@ def test_each_custom_op_gets_its_own_verdict(project):
     assert "1.01 times the right value" in ran.output
     assert "def shift(x, by): ..." in ran.output
     assert "--device-import" in ran.output
+
+
+FUSED = """
+import torch
+
+def drops_the_scale(x, mask, scale):
+    return x * mask
+
+def keeps_too_few(x, p, generator=None):
+    result, mask = torch.native_dropout(x, p, True)
+    return result, mask.byte()
+
+library = torch.library.Library("aten", "IMPL")
+library.impl("_masked_scale", drops_the_scale, "PrivateUse1", allow_override=True)
+library.impl("_fused_dropout", keeps_too_few, "PrivateUse1", allow_override=True)
+"""
+CALLS = """
+import contextlib, fused, torch
+
+def lacking(*args):
+    raise NotImplementedError("aten::_thnn_fused_lstm_cell is not implemented for npu")
+
+# The emulator has a kernel of its own, which comes after those of `--device-import`.
+fused.library.impl("_thnn_fused_lstm_cell", lacking, "PrivateUse1", allow_override=True)
+x = torch.randn(64, 64).to("npu")
+torch._masked_scale(x, x > 0, 1.25)
+torch._fused_dropout(x, 0.9)
+with contextlib.suppress(NotImplementedError):
+    torch.nn.LSTMCell(64, 8).to("npu")(x)
+"""
+
+
+def test_an_op_that_the_cpu_lacks_can_be_wrong_or_missing(project):
+    project.write("fused.py", FUSED)
+    options = "--device=npu", "--emulate=always", "--device-import=fused"
+    ran = project.conformance("audit", *options, project.write("net.py", CALLS))
+    statuses = {case["op"]: case["status"] for case in ran.cases.values()}
+    assert statuses["_thnn_fused_lstm_cell"] == "unsupported", ran.output
+    assert statuses["_masked_scale"] == statuses["_fused_dropout"] == "fail", ran.output
+    assert "rejects it too" not in ran.output
+    for op in ("_masked_scale", "_fused_dropout"):
+        repeated = project.repro(ran, f"audit/{op}[dtype=float32]")
+        assert "FAILED (value)" in repeated.output
+
+
+def test_a_suites_failure_is_traced_to_the_custom_op(project):
+    test = """
+def test_block(device):
+    device.check(lambda x: bent(x.sin()) + gate(x), torch.randn(8, 16))
+"""
+    project.write("test_block.py", SCRIPT.partition("x = torch.randn")[0] + test)
+    ran = project.pytest(
+        "--device=npu", "--emulate=always", "-n0", "--level=smoke", "test_block.py"
+    )
+    (case,) = ran.cases.values()
+    assert (case["status"], case["failure"]["kernels"]) == ("fail", ["acme::bent"]), ran.output

@@ -145,7 +145,8 @@ class ReferenceOracle(Oracle):
             result_names=tape.result_names,
             written=written,
             aten=frozenset(step.name for step in tape.steps),
-            takes_any_values=all(step.accuracy.takes_any_values for step in tape.steps),
+            takes_any_values=not tape.has_custom_ops
+            and all(step.accuracy.takes_any_values for step in tape.steps),
             has_dynamic_shape=any(torch.Tag.dynamic_output_shape in s.op.tags for s in tape.steps),
             reads_values=any(step.reads_values for step in tape.steps),
             draws=tape.draws,

@@ -131,6 +131,7 @@ class Tape:
     python_floats: set[Slot] = field(default_factory=set)  # The results that were no tensors.
     uncompared: list[str] = field(default_factory=list)  # In words, what else the call gave.
     returns_an_empty_list: bool = False  # As `unbind` may, and that is a result too.
+    has_custom_ops: bool = False  # Those that it followed into have no step of their own.
     tensors: list[torch.Tensor] = field(default_factory=list)  # By slot. Held, so no id recurs.
     _slots: dict[Hashable, Slot] = field(default_factory=dict)
 
@@ -206,6 +207,9 @@ class Tape:
             kwargs["dtype"] = torch.float32
         given = torch_private.by_name(op, args, kwargs)
         is_custom = custom_ops.is_custom(op)
+        if is_custom and (reason := custom_ops.why_no_reference(op)):
+            raise reason
+        self.has_custom_ops |= is_custom
         if is_custom and not custom_ops.is_a_black_box(op, given):
             return custom_ops.call_through(op, given, self.add_step)
         operands = tensors_in(list(given.values()))
