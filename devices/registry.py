@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -46,30 +46,49 @@ def open_device(
     spec: str, *, emulate: str = "auto", imports: Sequence[str] = (), faults: Sequence[str] = ()
 ) -> Adapter:
     """Ready the device NAME[:INDEX], and make that card current. Raises `SetupError`."""
-    name, index = _parse(spec)
-    loaded = [_load(target) for target in imports]
-    preamble = [each.source for each in loaded]
+    return load_device(spec, emulate=emulate, imports=imports, faults=faults, folder=Path.cwd())(
+        None
+    )
+
+
+def load_device(
+    spec: str, *, emulate: str, imports: Sequence[str], faults: Sequence[str], folder: Path
+) -> Callable[[int | None], Adapter]:
+    """Imports what the device needs, which may lie in `folder`, and touches no card.
+
+    The function that it returns opens a card: with None, the one that `spec` names.
+    """
+    name, named_index = _parse(spec)
+    loaded = [_load(target, folder) for target in imports]
     given = next((each for each in loaded if each.adapter and each.adapter.name == name), None)
     is_given = given is not None and emulate != "always"
     emulated, why = (False, "--device-import gave it") if is_given else _decide(name, emulate)
-    if emulated:
-        adapter: Adapter = _emulator(name).open_emulated(index, faults)
-    elif faults:
+    if faults and not emulated:
         remedy = "--emulate=always" if name in _EMULATED else "--device=npu or --device=cuda"
         raise SetupError(f"--fault needs an emulator, and this {name} is real. Use {remedy}.")
-    elif given and given.adapter:
-        if index != given.adapter.index:
-            raise SetupError(f"{given.target} gave card {given.adapter.index}, and not {index}.")
-        adapter = _checked(given.adapter, given.target, index)
-        if "eager" not in adapter.features and not adapter.setup_source:
-            preamble[loaded.index(given)] = given.source_with_run
-    else:
-        adapter = _open_real(name, index)
-    adapter.why = adapter.why or why
-    packages = [target.partition(":")[0].partition(".")[0] for target in imports]
-    adapter.versions = probe.versions(*packages) | adapter.versions
-    adapter.setup_source = "\n".join([*preamble, adapter.setup_source]).strip()
-    return adapter
+
+    def open_card(chosen: int | None) -> Adapter:
+        index = named_index if chosen is None else chosen
+        preamble = [each.source for each in loaded]
+        if emulated:
+            adapter: Adapter = _emulator(name).open_emulated(index, faults)
+        elif given and given.adapter:
+            if named_index != given.adapter.index:
+                raise SetupError(
+                    f"{given.target} gave card {given.adapter.index}, and not {index}."
+                )
+            adapter = _checked(given.adapter, given.target, named_index)
+            if "eager" not in adapter.features and not adapter.setup_source:
+                preamble[loaded.index(given)] = given.source_with_run
+        else:
+            adapter = _open_real(name, index)
+        adapter.why = adapter.why or why
+        packages = [target.partition(":")[0].partition(".")[0] for target in imports]
+        adapter.versions = probe.versions(*packages) | adapter.versions
+        adapter.setup_source = "\n".join([*preamble, adapter.setup_source]).strip()
+        return adapter
+
+    return open_card
 
 
 def survey() -> list[Availability]:
@@ -115,13 +134,13 @@ class _Loaded:
         return "\n".join([*self.imports, f"run = {self.call}.run"])
 
 
-def _load(target: str) -> _Loaded:
-    """Import MODULE, which may be a file in the current folder, and call its FUNC if it has one."""
+def _load(target: str, folder: Path) -> _Loaded:
+    """Import MODULE, which may be a file in the folder, and call its FUNC if it has one."""
     module, _, function = target.partition(":")
     imports = [f"import {module}"]
-    if module.isidentifier() and Path(f"{module}.py").is_file():
-        sys.path.append(str(Path.cwd()))
-        imports.insert(0, f"import sys\nsys.path.append({str(Path.cwd())!r})")
+    if module.isidentifier() and (folder / f"{module}.py").is_file():
+        sys.path.append(str(folder))
+        imports.insert(0, f"import sys\nsys.path.append({str(folder)!r})")
     try:
         loaded = importlib.import_module(module)
         returned = attrgetter(function)(loaded)() if function else None

@@ -12,13 +12,11 @@ from functools import cache, partial
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._functorch import vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree, backend_registration
-from torch.utils.data._utils import worker as loaders_worker
 
 Op = Any  # An overload, such as `torch.ops.aten.histc.default`.
 
@@ -581,14 +579,6 @@ def run_pending_graph(device_type: str) -> None:
         importlib.import_module("torch_xla").sync()
 
 
-LOADERS_LOOP = loaders_worker._worker_loop
-
-
-def replacing_the_loaders_loop(loop: Callable[..., None]) -> AbstractContextManager[object]:
-    """Has each worker of a `DataLoader` run this function."""
-    return mock.patch.object(loaders_worker, "_worker_loop", loop)
-
-
 def default_device() -> torch.device | None:
     """What `torch.set_default_device` has chosen."""
     return _device.CURRENT_DEVICE
@@ -606,7 +596,12 @@ def set_function_mode(mode: TorchFunctionMode, *, active: bool) -> None:
 
 
 class Intercept(_python_dispatch.TorchDispatchMode):
-    """Hands every ATen op inside the `with` block to `handler(op, *args, **kwargs)`."""
+    """Hands every ATen op inside the `with` block to `handler(op, *args, **kwargs)`.
+
+    Of a higher-order op, such as `torch.cond`, the handler gets the ops that it is made of.
+    """
+
+    supports_higher_order_operators = True
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         super().__init__()
@@ -617,6 +612,8 @@ class Intercept(_python_dispatch.TorchDispatchMode):
         return False  # Skipping it imports it, which takes seconds.
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return self._open_up(func, args, kwargs or {})
         # A mode switches these keys off. A kernel would then read zeros that have no memory, and
         # ignore the lazy conjugates and negations that it makes on the way.
         with (
@@ -625,6 +622,120 @@ class Intercept(_python_dispatch.TorchDispatchMode):
             _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, False),
         ):
             return self.handler(func, *args, **(kwargs or {}))
+
+    def _open_up(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Most of them refuse to run in a mode, and do all their work in the functions given."""
+        kernel = op.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd)
+        if kernel is None or is_tracing(tensors_in(args)):
+            return op(*args, **kwargs)
+        if op.name().startswith("flex_attention") or not any(map(callable, args)):
+            return self._inside(kernel, *args, **kwargs)
+        return op(*(partial(self._inside, a) if callable(a) else a for a in args), **kwargs)
+
+    def _inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+
+class Follow(Intercept):
+    """Intercepts a user's script, whose `torch.compile` must work as it does alone."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling it or what it calls, and does not import Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+hide_from_dynamo(Intercept.__torch_dispatch__)
+MODULE_CALL = torch.nn.Module._call_impl.__code__  # It is on the stack while a module runs.
+
+
+def is_tracing(tensors: list[torch.Tensor]) -> bool:
+    """Tells whether a call is made with fake tensors, or only to be recorded in a graph."""
+    keys = _C._TorchDispatchModeKey
+    modes = map(_C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL))
+    return any(mode is not None for mode in modes) or any(
+        isinstance(each, torch._subclasses.FakeTensor) for each in tensors
+    )
+
+
+def set_following(modes: list[Follow], *, on_top: bool) -> None:
+    """Gives this thread these `Follow` modes, outside any `with` block, and takes others away."""
+    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_len_of_user_modes())][::-1]
+    # Leaving inference mode or a backward pass puts the keys back, which then need their mode.
+    may_remove = not torch.is_inference_mode_enabled() and _C._current_autograd_node() is None
+    stack = [m for m in stack if not (may_remove and isinstance(m, Follow) and m not in modes)]
+    new = [mode for mode in modes if mode not in stack]
+    for mode in [*stack, *new] if on_top else [*new, *stack]:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def _len_of_user_modes() -> int:
+    return sum(
+        not mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
+
+
+def switch_modes_on_again() -> None:
+    """Leaving inference mode switches off the modes that were pushed inside it."""
+    if _C._len_torch_dispatch_stack():
+        for key in (_PYTHON, _C.DispatchKey.PythonTLSSnapshot):
+            _C._dispatch_tls_set_dispatch_key_included(key, True)
+
+
+@contextmanager
+def modes_switched_on() -> Iterator[None]:
+    """Lets the dispatch modes see calls again, inside `usual_dispatch`."""
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with _C._ForceDispatchKeyGuard(*keys):
+        switch_modes_on_again()
+        yield
+
+
+def after_the_backward_pass(action: Callable[[], None]) -> None:
+    """Has the running backward pass call this when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def gradient_is_wanted(node: Any) -> bool:
+    """Tells whether the running backward pass is to give this autograd node its gradient."""
+    if torch.autograd._is_checkpoint_valid():  # It is a plain `backward()`, which wants them all.
+        return True
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses to say so of just the leaves that `autograd.grad` asks for.
+        return True
+
+
+def number_of_node(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def process_group_of(given: Any) -> Any:
+    """Gives the group that a collective op names: boxed, by its name, or as it is."""
+    c10d = torch.distributed.distributed_c10d
+    if isinstance(given, str):
+        return c10d._resolve_process_group(given)  # type: ignore[arg-type]
+    return c10d.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def wait_for_collective(op: Op, result: Any) -> None:
+    if op.namespace != "c10d":
+        map_leaves(torch.ops._c10d_functional.wait_tensor, result)
+    elif (work := result[-1] if isinstance(result, tuple) else result) is not None:
+        unboxed = torch.distributed.distributed_c10d.Work.unbox(work)
+        if unboxed is not None:  # A collective that is not asynchronous may have none.
+            unboxed.wait()
 
 
 @contextmanager

@@ -175,8 +175,9 @@ def notes(results: Results, gate: Gate) -> list[Section]:
 def rerun_prefix(results: Results) -> str:
     """For an audit, the whole command. No case of it can run alone."""
     options = results.run.rerun or [f"--device={results.device.name}"]
-    if results.run.audit:
-        return shlex.join(["conformance", "audit", *options, results.run.audit])
+    if audited := results.run.audit:
+        target = audited.split(" ", 1) if audited.startswith("-m ") else [audited]
+        return shlex.join(["conformance", "audit", *options, *target])
     return shlex.join(["pytest", *options])
 
 

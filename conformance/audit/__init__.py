@@ -1,14 +1,16 @@
-"""An audit judges the calls that a user's own code makes on a device."""
+"""An audit judges the calls that a user's own code makes on a device.
+
+Each Python process of an audited script imports this package as it starts, so it imports little.
+"""
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from types import TracebackType
+from typing import TYPE_CHECKING
 
-from conformance.audit.black_box import BlackBox
-from conformance.audit.job import conclude, plan
-from conformance.formats.results import Results
-from conformance.reports.claim import FolderClaim
+if TYPE_CHECKING:
+    from conformance.formats.results import Results
 
 __all__ = ["Audit"]
 
@@ -21,7 +23,7 @@ class Audit:
     written, it prints the summary and raises `SetupError`.
     """
 
-    results: Results
+    results: "Results"
     passed: bool
 
     def __init__(
@@ -38,6 +40,8 @@ class Audit:
         fault: Sequence[str] = (),
         forbid_fallback: bool = False,
     ) -> None:
+        from conformance.audit.job import plan
+
         paths = {"report_dir": report_dir, "baseline": baseline, "declarations": declarations}
         options = {
             **{name: path and os.fspath(path) for name, path in paths.items()},
@@ -50,20 +54,21 @@ class Audit:
         self._job = plan(given, "a block", every_call=every_call, save_inputs=save_inputs)
 
     def __enter__(self) -> "Audit":
-        from conformance.audit.session import Session  # Late, since it needs torch.
+        from conformance.audit.block import Block
 
-        self._claim = FolderClaim(Path(self._job.folder))
-        try:
-            self._session = Session(self._job, BlackBox(), is_a_block=True)
-        except BaseException:
-            self._claim.release()
-            raise
+        with ExitStack() as stack:
+            self._block = Block(self._job, stack)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._claim:
-            self.results = self._session.finish(error)
+        from conformance.audit.job import conclude
+
+        if not self._block.is_in_its_own_process:  # A fork has left the block too.
+            return
+        with self._stack:
+            self.results = self._block.finish(error)
             self.passed = False  # It stays so if the report cannot be written.
             self.passed = conclude(self._job, self.results)

@@ -1,4 +1,4 @@
-"""Judges the calls that a script makes on the device, each on the inputs that it really had."""
+"""Judges the ops that a script calls on the device, each on the inputs that it really had."""
 
 import math
 import threading
@@ -6,26 +6,41 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 
-from conformance.audit.black_box import BlackBox, Described, Stage, encoded
-from conformance.audit.live_call import LiveCall, Schedule, Seen, is_due_now, on_the_cpu, unjudged
-from conformance.audit.location import Locator
-from conformance.audit.progress import Progress, Tally
-from conformance.cases.checker import Checker
-from conformance.devices import Adapter
-from conformance.devices.torch_private import Op, name_of, python_overrides, tensors_in
-from conformance.engine.executors import Executor, Observation
-from conformance.engine.trial import CheckResult, Errored, Explanation, Failed, Trial, TrialRunner
-from conformance.errors import Unjudgeable, in_brief, without_numbers
+from conformance.audit.black_box import Described
+from conformance.audit.ledger import CAPTURED, Entry, Ledger, harness_error
+from conformance.audit.live_call import (
+    LEFT_OUT,
+    LiveCall,
+    Seen,
+    has_no_values,
+    makes_nan_or_infinity,
+    on_the_cpu,
+    unjudged,
+)
+from conformance.audit.progress import Tally
+from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, rough_sizes
+from conformance.devices.torch_private import (
+    Op,
+    name_of,
+    python_overrides,
+    share_memory,
+    tensors_in,
+)
+from conformance.engine.executors import Observation
+from conformance.engine.live import without_memory
+from conformance.engine.trial import CheckResult, Explanation, Failed, Trial
+from conformance.errors import Unjudgeable
 from conformance.formats.results import Where
 from conformance.formats.workload import HOST, RecordedCall, Tensor
 from conformance.ops.table import writable_names
 from conformance.oracles.call import Call
 from conformance.oracles.expected import Difference
-from conformance.oracles.kernel.conventions import is_a_collective, why_not_judged
+from conformance.oracles.kernel.conventions import why_not_judged
+from conformance.program.helpers import is_out_of_memory
 from conformance.sources.recorded import Origin, OwnCall, made_up_call, try_to_make_up
 from conformance.sources.recorded.description import call_in_words, describe, signature_of, view_of
 from conformance.variations.variation import PLAIN
@@ -33,55 +48,90 @@ from conformance.variations.variation import PLAIN
 _MOST_SIGNATURES = 20_000  # The one that was used longest ago is forgotten, and starts afresh.
 _MOST_LAYOUTS_GUARDED = 8  # For each op and dtype. A cache that grows has new strides at each step.
 
+_Value = TypeVar("_Value")
+
 
 @dataclass
 class _Signature:
     """Stands for the calls of one op, from one line, with one set of shapes and options."""
 
     tally: Tally
-    checker: Checker
-    described: Described  # For the black box.
+    described: Described
+    recorded: RecordedCall
+    line: Line
     why_not_judged: Unjudgeable | None
+    size: int | None  # The bytes of its operands. None if its last call needs no judging.
     schedule: Schedule = field(default_factory=Schedule)
     has_raised: bool = False
 
 
-class _Current(NamedTuple):
-    """Holds a call, with its place in the script."""
+@dataclass(eq=False)
+class _Current:
+    """Holds a call that is under way."""
 
     live: LiveCall
     signature: _Signature
-    where: Where
+    entry: Entry
+    is_kept: bool  # It is read now, and judged only if it turns out to be the last.
+    may_have_raced: bool = False
 
 
 class Auditor:
-    """Decides which calls to judge, and keeps the results of each op and dtype as one case."""
+    """Decides which calls to judge, and hands them to the engine."""
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        progress: Progress,
-        box: BlackBox,
-        *,
-        every_call: bool,
-        seed: int,
-    ) -> None:
-        self._adapter, self._progress, self._box = adapter, progress, box
-        self._every_call, self._seed = every_call, seed
-        self._runner = TrialRunner(Executor(adapter), self._before_each_trial)
-        self._being_judged: _Current | None = None
-        self.locator = Locator()
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
-        self._cases: dict[str, tuple[Tally, Checker]] = {}
+        self._lines: OrderedDict[Hashable, Line] = OrderedDict()
         self._schedules: dict[Op, Schedule] = defaultdict(Schedule)
         self._guarded: dict[str, set[Hashable]] = defaultdict(set)  # Layouts, by case.
-        self._lock = threading.RLock()
-        self._calls = 0
+        self._running: dict[_Current, int] = {}  # With the thread of each.
 
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
         """Whatever happens to the audit, the script gets what the call returns or raises."""
-        with self._lock:
-            call = self._begin(op, arguments)
+        ledger = self._ledger
+        with ledger.lock, python_overrides(enabled=False):
+            where = ledger.locate()
+            signature = self._signature(op, arguments, where)
+            entry = Entry(signature.tally, signature.described, where)
+            call = None if ledger.is_capturing() else self._begin(op, arguments, signature, entry)
+        ledger.begin(entry, "device")
+        try:
+            if call is None:
+                ledger.record(entry, CAPTURED)
+                return make_the_call()
+            return self._run(call, make_the_call)
+        finally:
+            if call:
+                del self._running[call]
+            ledger.end()
+
+    def _begin(
+        self, op: Op, arguments: dict[str, Any], signature: _Signature, entry: Entry
+    ) -> _Current:
+        ledger, line, size = self._ledger, signature.line, signature.size
+        is_needed = line.is_a_new_layer(op, arguments, entry.where) or ledger.job.every_call
+        is_due = signature.schedule.is_due_now(self._schedules[op], is_needed=is_needed)
+        is_kept = False
+        # One layer stands for all at the end, or each call of each step would have to be copied.
+        if size is not None and entry.where.module == line.first_module:
+            ledger.forget(line)
+            is_kept = not is_due and size <= LARGEST_KEPT and ledger.has_room_for(size)
+            if not (is_due or is_kept):
+                ledger.keep(line, entry, partial(self._judge_one_like, entry, signature.recorded))
+        live = LiveCall(op, arguments, ledger.adapter, is_due or is_kept, signature.why_not_judged)
+        call, thread = _Current(live, signature, entry, is_kept), threading.get_ident()
+        for other, its_thread in list(self._running.items()):
+            if its_thread != thread and (
+                _writes_to(live, other.live) or _writes_to(other.live, live)
+            ):
+                call.may_have_raced = other.may_have_raced = True
+        self._running[call] = thread
+        return call
+
+    def _run(self, call: _Current, make_the_call: Callable[[], Any]) -> Any:
+        with self._ledger.hidden():
+            call.live.keep_inputs()
         try:
             result = call.live.run(make_the_call)
         except Exception as error:
@@ -92,62 +142,81 @@ class Auditor:
         self._end(call, partial(call.live.after_a_result, result))
         return result
 
-    def _begin(self, op: Op, arguments: dict[str, Any]) -> _Current:
-        self._calls += 1
-        where = self.locator.locate()
-        where.call = self._calls
-        with python_overrides(enabled=False):
-            signature = self._signature(op, arguments, where.source)
-        signature.tally.note_call(where.module)
-        is_due = self._every_call or is_due_now(signature.schedule, self._schedules[op])
-        live = LiveCall(op, arguments, self._adapter, is_due, signature.why_not_judged)
-        call = _Current(live, signature, where)
-        self._note(call, "waiting" if is_a_collective(op) else "device")
-        live.keep_inputs()
-        return call
-
-    def _end(self, call: _Current, look: Callable[[], Seen | CheckResult]) -> None:
-        tally, checker = call.signature.tally, call.signature.checker
-        with self._lock:
-            outer, self._being_judged = self._being_judged, call
+    def _end(self, current: _Current, look: Callable[[], Seen | CheckResult]) -> None:
+        ledger, entry, live = self._ledger, current.entry, current.live
+        with ledger.hidden():
             try:
-                seen = look()
-                if isinstance(seen, tuple):
-                    self._judge(call, *seen)
-                else:
-                    checker.record(seen)
+                found = look()
+                if not isinstance(found, tuple):
+                    ledger.record(entry, found)
+                    return
+                call, seen = found
+                with on_the_cpu():
+                    tensors = tensors_in(list(live.arguments.values()))
+                    may_have_raced = current.may_have_raced or any(map(_is_shared, tensors))
+                    recorded = self._describe(live.op, live.arguments)
+                    is_kept = current.is_kept and _can_wait(live, seen)
+                    if is_kept:
+                        tensors, seen = without_memory(live.arguments, seen, ledger.adapter)
             except Unjudgeable as reason:
-                checker.record(unjudged(reason))
+                ledger.record(entry, unjudged(reason))
+                return
             except Exception as error:
-                words = without_numbers(in_brief(error))
-                checker.record(Errored(f"in the audit of {call.live.op}: {words}"))
-            self._being_judged = outer
-            self._note(call, "script")
-            self._progress.note_pending(tally, checker.refusals.in_doubt)
+                ledger.record(entry, harness_error(entry, error))
+                return
+        judge = partial(self._judge, entry, call, seen, recorded, tensors, may_have_raced)
+        if is_kept:
+            ledger.record(entry, LEFT_OUT)
+            size = call.program.nbytes + sum(output.on_host.nbytes for output in seen.outputs)
+            ledger.keep(current.signature.line, entry, partial(judge, is_the_last=True), size)
+        else:
+            judge()
 
-    def _judge(self, current: _Current, live: Call, seen: Observation) -> None:
-        self._note(current, "judging")
-        checker, tally = current.signature.checker, current.signature.tally
-        tensors = tensors_in(list(current.live.arguments.values()))
-        origin = Origin(self._adapter, self._seed, current.where, tally.inputs_file)
-        with on_the_cpu():
-            recorded = self._describe(current.live.op, current.live.arguments)
+    def _judge(
+        self,
+        entry: Entry,
+        live: Call,
+        seen: Observation,
+        recorded: RecordedCall,
+        tensors: list[torch.Tensor],
+        may_have_raced: bool,
+        *,
+        is_the_last: bool = False,
+    ) -> None:
+        runner, tally = self._ledger.runner, entry.tally
+        with self._ledger.judging(entry) as checker:
+            if is_the_last:
+                tally.take_one_back()
             if _is_a_download(recorded) and not seen.error:
                 # Its input was read by the very same copy, so only made-up values can judge it.
-                checker.check(made_up_call(recorded, origin))
+                checker.check(made_up_call(recorded, self._origin(entry)))
                 return
-            call = OwnCall.of(live, recorded, origin)
+            call = OwnCall.of(live, recorded, self._origin(entry))
             if seen.error:  # The CPU may reject the call for its strides or its aliasing alone.
                 call = call.as_on_the_device(tensors)
-            trial = self._runner.judged(call, PLAIN, call.program, seen)
-            if (difference := trial.difference) and not seen.error:
+            trial = runner.judged(call, PLAIN, call.program, seen)
+            if trial.has_failed and not seen.error:
                 call = call.as_on_the_device(tensors)
                 trial = trial._replace(call=call, program=call.program)
-                if not tally.has_failed:  # Looking into it may crash the process.
-                    self._progress.note_pending(tally, [_unexplained(call, difference)])
+                if may_have_raced:  # What was read need not be what the kernel had.
+                    trial = runner.run(call, PLAIN)
+                if trial.difference and not tally.has_failed:  # Looking into it may crash.
+                    self._ledger.progress.note_pending(
+                        tally, [_unexplained(call, trial.difference)]
+                    )
             elif not seen.error:
                 trial = self._stray_write(call, self._guarded[tally.id]) or trial
             checker.conclude(trial)
+
+    def _judge_one_like(self, entry: Entry, recorded: RecordedCall) -> None:
+        """Makes a last call that was too large to keep again, with made-up values."""
+        with self._ledger.judging(entry) as checker:
+            call = try_to_make_up(recorded, self._origin(entry))
+            # A draw would change the random numbers of whatever comes after a block.
+            trial = self._ledger.runner.try_to_run(None if call and call.expected.draws else call)
+            if trial and not (trial.seen.error and is_out_of_memory(trial.seen.error)):
+                entry.tally.take_one_back()
+                checker.conclude(trial)
 
     def _stray_write(self, call: OwnCall, guarded: set[Hashable]) -> Trial | None:
         """Makes a call that writes to a view again, in memory that no other thread can write to."""
@@ -156,53 +225,69 @@ class Auditor:
         key = call.recorded.op, *(view.strides for view in views)
         if not views or key in guarded or len(guarded) >= _MOST_LAYOUTS_GUARDED:
             return None
-        adapter = self._adapter
+        adapter = self._ledger.adapter
         if call.expected.draws and not (adapter.type == "cpu" or "rng_state" in adapter.features):
             return None  # The script's next random numbers would change.
         guarded.add(key)
         cards = [adapter.index] if call.expected.draws and adapter.type != "cpu" else []
         with torch.random.fork_rng(cards, enabled=call.expected.draws, device_type=adapter.type):
-            trial = self._runner.try_to_run(try_to_make_up(call.recorded, call.origin))
+            trial = self._ledger.runner.try_to_run(try_to_make_up(call.recorded, call.origin))
         return trial if trial and trial.kind == "write out of bounds" else None
 
-    def _record(self, tally: Tally, result: CheckResult) -> None:
-        assert self._being_judged
-        self._progress.note(tally, result, self._being_judged.where)
+    def _signature(self, op: Op, arguments: dict[str, Any], where: Where) -> _Signature:
+        key = op, where.source, tuple(arguments), signature_of(list(arguments.values()))
+        return _remembered(self._signatures, key, lambda: self._new_signature(op, arguments, where))
 
-    def _signature(self, op: Op, arguments: dict[str, Any], source: str) -> _Signature:
-        key = op, source, tuple(arguments), signature_of(list(arguments.values()))
-        if key not in self._signatures:
-            self._signatures[key] = self._new_signature(op, arguments)
-            if len(self._signatures) > _MOST_SIGNATURES:
-                self._signatures.popitem(last=False)
-        self._signatures.move_to_end(key)
-        return self._signatures[key]
-
-    def _new_signature(self, op: Op, arguments: dict[str, Any]) -> _Signature:
+    def _new_signature(self, op: Op, arguments: dict[str, Any], where: Where) -> _Signature:
         reason = why_not_judged(op)
         try:
             recorded = self._describe(op, arguments)
         except Unjudgeable as error:
             recorded, reason = self._describe(op, {}), reason or error
         name = recorded.name if op.namespace == "aten" else f"{op.namespace}::{name_of(op)}"
-        case = self._progress.case_of(name, dtype=recorded.dtype)
-        if case.id not in self._cases:
-            tally = self._progress.track(case)
-            self._cases[case.id] = (
-                tally,
-                Checker(self._runner, case.id, partial(self._record, tally)),
-            )
-        return _Signature(*self._cases[case.id], encoded(case, call_in_words(recorded)), reason)
+        case = self._ledger.open_case(name, call_in_words(recorded), dtype=recorded.dtype)
+        values = list(arguments.values())
+        key = op, where.source, rough_sizes(values)
+        line = _remembered(self._lines, key, lambda: Line(where.module))
+        computes = not (reason or op.is_view or has_no_values(op) or _is_a_download(recorded))
+        size = sum(each.nbytes for each in tensors_in(values)) if computes else None
+        return _Signature(*case, recorded, line, reason, size)
 
     def _describe(self, op: Op, arguments: dict[str, Any]) -> RecordedCall:
-        return describe(op, arguments, has_a_host=self._adapter.type != "cpu")
+        return describe(op, arguments, has_a_host=self._ledger.job.type != "cpu")
 
-    def _note(self, call: _Current, stage: Stage) -> None:
-        self._box.write(stage, call.signature.described, call.where)
+    def _origin(self, entry: Entry) -> Origin:
+        ledger = self._ledger
+        return Origin(ledger.adapter, ledger.job.run.seed, entry.where, entry.tally.inputs_file)
 
-    def _before_each_trial(self, *_: object) -> None:
-        assert self._being_judged
-        self._note(self._being_judged, "repeating")
+
+def _remembered(
+    memory: "OrderedDict[Hashable, _Value]", key: Hashable, make: Callable[[], _Value]
+) -> _Value:
+    if (value := memory.get(key)) is None:
+        value = memory[key] = make()
+        if len(memory) > _MOST_SIGNATURES:
+            memory.popitem(last=False)
+    memory.move_to_end(key)
+    return value
+
+
+def _can_wait(live: LiveCall, seen: Observation) -> bool:
+    """A call that shows a sign of trouble is judged at once."""
+    if seen.error or seen.violations or live.before is None:
+        return False
+    return not makes_nan_or_infinity(live.op, live.before, [each.on_host for each in seen.outputs])
+
+
+def _writes_to(writer: LiveCall, other: LiveCall) -> bool:
+    written = tensors_in([writer.arguments.get(name) for name in writable_names(writer.op)])
+    operands = tensors_in(list(other.arguments.values()))
+    return any(share_memory(one, each) for one in written for each in operands)
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    """Tells whether another process may write to it."""
+    return tensor.is_cpu and tensor.is_shared()
 
 
 def _is_a_download(call: RecordedCall) -> bool:

@@ -15,6 +15,7 @@ _PROBLEM_SIZE = 2**13  # Bytes, after all the rest.
 
 Stage = Literal[
     "device",  # The call is running, or its tensors are being read.
+    "compiled",  # It is a compiled graph, which may first compile and tune itself for long.
     "waiting",  # It is a collective, which may rightly wait for ever.
     "judging",
     "repeating",  # It was wrong, and the device is making calls like it.
@@ -41,15 +42,12 @@ def encoded(case: Case, failure: Failure) -> Described:
 
 
 class BlackBox:
-    """Writing to it costs no system call. With no path, nobody else can read it."""
+    """Writing to it costs no system call."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        if path is None:
-            self._memory = mmap.mmap(-1, _SIZE + _PROBLEM_SIZE)
-            return
+    def __init__(self, path: Path) -> None:
         with path.open("a+b") as file:
             # On a full disk, the first write to a hole in a mapped file would kill the process.
-            file.write(bytes(_SIZE + _PROBLEM_SIZE - file.tell()))
+            file.write(bytes(max(_SIZE + _PROBLEM_SIZE - file.tell(), 0)))
             file.flush()
             self._memory = mmap.mmap(file.fileno(), _SIZE + _PROBLEM_SIZE)
 

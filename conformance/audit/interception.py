@@ -1,15 +1,13 @@
 """Hands each ATen call that a script makes on a device to a handler, in all of its threads."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 
+from conformance.audit.threads import in_every_thread
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, tensors_in
 
@@ -24,18 +22,17 @@ class _Interceptor:
         self._wraps_tensors = wraps_tensors
         self.is_on = True
 
-    def switch_off(self) -> None:
-        self.is_on = False
-
     def __call__(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in([*args, *kwargs.values()])
+        if torch_private.is_tracing(tensors):
+            return op(*args, **kwargs)
         if not self._wraps_tensors and any(map(torch_private.takes_ops_itself, tensors)):
             return NotImplemented  # The subclass goes first, and the calls that it makes come here.
         device_type = self._device_among(tensors, kwargs.get("device")) if self.is_on else ""
         if not device_type:
             return op(*args, **kwargs)
         if kernel := torch_private.composite_kernel(op, device_type):
-            with torch_private.Intercept(self):
+            with torch_private.Follow(self):
                 return kernel(*args, **kwargs)
         arguments = torch_private.by_name(op, args, kwargs)
         is_first = all(tensor.device.type != device_type for tensor in tensors)
@@ -51,28 +48,10 @@ class _Interceptor:
 def intercepting(
     handler: Handler, device_types: set[str], *, wraps_tensors: bool = False
 ) -> Iterator[None]:
-    """Intercepts calls in this thread, and in each that is started inside the block."""
     interceptor = _Interceptor(handler, device_types, wraps_tensors=wraps_tensors)
-    start = threading.Thread.start
     torch_private.usual_dispatch_keys()  # It starts a thread, which must not be intercepted.
-
-    def start_intercepted(thread: threading.Thread) -> None:
-        run = thread.run
-
-        def run_intercepted() -> None:
-            with torch_private.Intercept(interceptor):
-                run()
-
-        vars(thread)["run"] = run_intercepted
-        start(thread)
-
-    if hasattr(os, "register_at_fork"):  # A data loader's workers must not write to the report.
-        os.register_at_fork(after_in_child=interceptor.switch_off)
     try:
-        with (
-            mock.patch.object(threading.Thread, "start", start_intercepted),
-            torch_private.Intercept(interceptor),
-        ):
+        with in_every_thread(torch_private.Follow(interceptor)):
             yield
     finally:
-        interceptor.switch_off()
+        interceptor.is_on = False

@@ -11,10 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 from conformance import __version__
+from conformance.audit.shared_folder import SharedFolder
 from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
-from conformance.files import check_writable
-from conformance.formats.results import Results, Run
+from conformance.files import check_writable, write_atomically
+from conformance.formats.results import Case, DeviceInfo, Results, Run
 from conformance.formats.settings import Settings, resolve
 from conformance.gate import finalize, load_baseline
 from conformance.reports import terminal, write_reports
@@ -28,6 +29,15 @@ class Job(msgspec.Struct, kw_only=True):
     baseline: str
     every_call: bool
     save_inputs: bool
+    start: str  # The folder that it began in.
+    # These are known once the device has been tried.
+    device: DeviceInfo | None = None
+    type: str = ""  # Of its tensors.
+    wraps_tensors: bool = False
+
+    @property
+    def names_a_card(self) -> bool:
+        return ":" in self.settings.device
 
     @property
     def rank(self) -> int | None:
@@ -69,7 +79,16 @@ def plan(options: Mapping[str, Any], name: str, *, every_call: bool, save_inputs
         baseline=str(baseline.absolute()) if baseline else "",
         every_call=every_call,
         save_inputs=save_inputs,
+        start=str(Path.cwd()),
     )
+
+
+def write_job(job: Job, shared: SharedFolder) -> None:
+    write_atomically(shared.job, msgspec.json.encode(job))
+
+
+def read_job(shared: SharedFolder) -> Job:
+    return msgspec.json.decode(shared.job.read_bytes(), type=Job)
 
 
 def _rank_and_size() -> tuple[int, int] | None:
@@ -77,6 +96,15 @@ def _rank_and_size() -> tuple[int, int] | None:
     rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
     is_one_of_several = rank.isdecimal() and size.isdecimal() and int(rank) < int(size) > 1
     return (int(rank) + 1, int(size)) if is_one_of_several else None
+
+
+def case_of(run: Run, name: str, **params: str) -> Case:
+    """Makes the case of an op, before anything is known of it."""
+    if run.shard:
+        params["rank"] = str(run.shard[0] - 1)
+    listed = ",".join(f"{key}={value}" for key, value in params.items())
+    case_id = f"audit/{name}[{listed}]".removesuffix("[]")
+    return Case(id=case_id, suite="audit", op=name, status="skipped", params=params)
 
 
 def conclude(job: Job, results: Results) -> bool:

@@ -1,17 +1,20 @@
-"""Decides whether to judge one call of an audited script, and reads what lies around it."""
+"""Reads what lies around one call of an audited script, as far as judging it needs."""
 
+import cmath
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, map_leaves, python_overrides, tensors_in
 from conformance.engine.executors import Observation, Phase
-from conformance.engine.live import downloaded, live_call, observe
+from conformance.engine.live import download, downloaded, live_call, observe
 from conformance.engine.trial import NotChecked, Notes, Passed, not_checked
 from conformance.errors import Gap, Unjudgeable
 from conformance.formats.results import SAMPLED_OUT, Execution
@@ -21,13 +24,11 @@ from conformance.oracles.call import Call
 from conformance.oracles.kernel.conventions import acts_on_memory
 from conformance.oracles.kernel.differences import on_meta
 from conformance.program.data import View
+from conformance.torchapi.dtypes import numbers
 
-_LEFT_OUT = NotChecked(SAMPLED_OUT, gap=Gap.HARMLESS)
-_FIRST = 2  # An optimizer's first step starts from zeros, so the second is judged too.
-_LEAST_GAP_OF_A_SIGNATURE, _LEAST_GAP_OF_AN_OP = 10, 25
-# Later, a gap is this share of the calls so far. So a bug that begins at the hundredth call is met
-# by the 125th, and a million calls cost about fifty checks.
-_GAP_SHARE = 0.25
+LEFT_OUT = NotChecked(SAMPLED_OUT, gap=Gap.HARMLESS)
+_FEW_ELEMENTS = 2**14  # Reading so many takes no longer than a call on the device does.
+_TRACING = ("lazy", "xla")  # These must first run what is pending.
 # These do not read what they write to.
 _OVERWRITE = ("bernoulli", "copy", "exponential", "fill", "normal", "random", "uniform", "zero")
 
@@ -37,6 +38,13 @@ Seen = tuple[Call, Observation]  # A call that is to be judged by its values.
 
 def unjudged(reason: Unjudgeable) -> NotChecked:
     return not_checked(reason, is_of_a_model=True)
+
+
+@cache
+def has_no_values(op: Op) -> bool:
+    """Tells whether it only allocates, or points a tensor at memory that is there already."""
+    points = op.is_view or torch.Tag.inplace_view in op.tags
+    return spec_of(torch_private.name_of(op)).is_uninitialised or (points and acts_on_memory(op))
 
 
 @dataclass
@@ -50,22 +58,18 @@ class LiveCall:
     execution: Execution = "unknown"
     blank: torch.Tensor | None = None  # With the sizes of the result, if only those can be judged.
 
-    @property
-    def _has_no_values(self) -> bool:
-        """Tells whether it only allocates, or points a tensor at memory that is there already."""
-        name = torch_private.name_of(self.op)
-        points = self.op.is_view or torch.Tag.inplace_view in self.op.tags
-        return spec_of(name).is_uninitialised or (points and acts_on_memory(self.op))
-
     def keep_inputs(self) -> None:
-        if self._has_no_values:
+        if has_no_values(self.op):
             if self.is_due:
                 with suppress(Exception), on_the_cpu():
                     self.blank = on_meta(self.op, self.arguments)
             return
         if self.why_not_judged or self.op.is_view:
             return
-        with suppress(Exception), _reading():  # As when memory is short.
+        if not self.is_due and not writable_names(self.op) and self.adapter.type not in _TRACING:
+            self.before = self.arguments
+            return
+        with suppress(Exception), reading():  # As when memory is short.
             torch_private.run_pending_graph(self.adapter.type)
             if self.is_due:
                 self.before = downloaded(self.arguments)
@@ -83,19 +87,20 @@ class LiveCall:
     def after_a_result(self, result: Any) -> Seen | Passed | NotChecked:
         """Reads what the call gave, unless it is left out or its sizes alone settle it."""
         op, before = self.op, self.before
-        if self._has_no_values:
-            return self._by_its_sizes(result) if self.is_due else _LEFT_OUT
+        if has_no_values(self.op):
+            return self._by_its_sizes(result) if self.is_due else LEFT_OUT
         if self.why_not_judged:
             return unjudged(self.why_not_judged)
         if op.is_view:
-            return self._after_a_view(result) if self.is_due else _LEFT_OUT
+            return self._after_a_view(result) if self.is_due else LEFT_OUT
         if before is None:
             return unjudged(Unjudgeable("its inputs could not be read"))
-        with _reading():
+        with reading():
             try:
                 if not self.is_due:
-                    if not makes_nan_or_infinity(op, before, self.arguments, result):
-                        return _LEFT_OUT
+                    written = [self.arguments.get(name) for name in writable_names(op)]
+                    if not makes_nan_or_infinity(op, before, tensors_in([result, *written])):
+                        return LEFT_OUT
                     before = downloaded(before)
                 return self._seen(before, result)
             except RuntimeError as error:  # An asynchronous device raises only now.
@@ -106,7 +111,7 @@ class LiveCall:
 
     def after_an_error(self, error: Exception, *, is_left_out: bool) -> Seen | NotChecked:
         if is_left_out:
-            return _LEFT_OUT
+            return LEFT_OUT
         operands = tensors_in(list(self.arguments.values()))
         is_mixed = len({each.device for each in operands if each.ndim or not each.is_cpu}) > 1
         if self.op.namespace != "aten":
@@ -121,7 +126,7 @@ class LiveCall:
         if is_mixed and "device" in str(error).lower():
             return NotChecked("the script mixed tensors of two devices", gap=Gap.HARMLESS)
         try:
-            with _reading():
+            with reading():
                 before = downloaded(self.before or self.arguments)
         except RuntimeError:
             return unjudged(Unjudgeable("the call raised, and its inputs could not be read"))
@@ -151,7 +156,7 @@ class LiveCall:
             return Passed(notes=Notes(aten_ops={torch_private.name_of(self.op): self.execution}))
         if (result.dtype, result.shape) == (blank.dtype, blank.shape):
             return NotChecked(UNINITIALISED.reason, gap=UNINITIALISED.gap)
-        with _reading():
+        with reading():
             return self._seen(downloaded(self.arguments), result)
 
     def _after_a_view(self, result: Any) -> Seen | Passed:
@@ -161,7 +166,7 @@ class LiveCall:
                 return Passed(
                     notes=Notes(aten_ops={torch_private.name_of(self.op): self.execution})
                 )
-        with _reading():
+        with reading():
             torch_private.run_pending_graph(self.adapter.type)
             return self._seen(downloaded(self.arguments), result)
 
@@ -181,43 +186,19 @@ def _geometry(view: torch.Tensor) -> tuple[object, ...]:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     """Hides the audit's own calls on the device from autograd and autocast."""
     with torch_private.usual_dispatch(), python_overrides(enabled=True):
         yield
 
 
 @contextmanager
-def on_the_cpu() -> Iterator[None]:
-    """Hides the audit's calls on the CPU from the script's modes and warning filters."""
-    with torch_private.usual_dispatch(), python_overrides(enabled=False), warnings.catch_warnings():
+def on_the_cpu(*, backend_modes: bool = False) -> Iterator[None]:
+    """Hides the audit's own calls from the script's modes and warning filters."""
+    overrides = python_overrides(enabled=backend_modes)
+    with torch_private.usual_dispatch(), overrides, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
-
-
-@dataclass
-class Schedule:
-    """Counts the calls of one op, or of those with one signature."""
-
-    calls: int = 0
-    last_judged: int = 0
-
-    def is_overdue(self, least_gap: int) -> bool:
-        return self.calls - self.last_judged >= max(least_gap, self.last_judged * _GAP_SHARE)
-
-
-def is_due_now(of_signature: Schedule, of_op: Schedule) -> bool:
-    """Counts a call in both schedules, and says whether to judge it."""
-    of_signature.calls += 1
-    of_op.calls += 1
-    if (
-        of_signature.calls <= _FIRST
-        or of_signature.is_overdue(_LEAST_GAP_OF_A_SIGNATURE)
-        or of_op.is_overdue(_LEAST_GAP_OF_AN_OP)
-    ):
-        of_signature.last_judged, of_op.last_judged = of_signature.calls, of_op.calls
-        return True
-    return False
 
 
 def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -226,37 +207,38 @@ def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str
     return {n: map_leaves(torch.clone, v) if n in kept else v for n, v in arguments.items()}
 
 
-def makes_nan_or_infinity(
-    op: Op, before: Mapping[str, Any], after: Mapping[str, Any], result: Any
-) -> bool:
-    """Tells whether the call made one from finite inputs."""
-    written = tensors_in([after.get(name) for name in writable_names(op)])
-    outputs = {id(tensor): tensor for tensor in (*tensors_in(result), *written)}
-    if all(map(_is_finite, outputs.values())):
+def makes_nan_or_infinity(op: Op, before: Mapping[str, Any], outputs: list[torch.Tensor]) -> bool:
+    """Tells whether an output holds NaN, or an infinity of a sign, that no input holds.
+
+    So the -inf of a mask excuses no NaN. A NaN that an input has is another call's doing.
+    """
+    made = set().union(*map(_non_finite_in, {id(each): each for each in outputs}.values()))
+    if not made:
         return False
     read = [value for name, value in before.items() if name not in _never_read(op)]
-    numbers = [
-        torch.tensor(value, device="cpu", dtype=torch.float64)
-        for value in read
-        if isinstance(value, float)
-    ]
-    return all(map(_is_finite, [*numbers, *tensors_in(read)]))
+    given = {repr(value) for value in read if isinstance(value, float)}
+    return bool(made - given.union(*map(_non_finite_in, tensors_in(read))))
 
 
+@cache
 def _never_read(op: Op) -> set[str]:
     overwritten = torch_private.written_names(op) if torch_private.name_of(op) in _OVERWRITE else ()
     return {*torch_private.out_names(op), *overwritten}
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    """A sum is the cheapest way to ask a device. Only if that is not finite is the tensor read."""
+def _non_finite_in(tensor: torch.Tensor) -> set[str]:
+    """Gives those of "nan", "inf" and "-inf" that it holds.
+
+    A sum is the cheapest way to ask a device about a large tensor. Only if that is not finite is
+    the tensor read.
+    """
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        return True
-    try:
-        total = tensor.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
-        if total.cpu().isfinite():
-            return True
-    except Exception:  # The device cannot add this tensor, which is no fault of the script's call.
-        pass
-    on_host = tensor.cpu()
-    return bool((on_host.float() if tensor.itemsize == 1 else on_host).isfinite().all())
+        return set()
+    summed = tensor.cpu() if tensor.numel() <= _FEW_ELEMENTS else tensor
+    with suppress(Exception):  # The device cannot add this tensor, which is no fault of the call.
+        total = summed.sum(dtype=torch.float32 if tensor.dtype == torch.float16 else None)
+        if cmath.isfinite(total.cpu().item()):
+            return set()
+    values = numbers(download(summed))
+    found = {"nan": np.isnan(values), "inf": values == np.inf, "-inf": values == -np.inf}
+    return {name for name, mask in found.items() if mask.any()}

@@ -2,70 +2,70 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import FrameType
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.devices import torch_private
 from conformance.formats.results import Where
 
 _MOST_NODES = 2**16  # In one autograd graph. Beyond this, a backward call may get a later module.
+_MOST_ALIKE = 256  # A script may make a module anew for each call, and those are no layers.
+_NOTE = "module path"  # No variable has this name.
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.modules: list[tuple[int, str]] = []  # The id and the path of each that is running.
         self.nodes_seen = torch_private.autograd_nodes_made()
 
 
 class Locator:
+    """It reads the stack. A hook on modules would show in the graphs of `torch.compile`."""
+
     def __init__(self) -> None:
         self._thread = _Thread()
         self._paths = WeakIdKeyDictionary()
         self._steps = WeakIdKeyDictionary()  # How often a module was called from outside any other.
         self._step = 0
+        self._names = Counter[str]()
         # The module and the source that made each autograd node, by its number.
         self._origins = [("", "")] * _MOST_NODES
         self._distinct: dict[tuple[str, str], tuple[str, str]] = {}
 
-    @contextmanager
-    def following_modules(self) -> Iterator[None]:
-        with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ):
-            yield
+    def _module_running_in(self, frame: FrameType | None) -> str:
+        while frame and frame.f_code is not torch_private.MODULE_CALL:
+            frame = frame.f_back
+        if frame is None:
+            return ""
+        # The path is noted among the frame's variables, so that each call counts as one step.
+        variables = frame.f_locals
+        if variables.get(_NOTE, (None,))[0] is not self:
+            module, outer = variables["self"], self._module_running_in(frame.f_back)
+            variables[_NOTE] = self, self._path_of(module, outer)
+        path: str = variables[_NOTE][1]
+        return path
 
-    def _enter(self, module: torch.nn.Module, _: object) -> None:
-        thread = self._thread
+    def _path_of(self, module: torch.nn.Module, outer: str) -> str:
         # A checkpoint calls modules again in the backward pass, and that is no new step.
-        if not thread.modules and torch_private.running_autograd_node() is None:
-            self._begin_a_step(module)
-        outer = thread.modules[-1][1] + "." if thread.modules else ""
-        path = self._paths.get(module) or outer + type(module).__name__
-        thread.modules.append((id(module), path))
-
-    def _begin_a_step(self, module: torch.nn.Module) -> None:
-        if module not in self._steps:
-            for path, each in module.named_modules(prefix=type(module).__name__):
+        if not outer and torch_private.running_autograd_node() is None:
+            self._step = self._steps[module] = self._steps.get(module, 0) + 1
+        if module not in self._paths:
+            name = f"{outer}.{type(module).__name__}".lstrip(".")
+            # Modules of one class that lie in a plain list are still layers of their own.
+            self._names[name] += 1
+            name += f"#{self._names[name]}" if 1 < self._names[name] <= _MOST_ALIKE else ""
+            for path, each in module.named_modules(prefix=name):
                 self._paths.setdefault(each, path)
-        self._step = self._steps[module] = self._steps.get(module, 0) + 1
-
-    def _leave(self, module: torch.nn.Module, *_: object) -> None:
-        modules = self._thread.modules
-        if modules and modules[-1][0] == id(module):
-            modules.pop()
+        return str(self._paths[module])
 
     def locate(self) -> Where:
         thread = self._thread
         source, is_in_an_optimizer = _source()
-        module = thread.modules[-1][1] if thread.modules else ""
+        module = self._module_running_in(sys._getframe())
         node = torch_private.running_autograd_node()
         if node is not None and not module:
             module, source = self._origins[node % _MOST_NODES]
@@ -87,7 +87,8 @@ def _source() -> tuple[str, bool]:
     is_in_an_optimizer = False
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in ("conformance", "torch"):
+        is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")  # As a graph's is.
+        if module.partition(".")[0] not in ("conformance", "torch") and not is_generated:
             return f"{_short_name(frame.f_code.co_filename)}:{frame.f_lineno}", is_in_an_optimizer
         is_in_an_optimizer |= module.startswith("torch.optim.")
         frame = frame.f_back

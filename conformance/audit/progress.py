@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from msgspec import structs
 from msgspec.structs import replace
 
 from conformance.audit.black_box import BlackBox
+from conformance.audit.job import Job
+from conformance.audit.shared_folder import BLACK_BOX
 from conformance.cases.summary import shown_explanation, summarize
 from conformance.engine.trial import (
     CheckResult,
@@ -27,16 +29,14 @@ from conformance.errors import Gap, SetupError, abridged
 from conformance.files import write_atomically
 from conformance.formats.results import (
     FAILING,
+    SAMPLED_OUT,
     STILL_GOING,
     Case,
-    DeviceInfo,
     Results,
-    Run,
     Where,
     location,
 )
 from conformance.formats.workload import MOST_MODULES
-from conformance.reports import Journal
 from conformance.reports.scripts import save_script, script_name
 from conformance.reports.storage import RESULTS, encode
 from conformance.reports.text import counted, one_line
@@ -50,25 +50,29 @@ class Tally:
     """It keeps the first result of each sort, for `summarize`, and only counts the others."""
 
     def __init__(self, case: Case, inputs_file: Path | None) -> None:
-        self.id, self._case, self.inputs_file = case.id, case, inputs_file
+        self.id, self.op, self._case, self.inputs_file = case.id, case.op, case, inputs_file
         self._distinct: dict[str, CheckResult] = {}
         self._checks = self._failures = self._free_elements = 0
         self._unchecked, self._unjudged = Counter[str](), Counter[str]()
         self._refused = Counter[str]()
         self._modules: dict[str, None] = {}
         self.calls = 0
-        self.repro: str | None = None
-        self.pending: Sequence[
-            Failed | Refused
-        ] = ()  # These may yet turn out to be something else.
-        self.saved: Explanation | None = None  # The one whose script `repro` names.
+        self._repro: str | None = None
+        # These may yet turn out to be something else.
+        self.pending: Sequence[Failed | Refused] = ()
+        self._saved: Explanation | None = None  # The one whose script that is.
 
     def note_call(self, module: str) -> None:
         self.calls += 1
         if module and len(self._modules) < MOST_MODULES:
             self._modules[module] = None
 
-    def add(self, result: CheckResult) -> None:
+    def take_one_back(self) -> None:
+        """A call that was sampled out is judged after all."""
+        self._unchecked -= Counter([SAMPLED_OUT])
+
+    def add(self, result: CheckResult) -> bool:
+        """Returns whether this may change the case's status, and so must outlast a crash."""
         match result:
             case NotChecked():
                 self._unchecked[key := result.reason] += 1
@@ -92,7 +96,14 @@ class Tally:
             case Deviated():
                 self._checks += 1
                 key = repr(result)
+        is_harmless = isinstance(result, NotChecked) and result.gap is Gap.HARMLESS
+        is_news = key not in self._distinct and not is_harmless
         self._distinct.setdefault(key, result)
+        return is_news
+
+    def save_script(self, folder: Path) -> None:
+        if (shown := shown_explanation(self.results)) and shown is not self._saved:
+            self._repro, self._saved = save_script(self.id, shown.script, folder), shown
 
     @property
     def has_failed(self) -> bool:
@@ -119,7 +130,7 @@ class Tally:
             severity=severity,
             calls=self.calls,
             modules=list(self._modules),
-            repro=self.repro,
+            repro=self._repro,
         )
 
 
@@ -132,26 +143,21 @@ def _worst_of(first: Failed, second: Failed) -> Failed:
 
 
 class Progress:
-    def __init__(
-        self, folder: Path, device: DeviceInfo, run: Run, box: BlackBox, *, saves_inputs: bool
-    ) -> None:
-        self._folder, self._device, self._run, self._box = folder, device, run, box
-        self._saves_inputs = saves_inputs
-        self._tallies: list[Tally] = []
-        self._judged: set[str] = set()  # The ids of the cases that have a check.
-        self._started = self._saved = self._shown = time.monotonic()
-        Journal(folder, device, run)  # It clears the last report.
+    """Keeps the results of one process in its own folder. `process` is "" for the script's own."""
 
-    def case_of(self, name: str, **params: str) -> Case:
-        if self._run.shard:
-            params["rank"] = str(self._run.shard[0] - 1)
-        listed = ",".join(f"{key}={value}" for key, value in params.items())
-        case_id = f"audit/{name}[{listed}]".removesuffix("[]")
-        return Case(id=case_id, suite="audit", op=name, status="skipped", params=params)
+    def __init__(
+        self, job: Job, folder: Path, process: str, on_save: Callable[[], None] | None
+    ) -> None:
+        self._job, self._folder, self.process, self._on_save = job, folder, process, on_save
+        self.box = BlackBox(folder / BLACK_BOX)
+        self.is_abandoned = False  # The audit has ended, and this process has not.
+        self._tallies: list[Tally] = []
+        self._saved = self._shown = time.monotonic()
 
     def track(self, case: Case) -> Tally:
-        inputs_file = self._folder / "inputs" / Path(script_name(case.id)).with_suffix(".pt").name
-        self._tallies.append(Tally(case, inputs_file if self._saves_inputs else None))
+        name = Path(script_name(case.id + self.process)).with_suffix(".pt").name
+        inputs_file = Path(self._job.folder, "inputs", name) if self._job.save_inputs else None
+        self._tallies.append(Tally(case, inputs_file))
         return self._tallies[-1]
 
     def note_pending(self, tally: Tally, pending: Sequence[Failed | Refused]) -> None:
@@ -161,12 +167,9 @@ class Progress:
             self.save()
 
     def note(self, tally: Tally, result: CheckResult, where: Where) -> None:
-        tally.add(result)
+        is_news = tally.add(result)
         if isinstance(result, Failed):
             tally.pending = ()
-        is_news = tally.id not in self._judged and not isinstance(result, NotChecked)
-        if is_news:
-            self._judged.add(tally.id)
         if isinstance(result, Failed | Refused) and result.explanation:
             is_news, failure = True, result.explanation.failure
             if isinstance(result, Failed):
@@ -182,29 +185,30 @@ class Progress:
             self._say(f"step {where.step:,}, {counted(calls, 'call')}, {checks:,} judged, {wrong}")
 
     def results(self, incomplete: str = STILL_GOING) -> Results:
+        assert self._job.device
         cases = [tally.case for tally in self._tallies]
-        seconds = round(time.monotonic() - self._started, 1)
-        run = replace(self._run, selected=len(cases), seconds=seconds, incomplete=incomplete)
-        return Results(device=self._device, run=run, cases=cases)
+        run = replace(self._job.run, selected=len(cases), incomplete=incomplete)
+        return Results(device=self._job.device, run=run, cases=cases)
 
     def save(self, incomplete: str = STILL_GOING) -> None:
         """A full disk stops neither the script nor the audit. The black box tells of it."""
+        self._saved, self.is_abandoned = time.monotonic(), not self._folder.exists()
+        if self.is_abandoned:
+            return
         try:
             for tally in self._tallies:
-                if (shown := shown_explanation(tally.results)) and shown is not tally.saved:
-                    tally.repro, tally.saved = (
-                        save_script(tally.id, shown.script, self._folder),
-                        shown,
-                    )
+                tally.save_script(self._folder)
             write_atomically(self._folder / RESULTS, encode(self.results(incomplete)))
-            self._box.write_problem("")
+            self.box.write_problem("")
         except SetupError as error:
-            if not self._box.read_problem():
+            if not self.box.read_problem():
                 self._say(f"the results are kept in memory for now: {error}")
-            self._box.write_problem(str(error))
-        self._saved = time.monotonic()
+            self.box.write_problem(str(error))
+        if self._on_save:
+            self._on_save()
 
     def _say(self, text: str) -> None:
-        rank = f" of rank {self._run.shard[0] - 1}" if self._run.shard else ""
+        process = self.process or ("" if self._job.rank is None else f"rank {self._job.rank}")
         with suppress(OSError):  # The output may go to a file on the disk that is full.
-            print(f"audit{rank}: {one_line(text, 400)}", file=sys.stderr, flush=True)
+            heading = f"audit of {process}" if process else "audit"
+            print(f"{heading}: {one_line(text, 400)}", file=sys.stderr, flush=True)

@@ -78,7 +78,6 @@ class Recorder:
         with (
             sdpa_kernel(SDPBackend.MATH),
             torch.compiler.set_stance("force_eager"),  # A compiled kernel makes no ATen calls.
-            self._locator.following_modules(),
             _WholeAttention(self._note),
             self._routing_as_on_an_accelerator(),
             following_triton(self._on_call, device_type=""),

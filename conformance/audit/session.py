@@ -1,97 +1,187 @@
-"""Runs an audit in the process that runs the script."""
+"""Runs an audit in one process: the script's own, or one that it has started."""
 
+import faulthandler
 import os
-from contextlib import ExitStack
-from pathlib import Path
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
+from conformance.audit import opening
 from conformance.audit.auditor import Auditor
-from conformance.audit.black_box import BlackBox
+from conformance.audit.collectives import CollectiveAuditor, is_a_collective
+from conformance.audit.compiled import GraphAuditor, following_compilers
 from conformance.audit.interception import intercepting
-from conformance.audit.job import Job
+from conformance.audit.job import read_job, show_unsaved
+from conformance.audit.ledger import Ledger
 from conformance.audit.progress import Progress
-from conformance.audit.unseen import Unseen
-from conformance.devices import Adapter, open_device, torch_private
-from conformance.devices.adapter import describe
-from conformance.errors import SetupError
-from conformance.formats.results import Results, describe_latest_call
-from conformance.gate import load_baseline
-from conformance.torchapi.versions import check_versions
+from conformance.audit.shared_folder import STACK, SharedFolder
+from conformance.devices import Adapter, probe, torch_private
+from conformance.devices.torch_private import Op
+
+
+class _Auditors(NamedTuple):
+    """Holds all that a process has once it has made its first call on the device."""
+
+    ledger: Ledger
+    ops: Auditor
+    collectives: CollectiveAuditor
+    graphs: GraphAuditor
 
 
 class Session:
-    """It audits from when it is made until `finish`. Raises `SetupError` if it cannot start."""
+    """Follows the process from `start` on. A fork goes on with results of its own."""
 
-    def __init__(self, job: Job, box: BlackBox, *, is_a_block: bool = False) -> None:
-        check_versions()
-        adapter = _open(job)
-        device = describe(adapter)
-        if job.baseline and (baseline := load_baseline(Path(job.baseline), missing_ok=True)):
-            baseline.check_device(device)
-        self._box = box
-        folder = Path(job.folder)
-        self._progress = Progress(folder, device, job.run, box, saves_inputs=job.save_inputs)
-        auditor = Auditor(
-            adapter,
-            self._progress,
-            box,
-            every_call=job.every_call,
-            seed=job.run.seed,
-        )
-        wraps_tensors = getattr(adapter, "wraps_tensors", False)
-        self._stack, unseen = ExitStack(), Unseen(self._progress)
-        self._stack.enter_context(unseen.child_processes())
-        if adapter.type != "cpu":  # There, a loader's work is no part of the model.
-            self._stack.enter_context(unseen.data_loaders(adapter.type))
-        if is_a_block:  # Before a script starts, the only threads are the backend's own.
-            self._stack.enter_context(unseen.earlier_threads())
-        self._stack.enter_context(unseen.compiled_code())
-        self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-        self._stack.enter_context(
-            torch_private.wrapping_own_composites(adapter.type, auditor.on_call)
-        )
-        self._stack.enter_context(auditor.locator.following_modules())
-        self._stack.enter_context(
-            intercepting(auditor.on_call, {adapter.type}, wraps_tensors=wraps_tensors)
-        )
+    def __init__(
+        self,
+        shared: SharedFolder,
+        *,
+        is_main: bool,
+        adapter: Adapter | None = None,
+        on_save: Callable[[], None] | None = None,
+    ) -> None:
+        """A block has opened its `adapter` already, and gathers its results `on_save`."""
+        self._shared, self._job, self._is_main = shared, read_job(shared), is_main
+        self._adapter, self._on_save = adapter, on_save
+        if adapter is None:
+            self._open_card = opening.load(self._job)
+            if self._must_open_at_once():
+                self._adapter = self._open_card(None)
+        self._auditors: _Auditors | None = None
+        self._stack, self._lock = ExitStack(), threading.RLock()
+        self._is_on = self._is_ending = False
 
-    def finish(self, ending: BaseException | None) -> Results:
-        """`ending` is what the script raised, if anything."""
+    def _must_open_at_once(self) -> bool:
+        """Opening an emulator or a plugin is what makes its device known to torch."""
+        job = self._job
+        is_known = probe.attempt(lambda: torch.device(job.type)) is not None
+        is_emulated = bool(job.device and job.device.emulated)
+        return is_emulated or not is_known or (job.names_a_card and self._is_main)
+
+    def start(self) -> None:
+        job, enter = self._job, self._stack.enter_context
+        self._is_on = True
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_a_fork)
+        enter(mock.patch("os._exit", partial(self._exit, os._exit)))
+        enter(torch_private.wrapping_own_composites(job.type, self.on_call))
+        enter(following_compilers(job.type, self._graph_auditor))
+        enter(intercepting(self.on_call, {job.type}, wraps_tensors=job.wraps_tensors))
+
+    def stop(self) -> None:
+        self._is_on = False
         self._stack.close()
-        incomplete = _why_incomplete(ending)
-        if incomplete and (latest := self._box.read()):
-            incomplete += f". {describe_latest_call(latest.failure, latest.where)}"
-        self._progress.save(incomplete)
-        return self._progress.results(incomplete)
+
+    def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
+        if (auditors := self._ready()) is None:
+            return make_the_call()
+        try:
+            if is_a_collective(op):
+                self._die_at_once_if_asked()  # No Python code runs while a collective waits.
+                return auditors.collectives.on_call(op, arguments, make_the_call)
+            return auditors.ops.on_call(op, arguments, make_the_call)
+        finally:
+            if self._is_ending:
+                os.kill(os.getpid(), signal.SIGTERM)  # The handler has waited for this call.
+
+    def _graph_auditor(self) -> GraphAuditor | None:
+        return auditors.graphs if (auditors := self._ready()) else None
+
+    def _ready(self) -> _Auditors | None:
+        """Gives None for a call that is not the script's, or that comes after the audit's end."""
+        if self._auditors is None and self._is_on:
+            with self._lock, suppress(FileNotFoundError):  # The shared folder is gone.
+                self._auditors = self._auditors or self._new_auditors()
+        auditors = self._auditors
+        if not (self._is_on and auditors) or auditors.ledger.is_judging:
+            return None
+        return None if auditors.ledger.progress.is_abandoned else auditors
+
+    def _new_auditors(self) -> _Auditors:
+        job, folder = self._job, self._shared.new_process_folder(is_main=self._is_main)
+        if not (faulthandler.is_enabled() and self._is_main) and not self._on_save:
+            faulthandler.enable((folder / STACK).open("w"))
+        if not self._is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            with suppress(ValueError):  # Only the main thread may do this.
+                signal.signal(signal.SIGTERM, self._on_termination)
+        progress = Progress(job, folder, "" if self._is_main else _name_of_a_child(), self._on_save)
+        ledger = Ledger(job, progress, self._open)
+        return _Auditors(ledger, Auditor(ledger), CollectiveAuditor(ledger), GraphAuditor(ledger))
+
+    def _open(self) -> Adapter:
+        """Opens the card that the script has made current, and leaves that so."""
+        if self._adapter is None:
+            module = getattr(torch, self._job.type, None)
+            current = probe.attempt(lambda: int(module.current_device()))  # type: ignore[union-attr]
+            self._adapter = self._open_card(current or 0)
+        return self._adapter
+
+    def wrap_up(self, error: BaseException | None) -> None:
+        """Judges the last calls, and saves. `error` is what the script raised, if anything."""
+        if self._auditors is None:
+            return
+        ledger = self._auditors.ledger
+        if not isinstance(error, KeyboardInterrupt) and not ledger.progress.is_abandoned:
+            ledger.judge_the_last_calls()
+        incomplete = why_incomplete(error)
+        ledger.progress.save(incomplete)
+        if ledger.progress.box.read_problem():  # They cannot reach the process that prints them.
+            show_unsaved(ledger.progress.results(incomplete))
+
+    def _after_a_fork(self) -> None:
+        if not self._is_on:
+            return
+        self._shared.note_joining()
+        if self._auditors:
+            # Judging has started OpenMP's threads, and a fork that used them would hang.
+            torch.set_num_threads(1)
+            if not self._on_save:
+                faulthandler.disable()  # Its file is the parent's.
+        self._auditors, self._lock = None, threading.RLock()
+        self._is_main, self._on_save = False, None
+
+    def _exit(self, exit: Callable[[int], Any], status: int) -> None:
+        """A fork of `multiprocessing` ends so, and runs no exit handler."""
+        try:
+            self.wrap_up(None)
+        finally:
+            exit(status)
+
+    def _on_termination(self, *_: object) -> None:
+        """A script commonly ends its workers with SIGTERM. They first judge their last calls."""
+        self._is_ending = True
+        if self._auditors is None or not self._auditors.ledger.is_in_a_call:
+            self._is_ending = False
+            try:
+                self.wrap_up(None)
+            finally:
+                self._die_at_once_if_asked()
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def _die_at_once_if_asked(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._on_termination:
+            with suppress(ValueError):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _open(job: Job) -> Adapter:
-    settings = job.settings
-
-    def open_card(spec: str) -> Adapter:
-        imports, faults = settings.device_import, settings.fault
-        return open_device(spec, emulate=settings.emulate, imports=imports, faults=faults)
-
-    adapter = open_card(settings.device)
-    local_rank = os.environ.get("LOCAL_RANK", "")
-    if job.rank and ":" not in settings.device and local_rank.isdecimal():
-        adapter = open_card(f"{settings.device}:{int(local_rank) % adapter.cards}")
-    if "eager" not in adapter.features:
-        raise SetupError(f"{adapter.name} runs whole graphs, so it has no single calls to audit")
-    adapter.declarations += job.declarations
-    if not adapter.is_healthy():
-        card = adapter.card(adapter.index)
-        raise SetupError(f"{card} cannot copy one float there and back. Reset the device.")
-    return adapter
+def _name_of_a_child() -> str:
+    rank = os.environ.get("RANK", "")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank = str(torch.distributed.get_rank())
+    return f"rank {rank}" if rank.isdecimal() else f"child process {os.getpid()}"
 
 
-def _why_incomplete(ending: BaseException | None) -> str:
+def why_incomplete(error: BaseException | None) -> str:
     """The text of an exception may quote the script's data, so only the terminal shows it."""
-    if isinstance(ending, SystemExit):
-        if isinstance(ending.code, int | None):
-            return f"the script exited with {ending.code}" if ending.code else ""
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int | None):
+            return f"the script exited with {error.code}" if error.code else ""
         return "the script exited with a message"
-    if isinstance(ending, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt):
         return "interrupted"
-    return "" if ending is None else f"the script raised {type(ending).__name__}"
+    return "" if error is None else f"the script raised {type(error).__name__}"

@@ -1,130 +1,133 @@
-"""Runs an audit in a process of its own, and says what happened if that crashes or hangs."""
+"""Runs a script under an audit, as Python alone would, and sees to it that its processes end."""
 
-import math
+import ctypes
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import msgspec
-from msgspec.structs import replace
+import psutil
 
-from conformance.audit.black_box import BlackBox, Latest, Stage
-from conformance.audit.job import Job
+from conformance.audit import environment
+from conformance.audit.black_box import BlackBox
+from conformance.audit.gathering import SECONDS_BETWEEN_LOOKS, Gatherer, new_shared_folder
+from conformance.audit.job import Job, read_job, write_job
+from conformance.audit.processes import describe_death, is_alive, stop
+from conformance.audit.shared_folder import BLACK_BOX, STACK, SharedFolder
 from conformance.errors import SetupError
 from conformance.files import explaining
-from conformance.formats.results import STILL_GOING, Failure, Results, Status, describe_latest_call
-from conformance.plugin.postmortem import SENT_FROM_OUTSIDE, cause_of_death, short_stack
-from conformance.reports import read_results
+from conformance.formats.results import Results
 
-# The files that the two processes share.
-JOB, BLACK_BOX, STACK, STAGE = "job", "black-box", "stack", "stage"
-# The worker renames the last as it goes, since a full disk may have no room for a new file.
-STARTED, FINISHED = "started", "finished"
-
-_SECONDS_BETWEEN_LOOKS = 0.1
-_SECONDS_TO_NOTICE = 3  # A call that goes on for this long after Ctrl-C is not going to hear it.
-_SECONDS_TO_DIE = 5
-
-
-class Unsaved(SetupError):
-    """The script has ended and its summary is printed, but the results could not be written."""
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_IDLE = 5  # A process that the script has left running is stopped after so long at rest.
+_LEAST_WORK = 0.25  # Seconds of processor time. A process that only polls takes far less.
 
 
 class Supervisor:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._has_hung = False
         self._was_interrupted = False
 
-    def run(self, script: str, args: Sequence[str]) -> Results:
-        """Raises `SetupError` if the script was never started."""
-        with ExitStack() as stack:
-            with explaining("write to", "the temporary folder, which TMPDIR names"):
-                name = stack.enter_context(tempfile.TemporaryDirectory(prefix="conformance-"))
-                folder = Path(name)
-                (folder / JOB).write_bytes(msgspec.json.encode(self._job))
-                (folder / STACK).touch()
-                (folder / STAGE).touch()
-                box = BlackBox(folder / BLACK_BOX)
-            command = [sys.executable, "-m", f"{__package__}.worker", name, script, *args]
-            with subprocess.Popen(command) as process:
-                self._wait(process, box)
-            death = self._death(process.returncode, (folder / STACK).read_text(errors="replace"))
-            problem = box.read_problem()
-            if (folder / STAGE).exists():
-                raise SetupError(problem or f"while it opened the device, {death.detail}")
-            if problem and (folder / FINISHED).exists():
-                raise Unsaved(problem)
-            results = read_results(Path(self._job.folder))
-            if results.run.incomplete != STILL_GOING:
-                return results
-            results = self._after_a_death(results, box.read(), death)
-            if problem:
-                results.run.incomplete += (
-                    ". Its latest results are lost, as they could not be saved"
-                )
-            return results
+    def run(self, arguments: Sequence[str]) -> Results:
+        """`arguments` are Python's. Raises `SetupError` if the script was never started."""
+        with new_shared_folder() as shared, ExitStack() as stack:
+            self._try_the_device(shared)
+            if sys.platform == "linux":  # An orphan then becomes our child, and stays in sight.
+                ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            gatherer = Gatherer(read_job(shared), shared)
+            variables = environment.with_the_audit(os.environ, shared.path)
+            command = [sys.executable, *arguments]
+            # The script gets any further files that we were given, as by `3<FILE`.
+            script = subprocess.Popen(
+                command, env=variables | {environment.MAIN: "1"}, close_fds=False
+            )
+            self._pass_on_signals(script, stack)
+            try:
+                self._wait_for(script, gatherer)
+                if script.returncode == 0:
+                    self._wait_for_the_rest(gatherer)
+            finally:
+                self._stop_the_rest(gatherer, has_ended_well=script.returncode == 0)
+            status = script.wait()
+            ending = describe_death(status, "").detail if status else ""
+            return gatherer.results(status, ending, was_interrupted=self._was_interrupted)
 
-    def _wait(self, process: "subprocess.Popen[bytes]", box: BlackBox) -> None:
+    def _try_the_device(self, shared: SharedFolder) -> None:
+        write_job(self._job, shared)
+        with explaining("write to", "the temporary folder, which TMPDIR names"):
+            box = BlackBox(shared.opening / BLACK_BOX)
+            (shared.opening / STACK).touch()
+        command = [sys.executable, "-m", f"{__package__}.opening", str(shared.path)]
+        # What a backend prints as it loads, it will print again in the script's process.
+        tried = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        if problem := box.read_problem():
+            raise SetupError(problem)
+        if read_job(shared).device is None:
+            print(tried.stderr.decode(errors="replace"), end="", file=sys.stderr)
+            stack = (shared.opening / STACK).read_text(errors="replace")
+            death = describe_death(tried.returncode, stack).detail.replace("script", "process")
+            raise SetupError(f"while it opened the device, {death}")
+
+    def _pass_on_signals(self, script: "subprocess.Popen[bytes]", stack: ExitStack) -> None:
         def pass_on(number: int, _: object) -> None:
             self._was_interrupted = True
             if not (number == signal.SIGINT and _is_in_the_foreground()):  # Else it has it already.
-                process.send_signal(number)
+                script.send_signal(number)
 
-        with ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, pass_on))
-            latest, since = None, time.monotonic()
-            while not _ends_within(process, _SECONDS_BETWEEN_LOOKS):
-                if (now := box.read()) != latest:
-                    latest, since = now, time.monotonic()
-                if latest and time.monotonic() - since > self._limit(latest.stage):
-                    self._has_hung = True
-                    if sys.platform != "win32":
-                        process.send_signal(signal.SIGABRT)  # So that it leaves its stack.
-                    if not _ends_within(process, _SECONDS_TO_DIE):
-                        process.kill()
+        def only_pass_on(number: int, _: object) -> None:
+            script.send_signal(number)
 
-    def _limit(self, stage: Stage) -> float:
-        """Says how many seconds the process may stay in one stage of one call."""
-        if self._was_interrupted and stage != "script":  # A script may want to save its work.
-            return _SECONDS_TO_NOTICE
-        return self._job.settings.call_timeout if stage in ("device", "repeating") else math.inf
+        handlers = {"SIGINT": pass_on, "SIGTERM": pass_on, "SIGHUP": pass_on}
+        for name, handler in (
+            handlers | {"SIGUSR1": only_pass_on, "SIGUSR2": only_pass_on}
+        ).items():
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) != signal.SIG_IGN:  # As it is under `nohup`.
+                stack.callback(signal.signal, number, signal.signal(number, handler))
 
-    def _death(self, status: int, stack: str) -> Failure:
-        """Says how the process ended, supposing that it did not finish."""
-        cause = cause_of_death(status, stack)
-        if self._was_interrupted:
-            return Failure(detail="interrupted")
-        if self._has_hung:
-            detail = f"no answer within the limit of {self._job.settings.call_timeout:g} s"
-            return Failure(detail=detail, stack=short_stack(stack))
-        ending = f"was killed by {cause}" if cause else f"exited with status {status}"
-        return Failure(detail=f"the process {ending}", signal=cause, stack=short_stack(stack))
+    def _wait_for(self, script: "subprocess.Popen[bytes]", gatherer: Gatherer) -> None:
+        while not _ends_within(script, SECONDS_BETWEEN_LOOKS):
+            gatherer.look(was_interrupted=self._was_interrupted)
+            audited = gatherer.audited
+            if any(each.has_died_in_a_call for each in audited):
+                # The script may wait for ever for the process that died.
+                quiet = time.monotonic() - max(each.since for each in audited)
+                if quiet > self._job.settings.call_timeout:
+                    stop([psutil.Process(script.pid)])
 
-    def _after_a_death(self, results: Results, latest: Latest | None, death: Failure) -> Results:
-        cases, incomplete = results.cases, death.detail
-        is_from_outside = self._was_interrupted or death.signal in SENT_FROM_OUTSIDE
-        if latest:
-            if latest.stage in ("judging", "repeating") and not is_from_outside:
-                incomplete += " while the audit judged a call"
-            incomplete += f". {describe_latest_call(latest.failure, latest.where)}"
-        if latest and latest.stage == "device" and not is_from_outside:
-            call = latest.failure
-            failure = replace(death, call=call.call, arguments=call.arguments, where=latest.where)
-            case = next((each for each in cases if each.id == latest.case.id), latest.case)
-            status: Status = "timeout" if self._has_hung else "crash"
-            message = f"{call.call}: {death.detail}"
-            blamed = replace(case, status=status, message=message, failure=failure, repro=None)
-            cases = [*(each for each in cases if each is not case), blamed]
-        run = replace(results.run, incomplete=incomplete, selected=len(cases))
-        return Results(device=results.device, run=run, cases=cases)
+    def _wait_for_the_rest(self, gatherer: Gatherer) -> None:
+        """Waits for the processes that use torch and outlive the script, while they do work."""
+        worked, since = 0.0, time.monotonic()
+        while (rest := _rest(gatherer)) and not self._was_interrupted:
+            if abs((seconds := sum(map(_seconds_worked, rest))) - worked) > _LEAST_WORK:
+                worked, since = seconds, time.monotonic()
+            if time.monotonic() - since > _SECONDS_IDLE:
+                gatherer.left_running = len(rest)
+                return
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+            gatherer.look()
+
+    def _stop_the_rest(self, gatherer: Gatherer, *, has_ended_well: bool) -> None:
+        """After a good end, a program that has nothing to do with torch is left alone."""
+        is_all_well = has_ended_well and not self._was_interrupted
+        stop(
+            _rest(gatherer) if is_all_well else [*gatherer.descendants.running(), *_rest(gatherer)]
+        )
+
+
+def _rest(gatherer: Gatherer) -> list[psutil.Process]:
+    audited = (each.process for each in gatherer.audited if each.process)
+    return list(filter(is_alive, {*audited, *gatherer.descendants.likely_users()}))
+
+
+def _seconds_worked(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return float(sum(process.cpu_times()[:2]))
+    return 0.0
 
 
 def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:

@@ -4,9 +4,9 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
+from conformance.audit import script
 from conformance.audit.job import conclude, plan
-from conformance.audit.script import check_script
-from conformance.audit.supervision import Supervisor, Unsaved
+from conformance.audit.supervision import Supervisor
 from conformance.cli import INTERRUPTED
 from conformance.errors import SetupError
 from conformance.formats.settings import report_folder
@@ -31,8 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="save the script's own tensors, if a failure needs them",
     )
-    add("script", metavar="SCRIPT", help="a Python file")
-    add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments")
+    script.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -40,15 +39,13 @@ def run(options: argparse.Namespace) -> int:
     folder = report_folder(given, Path.cwd())
     with ExitStack() as stack:
         try:
-            check_script(options.script)
+            target = script.target_of(options)
             # The script's arguments are left out of the report, since they may hold secrets.
-            name = Path(options.script).name
+            name = target.short_name
             job = plan(given, name, every_call=options.every_call, save_inputs=options.save_inputs)
             folder = Path(job.folder)
             stack.enter_context(FolderClaim(folder))
-            results = Supervisor(job).run(options.script, options.args)
-        except Unsaved:  # It did start, and the folder holds its last whole results.
-            raise
+            results = Supervisor(job).run(target.arguments)
         except SetupError:
             stack.close()
             note_failed_start(folder)

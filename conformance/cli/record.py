@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from conformance.audit.script import check_script, run_script
+from conformance.audit import script
 from conformance.errors import SetupError, in_brief
 from conformance.files import check_writable
 from conformance.formats.workload import write_workload
@@ -15,14 +15,13 @@ from conformance.reports.text import counted, first, one_line
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", required=True, type=Path, metavar="FILE", help="the workload, in JSON")
-    add("script", metavar="SCRIPT", help="a Python file")
-    add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments")
+    script.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     output = options.output.absolute()  # The script may change its folder.
-    check_script(options.script)
-    if output.resolve() == Path(options.script).resolve() or output.is_dir():
+    target = script.target_of(options)
+    if output.resolve() == Path(target.name).resolve() or output.is_dir():
         raise SetupError(f"--output={options.output} is the script or a folder. Name a new file.")
     check_writable(output)
 
@@ -30,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
 
     recorder = Recorder()
     with recorder.recording():
-        ending = run_script(options.script, options.args)
+        ending = script.run_script(target)
     if isinstance(ending, KeyboardInterrupt):
         raise ending
     if ending and not (isinstance(ending, SystemExit) and not ending.code):
@@ -39,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         return 1
     workload = recorder.workload(re.sub(r"[^A-Za-z0-9_.-]", "_", output.stem)[:100])
     if not workload.calls:
-        raise SetupError(f"{options.script} made no ATen call, so there is nothing to record")
+        raise SetupError(f"{target.name} made no ATen call, so there is nothing to record")
     write_workload(workload, output)
     ops = counted(len({call.name for call in workload.calls}), "op")
     print(f"Wrote {counted(len(workload.calls), 'distinct call')} of {ops} to {options.output}.")

@@ -243,6 +243,8 @@ def _difference(
 
     names = part_names(call, expected)
     difference = compare_outputs(seen.outputs, expected, names, is_widened=WIDENED in variation)
+    if difference and difference.kind == "value" and call.is_private:
+        difference = _without_values(difference, names)
     if difference and expected.why_unjudged:
         # A shape may follow from values that are not settled, as that of `nonzero` does.
         is_settled = difference.kind == "dtype" or not (
@@ -252,6 +254,14 @@ def _difference(
     if difference and expected.alternative:
         return difference if _difference(call, variation, seen, expected.alternative) else None
     return difference
+
+
+def _without_values(difference: Difference, names: Sequence[str]) -> Difference:
+    """Says how wrong a user's own results are, and quotes none of them."""
+    error = difference.relative_error or 1
+    how_far = f"by about {100 * error:.2g}%" if error < 1 else "by their own size or more"
+    detail = f"{100 * difference.share_wrong:.3g}% of the elements are out of bounds, {how_far}"
+    return _placed(replace(difference, detail=detail, elements=[]), names, difference.part or 0)
 
 
 def part_names(call: Call, expected: Expected) -> list[str]:

@@ -1,6 +1,7 @@
 """Turns an ATen call that other code makes on the device into a call and an observation of it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from conformance.oracles.call import Call
 from conformance.oracles.kernel import kernel_call
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
-from conformance.program.data import RESULT, Place, TensorSpec
+from conformance.program.data import RESULT, Place, TensorSpec, View
 
 
 def download(value: Any) -> Any:
@@ -69,3 +70,33 @@ def observe(call: Call, arguments: Mapping[str, Any], result: Any, adapter: Adap
             detail = f"the call changed `{name}`, which it may only read"
             seen.violations.append(Violation("input changed", detail, None))
     return seen
+
+
+def without_memory(
+    arguments: Mapping[str, Any], seen: Observation, adapter: Adapter
+) -> tuple[list[torch.Tensor], Observation]:
+    """Gives the call's tensors and its observation, with meta tensors for those of the device.
+
+    They keep their layouts and their aliasing, and hold on to none of the script's memory.
+    """
+    twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def twin(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type != adapter.type:
+            return tensor.detach()
+        if id(tensor) not in twins:
+            aliases = (
+                made
+                for other, made in twins.values()
+                if other.dtype == tensor.dtype and torch_private.share_memory(other, tensor)
+            )
+            if (base := next(aliases, None)) is None:
+                base = torch.empty(0, dtype=tensor.dtype, device="meta")
+            twins[id(tensor)] = tensor, base.as_strided(*View.of(tensor))
+            torch_private.copy_lazy_bits(*twins[id(tensor)])
+        return twins[id(tensor)][1]
+
+    values = {name: map_leaves(twin, value) for name, value in seen.values.items()}
+    outputs = [each._replace(on_device=twin(each.on_device)) for each in seen.outputs]
+    tensors = list(map(twin, tensors_in(list(arguments.values()))))
+    return tensors, replace(seen, values=values, outputs=outputs)

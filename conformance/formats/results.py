@@ -99,7 +99,8 @@ class Where(msgspec.Struct, kw_only=True, omit_defaults=True):
     source: str = ""  # The nearest line outside torch, as in "train.py:31".
     phase: Literal["", "forward", "backward", "optimizer"] = ""
     step: int = 0  # How many times the outermost module had been called, this time included.
-    call: int = 0  # Its number among all of the script's calls on the device, from 1.
+    call: int = 0  # Its number among all of its process's calls on the device, from 1.
+    process: str = ""  # As "rank 1" or "child process 4711". It is empty for the script's own.
 
 
 class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -368,7 +369,8 @@ def location(where: Where) -> str:
     if where.phase in ("backward", "optimizer"):
         module = f"{module} ({where.phase})" if module else f"in the {where.phase} step"
     step = f"step {where.step:,}" if where.step else ""
-    return ", ".join(filter(None, [module, where.source and f"at {where.source}", step]))
+    source, process = where.source and f"at {where.source}", where.process and f"in {where.process}"
+    return ", ".join(filter(None, [module, source, step, process]))
 
 
 def in_words(failure: Failure, *, wrong_shown: int = _WRONG_SHOWN) -> str:

@@ -112,7 +112,7 @@ class Explainer:
         if not self._shrinks and not trial.call.is_private:
             return trial, Diagnosis()
         shrinker = Shrinker(trial, self._runner)
-        smallest = trial if trial.call.is_private else shrinker.smallest()
+        smallest = shrinker.smallest()
         return smallest, trial.call.diagnose(smallest.call, shrinker.attempt)
 
     def failure_of(self, trial: Trial, unshrunk: Trial) -> Failure:

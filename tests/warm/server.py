@@ -126,7 +126,7 @@ def run_to_the_end(arguments):
             print(status, file=sys.stderr)
             status = 1
     except BaseException:
-        status = 1
+        status, sys.last_value = 1, sys.exc_info()[1]
         try:
             sys.excepthook(*sys.exc_info())
         except SystemExit as ending:  # A repro script's hook chooses the status.

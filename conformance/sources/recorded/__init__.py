@@ -141,22 +141,15 @@ class OwnCall(ModelCall):
 
     def as_on_the_device(self, tensors: list[torch.Tensor]) -> "OwnCall":
         """Gives its inputs the strides, offsets and aliasing of these, for it to be made again."""
-        groups: list[dict[str, torch.Tensor]] = []
-        for name, tensor in zip(self.program.inputs, tensors, strict=True):
-            if tensor.shape == self.program.inputs[name].values.shape:  # Or the call resized it.
-                if (
-                    group := next((each for each in groups if _aliases(tensor, each)), None)
-                ) is None:
-                    groups.append(group := {})
-                group[name] = tensor
-        inputs = dict(self.program.inputs)
-        for group in groups:
-            inputs |= _in_one_storage(group, inputs)
+        inputs = laid_out_as(self.program.inputs, tensors)
         for name, spec in inputs.items():
             loading = Node(helpers.saved_input, (str(self.origin.inputs_file), name))
             inputs[name] = spec._replace(maker=loading)
         recorded = with_ranges(self.recorded, list(self.program.values.values()))
         return replace(self, program=self.program.with_inputs(inputs), recorded=recorded)
+
+    def stages(self) -> list[Stage]:
+        return [lambda _: ()]  # Made-up values have passed, and a smaller call would need those.
 
     def diagnose(self, smallest: ModelCall, attempt: Attempt) -> Diagnosis:
         if self.recorded.namespace == LAUNCHES:  # No script could load the kernel.
@@ -174,6 +167,22 @@ class OwnCall(ModelCall):
             return Diagnosis(f"{needs}. They are not saved: {error}")
         text = f"{needs}. They are saved in {path.parent.name}/{path.name}"
         return Diagnosis(text, has_saved_inputs=True)
+
+
+def laid_out_as(
+    inputs: Mapping[str, TensorSpec], tensors: list[torch.Tensor]
+) -> dict[str, TensorSpec]:
+    """Gives the inputs the strides, the offsets and the aliasing of these tensors."""
+    groups: list[dict[str, torch.Tensor]] = []
+    for name, tensor in zip(inputs, tensors, strict=True):
+        if tensor.shape == inputs[name].values.shape:  # Or the call has resized it.
+            if (group := next((each for each in groups if _aliases(tensor, each)), None)) is None:
+                groups.append(group := {})
+            group[name] = tensor
+    laid_out = dict(inputs)
+    for group in groups:
+        laid_out |= _in_one_storage(group, inputs)
+    return laid_out
 
 
 def _aliases(tensor: torch.Tensor, group: Mapping[str, torch.Tensor]) -> bool:

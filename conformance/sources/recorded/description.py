@@ -125,10 +125,10 @@ def map_tensors(call: RecordedCall, change: Callable[[Tensor], Tensor]) -> Recor
 def with_ranges(call: RecordedCall, tensors: list[torch.Tensor]) -> RecordedCall:
     """Widens each range to hold the values of its tensor, which is on the CPU."""
     remaining = iter(tensors)
-    return map_tensors(call, lambda described: _with_range(described, next(remaining)))
+    return map_tensors(call, lambda described: with_range(described, next(remaining)))
 
 
-def _with_range(described: Tensor, tensor: torch.Tensor) -> Tensor:
+def with_range(described: Tensor, tensor: torch.Tensor) -> Tensor:
     if tensor.is_meta or tensor.is_complex() or tensor.dtype == torch.bool or not tensor.numel():
         return described
     if not tensor.is_floating_point():

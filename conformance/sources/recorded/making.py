@@ -70,7 +70,7 @@ def with_made_up_values(
 
     def input_for(name: str, tensor: Tensor) -> Ref:
         guard = _GUARD if name in guarded else 0
-        return builder.add(name, _made_up(name, tensor, seed + len(builder.inputs), guard))
+        return builder.add(name, made_up_input(name, tensor, seed + len(builder.inputs), guard))
 
     arguments: dict[str, Any] = {}
     for name, argument in with_valid_ranges(call).arguments.items():
@@ -110,14 +110,14 @@ def _recurrent_call(
             torch_private.call_by_name(op, meta_arguments(call))
         ):
             described = describe_tensor(result.contiguous(), has_a_host=False)
-            values = _made_up("grad", described, seed + len(builder.inputs), guard=0)
+            values = made_up_input("grad", described, seed + len(builder.inputs), guard=0)
             upstream.append(builder.add("grad", values))
         program = differentiated(program.with_inputs(builder.inputs), leaves, upstream)
     oracle = ReferenceOracle(reference=by_steps, operand_bits=adapter.operand_bits())
     return Call(call.name, op, OpSpec(), program, oracle)
 
 
-def _made_up(name: str, tensor: Tensor, seed: int, guard: int) -> TensorSpec:
+def made_up_input(name: str, tensor: Tensor, seed: int, guard: int) -> TensorSpec:
     dtype, view = dtype_of(tensor), view_of(tensor)
     low, high = tensor.range or ((-1, 1) if is_inexact(dtype) else (0, 1))
     options: dict[str, Any] = {"seed": seed}

@@ -1,0 +1,1 @@
+"""An audit puts this folder on `PYTHONPATH`, so that each Python process joins it at its start."""

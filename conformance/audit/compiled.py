@@ -1,0 +1,320 @@
+"""Judges the calls of each graph that a script compiles, forward and backward, against its ops."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from msgspec import structs
+
+from conformance.audit.backward import BackwardWatch, Gradients
+from conformance.audit.imports import after_import
+from conformance.audit.ledger import CAPTURED, Entry, Ledger
+from conformance.audit.live_call import LEFT_OUT, on_the_cpu, reading, unjudged
+from conformance.audit.sampling import LARGEST_KEPT, Schedule, rough_sizes
+from conformance.devices import probe, torch_private
+from conformance.devices.torch_private import tensors_in
+from conformance.engine.executors import Observation, Output, Violation
+from conformance.engine.live import download
+from conformance.engine.trial import NotChecked, Trial, TrialRunner
+from conformance.errors import Gap, InvalidCall, Unjudgeable
+from conformance.formats.results import Failure
+from conformance.formats.workload import RecordedCall
+from conformance.program import helpers
+from conformance.program.data import (
+    Function,
+    Place,
+    Ref,
+    Subprogram,
+    TensorSpec,
+    forward_call,
+    with_forward_call,
+)
+from conformance.sources.recorded import laid_out_as
+from conformance.sources.recorded.description import call_in_words, describe_tensor, is_dense
+from conformance.variations.variation import PLAIN
+
+if TYPE_CHECKING:
+    from conformance.devices.dynamo_private import Choice
+    from conformance.sources.compiled import OwnGraphCall, Whole
+
+OP = "torch.compile"
+# Bounding a graph takes so many times its inputs' elements in bytes: it has several copies of
+# them, and two in float64.
+_BYTES_FOR_AN_ELEMENT = 40
+_BLAMED_ALREADY = NotChecked("an op in it is wrong, and is reported itself", gap=Gap.HARMLESS)
+
+
+@dataclass(eq=False)
+class Graph:
+    """Holds one graph that Dynamo has handed to the script's backend."""
+
+    module: torch.fx.GraphModule  # As it was before the backend had it.
+    compiled: Function
+    choice: "Choice"
+    device_type: str
+    autocast: torch.dtype | None  # What was switched on around it.
+    schedules: dict[Hashable, Schedule] = field(default_factory=lambda: defaultdict(Schedule))
+
+    @cached_property
+    def subprogram(self) -> Subprogram:
+        from conformance.sources.compiled.conversion import as_subprogram
+
+        return as_subprogram(self.module, self.device_type, is_autocast=bool(self.autocast))
+
+    def as_in_the_script(self, function: Function, *arguments: Any) -> Any:
+        if self.autocast is None:
+            return function(*arguments)
+        with torch.autocast(self.device_type, self.autocast, cache_enabled=False):
+            return function(*arguments)
+
+
+@contextmanager
+def following_compilers(
+    device_type: str, auditor: Callable[[], "GraphAuditor | None"]
+) -> Iterator[None]:
+    """`auditor` gives None for a call that is not to be audited."""
+
+    def wrap(module: torch.fx.GraphModule, choice: "Choice", compile: Callable[[], Any]) -> Any:
+        from conformance.devices.dynamo_private import example_of
+        from conformance.sources.compiled.conversion import copy_of
+
+        examples = tensors_in(list(map(example_of, module.graph.nodes)))
+        if choice.name == "eager" or all(each.device.type != device_type for each in examples):
+            return compile()  # Whatever it calls on the device is audited as an op.
+        is_autocast = probe.attempt(lambda: torch.is_autocast_enabled(device_type))
+        autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
+        graph = Graph(copy_of(module), compile(), choice, device_type, autocast)
+
+        def call(*arguments: Any) -> Any:
+            found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
+            return found.on_call(graph, arguments) if found else graph.compiled(*arguments)
+
+        return call
+
+    def patch() -> None:
+        from conformance.devices import dynamo_private
+
+        if dynamo_private.has_compiled_anything():  # Before a block. That code would go unseen.
+            torch.compiler.reset()
+        stack.enter_context(dynamo_private.wrapping_compiled_graphs(wrap))
+
+    with ExitStack() as stack:
+        stack.callback(after_import("torch._dynamo", patch))
+        yield
+
+
+class GraphAuditor:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    @cached_property
+    def _runner(self) -> TrialRunner:
+        from conformance.audit.compiler import compilers_runner
+
+        return compilers_runner(self._ledger.adapter)
+
+    def on_call(self, graph: Graph, arguments: tuple[Any, ...]) -> Any:
+        ledger, given = self._ledger, list(arguments)
+        tensors = {f"x{at}": each for at, each in enumerate(given, 1) if torch.is_tensor(each)}
+        with ledger.hidden(), on_the_cpu():
+            entry, words = self._entry(graph, tensors)
+            key, size = (graph, rough_sizes(given)), sum(map(_size, tensors.values()))
+        ledger.forget(key)
+        is_due = graph.schedules[key[1]].is_due_now(is_needed=ledger.job.every_call)
+        ledger.begin(entry, "compiled")
+        try:
+            if ledger.is_capturing() or not (is_due or size <= LARGEST_KEPT):
+                ledger.record(entry, CAPTURED if ledger.is_capturing() else LEFT_OUT)
+                return graph.compiled(*arguments)
+            try:
+                with ledger.hidden():
+                    whole = self._read(graph, given, tensors, words)
+            except Unjudgeable as reason:
+                ledger.record(entry, unjudged(reason))
+                return graph.compiled(*arguments)
+            call = _GraphCall(
+                self._ledger, self._runner, graph, whole, entry, None if is_due else key
+            )
+            return call.run(arguments, tensors)
+        finally:
+            ledger.end()
+
+    def _entry(self, graph: Graph, tensors: Mapping[str, torch.Tensor]) -> tuple[Entry, Failure]:
+        dense = filter(is_dense, tensors.values())
+        described = tuple(describe_tensor(each, has_a_host=False) for each in dense)
+        recorded, where = RecordedCall(OP, {"inputs": described}), self._ledger.locate()
+        backend = re.sub(r"[^\w.-]+", "_", graph.choice.name.partition(" ")[0]).strip("_")
+        words = structs.replace(
+            call_in_words(recorded, where), call=f"{OP}(graph, backend={backend!r})"
+        )
+        case = self._ledger.open_case(OP, words, backend=backend, dtype=recorded.dtype)
+        return Entry(*case, where), words
+
+    def _read(
+        self, graph: Graph, given: list[Any], tensors: Mapping[str, torch.Tensor], words: Failure
+    ) -> "Whole":
+        """Copies the inputs to the CPU, before the call may write to them."""
+        from conformance.sources.compiled import Whole
+
+        adapter = self._ledger.adapter
+        if any(torch_private.takes_ops_itself(t) or not is_dense(t) for t in tensors.values()):
+            raise Unjudgeable("a compiled graph is judged only on dense tensors of no subclass")
+        needed = _BYTES_FOR_AN_ELEMENT * sum(each.numel() for each in tensors.values())
+        if needed > (probe.free_host_memory() or needed):
+            raise Unjudgeable("the host has too little memory to bound so large a compiled graph")
+        try:
+            with reading():
+                subprogram, inputs = graph.subprogram, {}
+                for name, tensor in tensors.items():
+                    place = Place.CARD if tensor.device.type == adapter.type else Place.HOST
+                    inputs[name] = TensorSpec(copy := download(tensor), copy, place=place)
+            with on_the_cpu():
+                inputs = laid_out_as(inputs, list(tensors.values()))
+        except RuntimeError:
+            raise Unjudgeable("its inputs could not be read") from None
+        names = subprogram.parameters
+        arguments = {n: Ref(n) if n in inputs else v for n, v in zip(names, given, strict=True)}
+        return Whole(subprogram, arguments, inputs, (), words, adapter.operand_bits())
+
+
+@dataclass
+class _GraphCall:
+    """Follows one call of a graph that is to be judged: now, or at the end if it has a `key`."""
+
+    ledger: Ledger
+    runner: TrialRunner
+    graph: Graph
+    whole: "Whole"
+    entry: Entry
+    key: Hashable | None
+    changed: dict[str, torch.Tensor] = field(default_factory=dict)  # The inputs that it wrote to.
+
+    def run(self, arguments: tuple[Any, ...], tensors: Mapping[str, torch.Tensor]) -> Any:
+        ledger, failures = self.ledger, self.ledger.failures
+        with ledger.hidden():
+            watch = BackwardWatch(tensors if torch.is_grad_enabled() else {}, ledger.hidden)
+        try:
+            result = self.graph.compiled(*arguments)
+        except Exception:
+            # A checkpoint stops its second forward pass with an error, once it has all it needs.
+            gap = Gap.COUNTED if torch_private.running_autograd_node() is None else Gap.HARMLESS
+            ledger.record(self.entry, unjudged(Unjudgeable("a compiled graph raised", gap)))
+            raise
+        if ledger.failures > failures:
+            ledger.record(self.entry, _BLAMED_ALREADY)
+            return result
+        try:
+            with ledger.hidden(), reading():
+                results = helpers.results_in(result)
+                copies = download(results)
+                for name, tensor in tensors.items():
+                    if not helpers.same_values(
+                        now := download(tensor), self.whole.inputs[name].values
+                    ):
+                        self.changed[name] = now
+        except RuntimeError:
+            ledger.record(self.entry, unjudged(Unjudgeable("its results could not be read")))
+            return result
+        watch.attach(results, self._after_its_backward)
+        self._judge_or_keep(self.entry, self.whole, copies, ())
+        return result
+
+    def _after_its_backward(
+        self, upstream: Gradients, gradients: Mapping[str, torch.Tensor | None]
+    ) -> None:
+        where = structs.replace(self.entry.where, phase="backward", call=self.ledger.locate().call)
+        entry, words = (
+            self.entry._replace(where=where),
+            structs.replace(self.whole.words, where=where),
+        )
+        entry.tally.note_call(where.module)
+        with self.ledger.hidden(), on_the_cpu():
+            found = [
+                torch.zeros_like(self.whole.inputs[name].values) if each is None else each
+                for name, each in gradients.items()
+            ]
+        whole = self.whole._replace(leaves=tuple(gradients), words=words)
+        self._judge_or_keep(entry, whole, found, upstream)
+
+    def _judge_or_keep(
+        self, entry: Entry, whole: "Whole", results: list[torch.Tensor], upstream: Gradients
+    ) -> None:
+        judge = partial(self._judge, entry, whole, results, upstream)
+        if self.key is None:
+            judge()
+            return
+        self.ledger.record(entry, LEFT_OUT)
+        size = 2 * sum(spec.values.nbytes for spec in whole.inputs.values())
+        if self.ledger.has_room_for(size):
+            self.ledger.keep(
+                (self.key, "backward") if whole.leaves else self.key, entry, judge, size
+            )
+
+    def _judge(
+        self, entry: Entry, whole: "Whole", results: list[torch.Tensor], upstream: Gradients
+    ) -> None:
+        from conformance.sources.compiled import own_call
+
+        graph, adapter = self.graph, self.runner.adapter
+        with (
+            self.ledger.judging(entry, self.runner) as checker,
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(
+                False
+            ),  # Its threads would wait for our lock.
+            torch.random.fork_rng([]),
+        ):
+            if self.key is not None:
+                entry.tally.take_one_back()
+            is_dynamic = any(isinstance(each, int) for each in whole.arguments.values())
+            vars(adapter).update(choice=graph.choice, is_dynamic=is_dynamic)
+            call = own_call(whole, partial(graph.as_in_the_script, graph.compiled), upstream)
+            trial = self._trial(call, results)
+            if trial.has_failed and whole.leaves:  # A gradient may take a way that no hook is on.
+                trial = self.runner.run(call, PLAIN)
+            if trial.has_failed and self._fails_eagerly_too(call, trial):
+                checker.record(_BLAMED_ALREADY)
+            elif reason := trial.judgement.unjudged:  # No other graph can make up for this one.
+                raise Unjudgeable(str(reason))
+            else:
+                checker.conclude(trial)
+
+    def _trial(self, call: "OwnGraphCall", results: list[torch.Tensor]) -> Trial:
+        try:
+            call, program = self.runner.varied(call, PLAIN)  # type: ignore[assignment]
+        except (InvalidCall, ValueError):
+            raise Unjudgeable("the CPU cannot run the ops of a compiled graph") from None
+        if call.expected.draws:
+            raise Unjudgeable("a compiled graph draws random numbers, as for dropout")
+        written = (self.changed.get(name, program.inputs[name].values) for name in program.written)
+        seen = Observation([Output(t.dtype, tuple(t.shape), t, t) for t in (*results, *written)])
+        for name in self.changed.keys() - set(program.written):
+            detail = f"the graph changed its input `{name}`, which it may only read"
+            seen.violations.append(Violation("input changed", detail, None))
+        return self.runner.judged(call, PLAIN, program, seen)
+
+    def _fails_eagerly_too(self, call: "OwnGraphCall", trial: Trial) -> bool:
+        """Runs the graph's ops on the device, each audited. If they fail, the compiler did not."""
+        ledger = self.ledger
+
+        eagerly = partial(self.graph.as_in_the_script, self.graph.module.forward)
+        program = with_forward_call(
+            trial.program, replace(forward_call(trial.program), function=eagerly)
+        )
+        failures = ledger.failures
+        with ledger.hidden(is_hidden=False), torch_private.modes_switched_on():
+            seen = ledger.runner.executor.run(program)
+        if seen.error or not self.runner.judged(call, PLAIN, program, seen).has_failed:
+            return False
+        if ledger.failures == failures:
+            raise Unjudgeable("a compiled graph's eager ops miss its bounds too, yet none is wrong")
+        return True
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.itemsize

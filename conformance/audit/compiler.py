@@ -1,0 +1,82 @@
+"""Presents the backend that a script gave `torch.compile` as a graph device, for the engine."""
+
+import inspect
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conformance.devices import Adapter, dynamo_private
+from conformance.devices.adapter import GRAPH_FEATURES
+from conformance.devices.dynamo_private import Choice
+from conformance.engine.executors import GraphExecutor
+from conformance.engine.trial import TrialRunner
+from conformance.program.data import Function, Program
+from conformance.program.printing import literal
+from conformance.repro.scripts import Extract
+
+
+@dataclass(kw_only=True)
+class ScriptsCompiler(Adapter):
+    device: Adapter
+    choice: Choice = field(init=False)  # That of the graph that is being judged.
+    is_dynamic: bool = False
+
+    def run(self, function: Function, *arguments: Any) -> Any:
+        _, backend, keywords = self.choice
+        compiled = torch.compile(function, backend=backend, dynamic=self.is_dynamic, **keywords)
+        return compiled(*arguments)
+
+    def operand_bits(self) -> dict[str, int]:
+        return self.device.operand_bits()
+
+    def is_healthy(self) -> bool:
+        return self.device.is_healthy()
+
+    def script_setup(self) -> str:
+        keywords = self.choice.keywords | {"dynamic": self.is_dynamic}
+        given = "".join(f", {name}={literal(value)}" for name, value in keywords.items())
+        run = f"    return torch.compile(function, backend=backend{given})(*arguments)"
+        lines = self.device.script_setup(), *_backend_source(self.choice)
+        return "\n".join([*lines, "def run(function, *arguments):", run]).strip()
+
+
+def _backend_source(choice: Choice) -> list[str]:
+    """Writes Python that names the backend, imports it, or else defines it as the script did."""
+    module = getattr(choice.backend, "__module__", "torch")
+    is_registered = choice.name in dynamo_private.backend_names()
+    if module.partition(".")[0] == "torch" and is_registered:
+        return [f"backend = {choice.name!r}"]
+    for name, each in list(sys.modules.items()) if module != "__main__" else ():
+        file, scope = getattr(each, "__dict__", {}).get("__file__"), getattr(each, "__dict__", {})
+        known_as = next((key for key, value in list(scope.items()) if value is choice.backend), "")
+        if file and known_as and name != "__main__":
+            depth = name.count(".") + (Path(file).stem == "__init__")
+            path = f"sys.path.append({str(Path(file).parents[depth])!r})"
+            return [path, f"from {name} import {known_as} as backend"]
+    extract = Extract()
+    extract.add_or_warn("backend", inspect.unwrap(choice.backend))
+    return [*sorted(extract.imports), *extract.definitions]
+
+
+class _Executor(GraphExecutor):
+    def prepare(self, program: Program) -> Program:
+        """A program with no graph of its own calls code that the script has compiled already."""
+        return super().prepare(program) if program.definitions else program
+
+
+def compilers_runner(device: Adapter) -> TrialRunner:
+    adapter = ScriptsCompiler(
+        name=device.name,
+        type=device.type,
+        index=device.index,
+        emulated=device.emulated,
+        chip=device.chip,
+        versions=device.versions,
+        features=GRAPH_FEATURES | {"compiles"},
+        declarations=device.declarations,
+        device=device,
+    )
+    return TrialRunner(_Executor(adapter))
