@@ -25,6 +25,8 @@ _CPU = torch.device("cpu")
 _CPU_KEY = _C.DispatchKey.CPU
 _PYTHON = _C.DispatchKey.Python
 _DLPACK_EXTENSION_DEVICE = 12
+# The modules whose frames lie between a script's call and its kernel.
+_ON_THE_WAY = re.compile(r"conformance\.(audit|devices\.torch_private)|torch\._ops$")
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -644,6 +646,16 @@ class Follow(Intercept):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        except Exception as error:  # Its traceback must read as it would alone.
+            frames = error.__traceback__
+            while frames and _ON_THE_WAY.match(str(frames.tb_frame.f_globals.get("__name__"))):
+                frames = frames.tb_next
+            error.__traceback__ = frames
+            raise
+
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Keeps Dynamo from compiling it or what it calls, and does not import Dynamo."""
@@ -652,6 +664,7 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+hide_from_dynamo(Follow.__torch_dispatch__)
 hide_from_dynamo(Intercept.__torch_dispatch__)
 MODULE_CALL = torch.nn.Module._call_impl.__code__  # It is on the stack while a module runs.
 
@@ -667,7 +680,7 @@ def is_tracing(tensors: list[torch.Tensor]) -> bool:
 
 def set_following(modes: list[Follow], *, on_top: bool) -> None:
     """Gives this thread these `Follow` modes, outside any `with` block, and takes others away."""
-    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_len_of_user_modes())][::-1]
+    stack = _pop_user_modes()
     # Leaving inference mode or a backward pass puts the keys back, which then need their mode.
     may_remove = not torch.is_inference_mode_enabled() and _C._current_autograd_node() is None
     stack = [m for m in stack if not (may_remove and isinstance(m, Follow) and m not in modes)]
@@ -676,10 +689,10 @@ def set_following(modes: list[Follow], *, on_top: bool) -> None:
         _C._push_on_torch_dispatch_stack(mode)
 
 
-def _len_of_user_modes() -> int:
-    return sum(
-        not mode.is_infra_mode() for mode in _python_dispatch._get_current_dispatch_mode_stack()
-    )
+def _pop_user_modes() -> list[Any]:
+    """Gives them lowest first. Torch keeps its own modes, such as the fake one, apart."""
+    count = sum(not m.is_infra_mode() for m in _python_dispatch._get_current_dispatch_mode_stack())
+    return [_C._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
 
 
 def switch_modes_on_again() -> None:
@@ -689,13 +702,25 @@ def switch_modes_on_again() -> None:
             _C._dispatch_tls_set_dispatch_key_included(key, True)
 
 
-@contextmanager
-def modes_switched_on() -> Iterator[None]:
-    """Lets the dispatch modes see calls again, inside `usual_dispatch`."""
-    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-    with _C._ForceDispatchKeyGuard(*keys):
-        switch_modes_on_again()
-        yield
+def lift_following() -> list[Any]:
+    """Takes the `Follow` modes off this thread. It returns what `put_back` needs.
+
+    To switch their keys off would not do: under a mode, torch cannot call a Python fallback.
+    """
+    if not _C._len_torch_dispatch_stack():
+        return []
+    stack = _pop_user_modes()
+    for mode in stack:
+        if not isinstance(mode, Follow):
+            _C._push_on_torch_dispatch_stack(mode)
+    return stack
+
+
+def put_back(stack: list[Any]) -> None:
+    if stack:
+        _pop_user_modes()
+        for mode in stack:
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 def after_the_backward_pass(action: Callable[[], None]) -> None:

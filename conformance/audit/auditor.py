@@ -25,7 +25,7 @@ from conformance.audit.progress import Tally
 from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, rough_sizes
 from conformance.devices.torch_private import (
     Op,
-    name_of,
+    full_name_of,
     python_overrides,
     share_memory,
     tensors_in,
@@ -239,13 +239,13 @@ class Auditor:
         return _remembered(self._signatures, key, lambda: self._new_signature(op, arguments, where))
 
     def _new_signature(self, op: Op, arguments: dict[str, Any], where: Where) -> _Signature:
-        reason = why_not_judged(op)
+        reason = why_not_judged(op, self._ledger.job.type)
         try:
             recorded = self._describe(op, arguments)
         except Unjudgeable as error:
             recorded, reason = self._describe(op, {}), reason or error
-        name = recorded.name if op.namespace == "aten" else f"{op.namespace}::{name_of(op)}"
-        case = self._ledger.open_case(name, call_in_words(recorded), dtype=recorded.dtype)
+        words = call_in_words(recorded)
+        case = self._ledger.open_case(full_name_of(op), words, dtype=recorded.dtype)
         values = list(arguments.values())
         key = op, where.source, rough_sizes(values)
         line = _remembered(self._lines, key, lambda: Line(where.module))

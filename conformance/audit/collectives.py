@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +17,7 @@ from conformance.audit.ledger import CAPTURED, Entry, Ledger
 from conformance.audit.live_call import LEFT_OUT, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import Schedule
 from conformance.devices import torch_private
-from conformance.devices.torch_private import Op, name_of, tensors_in
+from conformance.devices.torch_private import Op, full_name_of, name_of, tensors_in
 from conformance.engine.executors import Executor, Observation, Output
 from conformance.engine.live import download
 from conformance.engine.trial import NotChecked, Trial, TrialRunner
@@ -48,15 +48,6 @@ _NO_VALUES = {
 _NOTHING_TO_JUDGE = NotChecked("it gives this rank no values of its own", gap=Gap.HARMLESS)
 _NO_GLOO = "the ranks could not show each other a collective's inputs over gloo"
 _groups_made = Counter[str]()  # A store keeps the addresses that an earlier group has left in it.
-
-
-@cache
-def is_a_collective(op: Op) -> bool:
-    return "c10d" in op.namespace or _full_name(op) in COLLECTIVES
-
-
-def _full_name(op: Op) -> str:
-    return f"{op.namespace}::{name_of(op)}"
 
 
 class _Mirror:
@@ -125,7 +116,7 @@ class CollectiveAuditor:
         return TrialRunner(_CannotRepeat(self._ledger.adapter))
 
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
-        ledger, name = self._ledger, _full_name(op)
+        ledger, name = self._ledger, full_name_of(op)
         recorded = _described(name, arguments)
         words = replace(call_in_words(recorded), call=f"{name}({', '.join(recorded.arguments)})")
         entry = Entry(*ledger.open_case(name, words, dtype=recorded.dtype), ledger.locate())
@@ -160,8 +151,10 @@ class CollectiveAuditor:
         with suppress(ValueError):
             if group and dist.get_backend(group) == "fake":
                 return NotChecked("its process group is a fake one", gap=Gap.HARMLESS)
-        if (collective := COLLECTIVES.get(_full_name(op))) is None:
-            raise Unjudgeable("of the collectives, those between just two ranks are not judged")
+        if (collective := COLLECTIVES.get(full_name_of(op))) is None:
+            raise Unjudgeable(
+                "this collective cannot be repeated over gloo, as a send or a receive cannot"
+            )
         if ledger.is_capturing():
             return CAPTURED
         if group not in self._mirrors:

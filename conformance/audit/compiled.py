@@ -307,7 +307,7 @@ class _GraphCall:
             trial.program, replace(forward_call(trial.program), function=eagerly)
         )
         failures = ledger.failures
-        with ledger.hidden(is_hidden=False), torch_private.modes_switched_on():
+        with ledger.auditing_again():
             seen = ledger.runner.executor.run(program)
         if seen.error or not self.runner.judged(call, PLAIN, program, seen).has_failed:
             return False

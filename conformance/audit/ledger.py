@@ -3,19 +3,20 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from conformance.audit import threads
 from conformance.audit.black_box import Described, Stage, encoded
 from conformance.audit.job import Job, case_of
 from conformance.audit.live_call import on_the_cpu, unjudged
 from conformance.audit.location import Locator
 from conformance.audit.progress import Progress, Tally
 from conformance.cases.checker import Checker
-from conformance.devices import Adapter
+from conformance.devices import Adapter, torch_private
 from conformance.engine.executors import Executor
 from conformance.engine.trial import CheckResult, Errored, Failed, NotChecked, TrialRunner
 from conformance.errors import Unjudgeable, in_brief, without_numbers
@@ -57,6 +58,7 @@ class Ledger:
         self._checkers: dict[str, Checker] = {}
         self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self._being_judged: Entry | None = None
+        self._latest: Entry | None = None
         self._calls = self._bytes_kept = 0
         self._module: Any = getattr(torch, job.type, None)
         self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
@@ -113,8 +115,8 @@ class Ledger:
         self._note(entry, stage)
 
     def end(self) -> None:
-        entry, _ = self._thread.calls.pop()
-        self._rest(entry)
+        self._latest, _ = self._thread.calls.pop()
+        self._rest()
 
     def record(self, entry: Entry, result: CheckResult) -> None:
         with self.lock:
@@ -122,13 +124,27 @@ class Ledger:
             self.progress.note(entry.tally, result, entry.where)
 
     @contextmanager
-    def hidden(self, *, is_hidden: bool = True) -> Iterator[None]:
+    def hidden(self) -> Iterator[None]:
         """Keeps the audit from taking this thread's calls for the script's."""
-        before, self._thread.is_judging = self._thread.is_judging, is_hidden
+        thread, lifted = self._thread, torch_private.lift_following()
+        before, thread.is_judging = thread.is_judging, True
         try:
             yield
         finally:
-            self._thread.is_judging = before
+            thread.is_judging = before
+            torch_private.put_back(lifted)
+
+    @contextmanager
+    def auditing_again(self) -> Iterator[None]:
+        """Has the ops of the block audited like the script's, though a call is being judged."""
+        self._thread.is_judging = False
+        try:
+            with ExitStack() as stack:
+                for mode in threads.modes_to_have():
+                    stack.enter_context(mode)
+                yield
+        finally:
+            self._thread.is_judging = True
 
     @contextmanager
     def judging(self, entry: Entry, runner: TrialRunner | None = None) -> Iterator[Checker]:
@@ -149,7 +165,7 @@ class Ledger:
                 self.record(entry, harness_error(entry, error))
             finally:
                 self._being_judged = outer
-                self._rest(entry)
+                self._rest()
             self.progress.note_pending(tally, checker.refusals.in_doubt)
 
     def keep(self, key: Hashable, entry: Entry, judge: Callable[[], None], size: int = 0) -> None:
@@ -192,8 +208,11 @@ class Ledger:
         assert self._being_judged
         self._note(self._being_judged, "repeating")
 
-    def _rest(self, latest: Entry) -> None:
-        self._note(*self._thread.calls[-1] if self._thread.calls else (latest, "script"))
+    def _rest(self) -> None:
+        if self._thread.calls:
+            self._note(*self._thread.calls[-1])
+        elif self._latest:
+            self._note(self._latest, "script")
 
     def _note(self, entry: Entry, stage: Stage) -> None:
         self.progress.box.write(stage, entry.described, entry.where)

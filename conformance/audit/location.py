@@ -50,6 +50,9 @@ class Locator:
         return path
 
     def _path_of(self, module: torch.nn.Module, outer: str) -> str:
+        # A compiler has made these, and the user knows neither.
+        if isinstance(module, torch.fx.GraphModule) or type(module).__name__ == "OptimizedModule":
+            return outer
         # A checkpoint calls modules again in the backward pass, and that is no new step.
         if not outer and torch_private.running_autograd_node() is None:
             self._step = self._steps[module] = self._steps.get(module, 0) + 1
@@ -59,7 +62,7 @@ class Locator:
             self._names[name] += 1
             name += f"#{self._names[name]}" if 1 < self._names[name] <= _MOST_ALIKE else ""
             for path, each in module.named_modules(prefix=name):
-                self._paths.setdefault(each, path)
+                self._paths.setdefault(each, path.replace("._orig_mod", ""))
         return str(self._paths[module])
 
     def locate(self) -> Where:

@@ -14,7 +14,7 @@ import torch
 
 from conformance.audit import opening
 from conformance.audit.auditor import Auditor
-from conformance.audit.collectives import CollectiveAuditor, is_a_collective
+from conformance.audit.collectives import CollectiveAuditor
 from conformance.audit.compiled import GraphAuditor, following_compilers
 from conformance.audit.interception import intercepting
 from conformance.audit.job import read_job, show_unsaved
@@ -23,6 +23,7 @@ from conformance.audit.progress import Progress
 from conformance.audit.shared_folder import STACK, SharedFolder
 from conformance.devices import Adapter, probe, torch_private
 from conformance.devices.torch_private import Op
+from conformance.oracles.custom_ops import needs_other_ranks
 
 
 class _Auditors(NamedTuple):
@@ -81,7 +82,7 @@ class Session:
         if (auditors := self._ready()) is None:
             return make_the_call()
         try:
-            if is_a_collective(op):
+            if needs_other_ranks(op):
                 self._die_at_once_if_asked()  # No Python code runs while a collective waits.
                 return auditors.collectives.on_call(op, arguments, make_the_call)
             return auditors.ops.on_call(op, arguments, make_the_call)

@@ -28,7 +28,7 @@ def join(variables: Mapping[str, str]) -> None:
     shared = SharedFolder(Path(variables[environment.FOLDER]))
     environment.hide_the_audit()
     with suppress(FileNotFoundError):  # The audit is over.
-        imports = json.loads(shared.job.read_bytes())["settings"]["device_import"]
+        imports = json.loads(shared.job.read_bytes())["settings"].get("device_import", [])
         _Member(shared, imports, is_main=environment.MAIN in variables)
 
 

@@ -52,6 +52,10 @@ def in_every_thread(mode: Follow) -> Iterator[None]:
             _update_every_thread()
 
 
+def modes_to_have() -> list[Follow]:
+    return list(_modes)
+
+
 def _after_catching_up(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         torch_private.set_following(_modes, on_top=False)

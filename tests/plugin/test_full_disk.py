@@ -25,9 +25,11 @@ FULL_DISK = """
     io.open = open_on_a_full_disk
 """
 FILLS_THE_DISK = """
-import os, pathlib, torch
+import os, pathlib, time, torch
 x = torch.rand(2, 3072).to("npu")
 x + 1
+while "audit/add[" not in pathlib.Path("conformance-report/results.json").read_text():
+    time.sleep(0.05)
 pathlib.Path("full").write_text("conformance-report")
 torch.addmm(torch.rand(3).to("npu"), x, torch.rand(3072, 3).to("npu"))
 """

@@ -9,7 +9,7 @@ NPU = "--device=npu", "--emulate=always"
 
 @pytest.mark.parametrize(
     ("ending", "said"),
-    [("raise ValueError", "raised ValueError"), ("sys.exit", "exited with a message")],
+    [("raise ValueError", "raised ValueError"), ("sys.exit", "exited with 1")],
 )
 def test_only_the_terminal_shows_the_text_that_a_script_ends_with(project, ending, said):
     script = f"""

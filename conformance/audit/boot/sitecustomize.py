@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 
@@ -18,9 +17,15 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, this_module)
-        # This Python may lack the harness. The audit then notices if it loads torch.
-        with suppress(ImportError, SyntaxError):
-            importlib.import_module("conformance.audit.startup").join(dict(os.environ))
+        _join()
+
+
+def _join() -> None:
+    try:
+        startup = importlib.import_module("conformance.audit.startup")
+    except (ImportError, SyntaxError):
+        return  # This Python lacks the harness. The audit notices if it loads torch.
+    startup.join(dict(os.environ))
 
 
 if __name__ == "sitecustomize":

@@ -1,8 +1,7 @@
 """Makes the calls of a script's compiled graphs, and of the parts that such a graph is cut into."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
