@@ -1,6 +1,5 @@
 """Presents the backend that a script gave `torch.compile` as a graph device, for the engine."""
 
-import inspect
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,6 @@ from conformance.engine.executors import GraphExecutor
 from conformance.engine.trial import TrialRunner
 from conformance.program.data import Function, Program
 from conformance.program.printing import literal
-from conformance.repro.scripts import Extract
 
 
 @dataclass(kw_only=True)
@@ -44,21 +42,22 @@ class ScriptsCompiler(Adapter):
 
 
 def _backend_source(choice: Choice) -> list[str]:
-    """Writes Python that names the backend, imports it, or else defines it as the script did."""
+    """Writes Python that names the backend or imports it, if it can be found outside the script."""
     module = getattr(choice.backend, "__module__", "torch")
     is_registered = choice.name in dynamo_private.backend_names()
     if module.partition(".")[0] == "torch" and is_registered:
         return [f"backend = {choice.name!r}"]
-    for name, each in list(sys.modules.items()) if module != "__main__" else ():
-        file, scope = getattr(each, "__dict__", {}).get("__file__"), getattr(each, "__dict__", {})
+    for name, each in list(sys.modules.items()):
+        scope = getattr(each, "__dict__", {})
+        file = scope.get("__file__")
         known_as = next((key for key, value in list(scope.items()) if value is choice.backend), "")
-        if file and known_as and name != "__main__":
+        if file and known_as and name not in ("__main__", "__mp_main__"):
             depth = name.count(".") + (Path(file).stem == "__init__")
             path = f"sys.path.append({str(Path(file).parents[depth])!r})"
             return [path, f"from {name} import {known_as} as backend"]
-    extract = Extract()
-    extract.add_or_warn("backend", inspect.unwrap(choice.backend))
-    return [*sorted(extract.imports), *extract.definitions]
+    # The script's own source must stay out of the report.
+    remedy = "NOT RUN: the audited script defines its own backend. Put it here as `backend`"
+    return [f"print({remedy!r})", "sys.exit(2)"]
 
 
 class _Executor(GraphExecutor):

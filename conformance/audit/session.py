@@ -56,6 +56,7 @@ class Session:
         self._auditors: _Auditors | None = None
         self._stack, self._lock = ExitStack(), threading.RLock()
         self._is_on = self._is_ending = False
+        self._incomplete = ""
 
     def _must_open_at_once(self) -> bool:
         """Opening an emulator or a plugin is what makes its device known to torch."""
@@ -129,7 +130,7 @@ class Session:
         ledger = self._auditors.ledger
         if not isinstance(error, KeyboardInterrupt) and not ledger.progress.is_abandoned:
             ledger.judge_the_last_calls()
-        incomplete = why_incomplete(error)
+        self._incomplete = incomplete = why_incomplete(error) or self._incomplete
         ledger.progress.save(incomplete)
         if ledger.progress.box.read_problem():  # They cannot reach the process that prints them.
             show_unsaved(ledger.progress.results(incomplete))

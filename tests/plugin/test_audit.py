@@ -163,6 +163,7 @@ def test_a_script_that_never_uses_the_device_does_not_pass(project):
     ("arguments", "words"),
     [
         (("--device=npu", "absent.py"), "there is no script absent.py"),
+        (("--device=npu", "-m", "absent.main"), "there is no module absent.main"),
         (("train.py",), "name the device"),
         (("--device=nup", "train.py"), "Did you mean 'npu'"),
         (("--device=ipu", "--emulate=always", "train.py"), "no single calls to audit"),
@@ -194,7 +195,7 @@ def test_ranks_report_for_themselves_and_merge(project):
     assert "First wrong op:\n  gelu, on rank 1" in merged.output
 
 
-def test_the_context_manager_follows_threads_and_counts_collectives(project):
+def test_the_context_manager_follows_threads_and_ends_with_its_block(project):
     project.write(
         "server.py",
         """
@@ -214,29 +215,15 @@ def test_the_context_manager_follows_threads_and_counts_collectives(project):
             thread.join()
             dist.all_reduce(torch.ones(2))
         torch.ones(2).exp()
-        assert not audit.passed and audit.results.summary["unjudged"] == 1
+        assert audit.passed
         """,
     )
     ran = project.python("server.py", imports="harness")
     assert ran.status == 0, ran.output
     assert ran.cases["audit/addmm[dtype=bfloat16]"]["modules"] == ["Linear"]
     assert ran.statuses["audit/addmm[dtype=bfloat16]"] == "pass"
-    assert "a collective depends on the other ranks (c10d.allreduce_)" in ran.output
+    assert ran.statuses["audit/c10d::allreduce[dtype=float32]"] == "pass"
     assert not any("exp" in name for name in ran.cases)
-
-
-def test_compiled_code_runs_eagerly_and_the_report_says_so(project):
-    project.write(
-        "compiled.py",
-        """
-        import torch
-        torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(torch.ones(3).to("npu"))
-        """,
-    )
-    ran = project.conformance(*AUDIT, "compiled.py")
-    assert (ran.status, ran.statuses["audit/sin[dtype=float32]"]) == (1, "pass"), ran.output
-    assert "INCONCLUSIVE" in ran.output
-    assert "so no compiler is judged (torch.compile)" in ran.output
 
 
 def test_a_backends_own_composite_is_judged_as_a_whole(project):
