@@ -1,13 +1,14 @@
 """Every private torch API that adapters and emulators rely on. Each has a test."""
 
 import ctypes
+import gc
 import importlib
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import PurePath
@@ -685,6 +686,8 @@ def set_following(modes: list[Follow], *, on_top: bool) -> None:
     may_remove = not torch.is_inference_mode_enabled() and _C._current_autograd_node() is None
     stack = [m for m in stack if not (may_remove and isinstance(m, Follow) and m not in modes)]
     new = [mode for mode in modes if mode not in stack]
+    if new and torch.is_inference_mode_enabled():
+        _keep_modes_on_after_inference_mode()
     for mode in [*stack, *new] if on_top else [*new, *stack]:
         _C._push_on_torch_dispatch_stack(mode)
 
@@ -695,11 +698,20 @@ def _pop_user_modes() -> list[Any]:
     return [_C._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
 
 
-def switch_modes_on_again() -> None:
-    """Leaving inference mode switches off the modes that were pushed inside it."""
-    if _C._len_torch_dispatch_stack():
-        for key in (_PYTHON, _C.DispatchKey.PythonTLSSnapshot):
-            _C._dispatch_tls_set_dispatch_key_included(key, True)
+def _keep_modes_on_after_inference_mode() -> None:
+    """Leaving it puts the keys back as they were, which switches off a mode pushed inside it."""
+
+    def switch_on() -> None:
+        if _C._len_torch_dispatch_stack():
+            for key in (_PYTHON, _C.DispatchKey.PythonTLSSnapshot):
+                _C._dispatch_tls_set_dispatch_key_included(key, True)
+
+    for each in gc.get_referrers(torch.inference_mode):
+        if isinstance(each, torch.inference_mode) and hasattr(each, "_inference_mode_context"):
+            endings = ExitStack()
+            endings.callback(switch_on)
+            endings.push(each._inference_mode_context)
+            each._inference_mode_context = endings  # type: ignore[assignment]
 
 
 def lift_following() -> list[Any]:

@@ -46,6 +46,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_judging = False
         self.calls: list[tuple[Entry, Stage]] = []  # Those that are running, the outermost first.
+        self.waiting: list[Callable[[], None]] = []  # These are to run when none is.
 
 
 class Ledger:
@@ -117,6 +118,14 @@ class Ledger:
     def end(self) -> None:
         self._latest, _ = self._thread.calls.pop()
         self._rest()
+        self._run_what_waits()
+
+    def after_the_call(self, action: Callable[[], None]) -> None:
+        self._thread.waiting.append(action)
+
+    def _run_what_waits(self) -> None:
+        while self._thread.waiting and not self.is_in_a_call:
+            self._thread.waiting.pop()()
 
     def record(self, entry: Entry, result: CheckResult) -> None:
         with self.lock:
@@ -133,6 +142,7 @@ class Ledger:
         finally:
             thread.is_judging = before
             torch_private.put_back(lifted)
+            self._run_what_waits()
 
     @contextmanager
     def auditing_again(self) -> Iterator[None]:

@@ -44,7 +44,9 @@ def unjudged(reason: Unjudgeable) -> NotChecked:
 def has_no_values(op: Op) -> bool:
     """Tells whether it only allocates, or points a tensor at memory that is there already."""
     points = op.is_view or torch.Tag.inplace_view in op.tags
-    return spec_of(torch_private.name_of(op)).is_uninitialised or (points and acts_on_memory(op))
+    return spec_of(torch_private.full_name_of(op)).is_uninitialised or (
+        points and acts_on_memory(op)
+    )
 
 
 @dataclass
@@ -114,8 +116,6 @@ class LiveCall:
             return LEFT_OUT
         operands = tensors_in(list(self.arguments.values()))
         is_mixed = len({each.device for each in operands if each.ndim or not each.is_cpu}) > 1
-        if self.op.namespace != "aten":
-            return unjudged(Unjudgeable("the call raised, and the script may be at fault"))
         generator = self.arguments.get("generator")
         if (
             generator
@@ -153,7 +153,9 @@ class LiveCall:
             compared = 2 if "resize" in str(self.op) else 4
             if is_apart or _geometry(result)[:compared] != _geometry(blank)[:compared]:
                 return unjudged(Unjudgeable("its sizes or its strides are not those of the CPU"))
-            return Passed(notes=Notes(aten_ops={torch_private.name_of(self.op): self.execution}))
+            return Passed(
+                notes=Notes(aten_ops={torch_private.full_name_of(self.op): self.execution})
+            )
         if (result.dtype, result.shape) == (blank.dtype, blank.shape):
             return NotChecked(UNINITIALISED.reason, gap=UNINITIALISED.gap)
         with reading():
@@ -164,7 +166,7 @@ class LiveCall:
         with on_the_cpu(), suppress(RuntimeError):
             if self._has_the_cpus_geometry(tensors_in(result)):
                 return Passed(
-                    notes=Notes(aten_ops={torch_private.name_of(self.op): self.execution})
+                    notes=Notes(aten_ops={torch_private.full_name_of(self.op): self.execution})
                 )
         with reading():
             torch_private.run_pending_graph(self.adapter.type)
@@ -222,7 +224,9 @@ def makes_nan_or_infinity(op: Op, before: Mapping[str, Any], outputs: list[torch
 
 @cache
 def _never_read(op: Op) -> set[str]:
-    overwritten = torch_private.written_names(op) if torch_private.name_of(op) in _OVERWRITE else ()
+    overwritten = (
+        torch_private.written_names(op) if torch_private.full_name_of(op) in _OVERWRITE else ()
+    )
     return {*torch_private.out_names(op), *overwritten}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from conformance.devices.torch_private import Op, name_of, tensors_in
+from conformance.devices.torch_private import Op, full_name_of, tensors_in
 from conformance.formats.results import Where
 from conformance.ops.table import spec_of, writable_names
 
@@ -95,4 +95,4 @@ def _weights_among(op: Op, arguments: Mapping[str, Any], where: Where) -> list[t
 
 @cache
 def _multiplies(op: Op) -> bool:
-    return op.namespace != "aten" or bool(spec_of(name_of(op)).precision_switch)
+    return op.namespace != "aten" or bool(spec_of(full_name_of(op)).precision_switch)

@@ -21,6 +21,7 @@ from conformance.audit.job import read_job, show_unsaved
 from conformance.audit.ledger import Ledger
 from conformance.audit.progress import Progress
 from conformance.audit.shared_folder import STACK, SharedFolder
+from conformance.audit.triton_launches import following_triton
 from conformance.devices import Adapter, probe, torch_private
 from conformance.devices.torch_private import Op
 from conformance.oracles.custom_ops import needs_other_ranks
@@ -55,7 +56,7 @@ class Session:
                 self._adapter = self._open_card(None)
         self._auditors: _Auditors | None = None
         self._stack, self._lock = ExitStack(), threading.RLock()
-        self._is_on = self._is_ending = False
+        self._is_on = False
         self._incomplete = ""
 
     def _must_open_at_once(self) -> bool:
@@ -73,6 +74,7 @@ class Session:
         enter(mock.patch("os._exit", partial(self._exit, os._exit)))
         enter(torch_private.wrapping_own_composites(job.type, self.on_call))
         enter(following_compilers(job.type, self._graph_auditor))
+        enter(following_triton(self.on_call, job.type))
         enter(intercepting(self.on_call, {job.type}, wraps_tensors=job.wraps_tensors))
 
     def stop(self) -> None:
@@ -82,14 +84,10 @@ class Session:
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
         if (auditors := self._ready()) is None:
             return make_the_call()
-        try:
-            if needs_other_ranks(op):
-                self._die_at_once_if_asked()  # No Python code runs while a collective waits.
-                return auditors.collectives.on_call(op, arguments, make_the_call)
-            return auditors.ops.on_call(op, arguments, make_the_call)
-        finally:
-            if self._is_ending:
-                os.kill(os.getpid(), signal.SIGTERM)  # The handler has waited for this call.
+        if needs_other_ranks(op):
+            self._die_at_once_if_asked()  # No Python code runs while a collective waits.
+            return auditors.collectives.on_call(op, arguments, make_the_call)
+        return auditors.ops.on_call(op, arguments, make_the_call)
 
     def _graph_auditor(self) -> GraphAuditor | None:
         return auditors.graphs if (auditors := self._ready()) else None
@@ -156,14 +154,14 @@ class Session:
 
     def _on_termination(self, *_: object) -> None:
         """A script commonly ends its workers with SIGTERM. They first judge their last calls."""
-        self._is_ending = True
-        if self._auditors is None or not self._auditors.ledger.is_in_a_call:
-            self._is_ending = False
-            try:
-                self.wrap_up(None)
-            finally:
-                self._die_at_once_if_asked()
-                os.kill(os.getpid(), signal.SIGTERM)
+        if self._auditors and self._auditors.ledger.is_in_a_call:
+            self._auditors.ledger.after_the_call(partial(os.kill, os.getpid(), signal.SIGTERM))
+            return
+        self._die_at_once_if_asked()
+        try:
+            self.wrap_up(None)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _die_at_once_if_asked(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._on_termination:

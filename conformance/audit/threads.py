@@ -11,8 +11,6 @@ from itertools import accumulate, chain, repeat, takewhile
 from typing import Any
 from unittest import mock
 
-import torch
-
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Follow
 
@@ -25,7 +23,6 @@ _this_thread = threading.local()
 def in_every_thread(mode: Follow) -> Iterator[None]:
     """Covers this thread, those that are running, and those that start inside the block."""
     start, start_new = threading.Thread.start, _thread.start_new_thread
-    leave_inference_mode = torch.inference_mode.__exit__
 
     def start_thread(thread: threading.Thread) -> None:
         vars(thread)["run"] = _after_catching_up(thread.run)
@@ -34,15 +31,9 @@ def in_every_thread(mode: Follow) -> Iterator[None]:
     def start_function(function: Callable[..., Any], *args: Any) -> int:
         return start_new(_after_catching_up(function), *args)
 
-    def leave(context: Any, *error: Any) -> None:
-        leave_inference_mode(context, *error)
-        if not torch.compiler.is_compiling():
-            torch_private.switch_modes_on_again()
-
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(threading.Thread, "start", start_thread))
         stack.enter_context(mock.patch.object(_thread, "start_new_thread", start_function))
-        stack.enter_context(mock.patch.object(torch.inference_mode, "__exit__", leave))
         _modes.append(mode)
         try:
             _update_every_thread()

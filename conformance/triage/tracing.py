@@ -38,7 +38,9 @@ def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
     if kernel := _only_kernel(trial.call):
         return [kernel]
     if "eager" not in runner.adapter.features:  # No kernel can be told from the rest of its graph.
-        return sorted(trial.call.expected.aten) if trial.call.is_valid else []
+        # An audit has run the graph's kernels eagerly too, and found them right.
+        has_suspects = trial.call.is_valid and not trial.call.is_of_a_model
+        return sorted(trial.call.expected.aten) if has_suspects else []
     if not _can_trace(runner):
         return []
     tracer = _trace(trial.program, runner, judges=False)
@@ -180,7 +182,7 @@ def ops_reached(plain: Trial, runner: TrialRunner, watched: set[Hashable]) -> di
     if kernel := _only_kernel(call):
         return {kernel: plain.seen.execution}
     if "eager" not in runner.adapter.features:
-        return dict.fromkeys(call.expected.aten, plain.seen.execution)
+        return dict.fromkeys(() if call.is_of_a_model else call.expected.aten, plain.seen.execution)
     key = call.function_key, call.expected.aten
     if key in watched or runner.is_poisoned:
         return {}

@@ -1,5 +1,6 @@
 """An audit follows a script into its threads and its processes, and changes none of its habits."""
 
+import json
 import signal
 import sys
 import time
@@ -19,7 +20,7 @@ HABITS = """
 import atexit, os, pickle, signal, sys, threading, time
 
 os.environ["OMP_NUM_THREADS"] = "3"  # Torch reads it once, as CUDA does CUDA_VISIBLE_DEVICES.
-print("torch" in sys.modules, sorted(k for k in os.environ if "CONF" in k), os.environ["PYTHONPATH"])
+print("torch" in sys.modules, [k for k in os.environ if "CONF" in k], os.environ["PYTHONPATH"])
 import torch
 
 class Checkpoint:
@@ -165,7 +166,8 @@ def test_an_interruption_keeps_what_was_judged_and_leaves_no_child(project):
     process.send_signal(signal.SIGTERM)
     output = process.stdout.read()
     assert (process.wait(), len(pids), any(map(is_running, pids))) == (2, 3, False), output
-    assert "4 of 4 ops" in output or "5 of 5 ops" in output
+    cases = json.loads((project.root / "conformance-report/results.json").read_text())["cases"]
+    assert {case["op"]: case["checks"] for case in cases}["gelu"] == 2
 
 
 def test_a_block_follows_a_thread_that_began_before_it_and_a_child(project):

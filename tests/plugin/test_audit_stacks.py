@@ -59,8 +59,8 @@ def test_a_correct_compiler_passes_forward_and_backward_under_autocast(project, 
 @pytest.mark.parametrize(
     ("backend", "phase", "part"),
     [
-        ("drops_a_factor", "forward", "2 of its 13 steps: t6 = t5 * 0.5; t7 = torch.tanh(t6)"),
-        ("passes_the_gradient_through", "backward", "1 of its 13 steps: t7 = torch.tanh(t6)"),
+        ("drops_a_factor", "forward", "2 of its 12 steps: t5 = t4 * 0.5; t6 = torch.tanh(t5)"),
+        ("passes_the_gradient_through", "backward", "1 of its 12 steps: t6 = torch.tanh(t5)"),
     ],
 )
 def test_a_wrong_graph_is_cut_down_to_the_part_that_fails(
@@ -113,7 +113,7 @@ RANKS = """
     from torch.distributed.fsdp import fully_shard
 
     def work(rank):
-        dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=rank, world_size=2)
+        dist.init_process_group("gloo", "file://" + sys.argv[1], rank=rank, world_size=2)
         torch.manual_seed(rank)
         new = lambda size=4: torch.randn(size)
         dist.all_reduce(new(), async_op=True).wait()
