@@ -1,13 +1,18 @@
-"""What an audit costs: the time of ten training steps, and the memory of a thousand."""
+"""What an audit costs: the time of training and of decoding, and the memory of 1,000 steps.
+
+Decoding needs `transformers`, and downloads its model.
+"""
 
 import io
 import resource
+import runpy
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 
 import torch
 from measuring import show
@@ -16,6 +21,8 @@ from conformance.audit import Audit
 from conformance.devices import open_device
 
 WIDTH, TOKENS = 768, (8, 128)
+DECODED = 32
+STACKS = Path(__file__).resolve().parents[1] / "examples" / "models" / "stacks.py"
 MEGABYTE = 2**20
 
 
@@ -47,12 +54,22 @@ def audit(mode: str) -> Iterator[None]:
     assert audited.passed
 
 
-def seconds(mode: str, steps: int = 10) -> float:
-    step, start = trainer(WIDTH, TOKENS), time.perf_counter()
+def seconds(mode: str, work: Callable[[], object], times: int = 1) -> float:
+    start = time.perf_counter()
     with audit(mode):
-        for _ in range(steps):
-            step()
+        for _ in range(times):
+            work()
     return time.perf_counter() - start
+
+
+def compare(what: str, work: Callable[[], object], times: int, bars: dict[str, str]) -> None:
+    plain = min(seconds("none", work, times) for _ in range(2))
+    for mode, bar in bars.items():
+        taken = seconds(mode, work, times)
+        calls = "by default" if mode == "default" else "with every call"
+        show(
+            f"{what} {calls}", taken / plain, bar, f"{taken:.1f} s, and {plain:.1f} s with no audit"
+        )
 
 
 def peaks(mode: str, width: int, tokens: tuple[int, int], steps: list[int]) -> None:
@@ -80,11 +97,10 @@ def main() -> None:
     early, late = peaks_in_a_new_process("default", "long")
     show("Memory after 1,000 steps, against 100", late / early, "1x", f"{late} MB and {early} MB")
 
-    seconds("default", steps=1)  # Imports and caches.
-    plain = min(seconds("none") for _ in range(2))
-    for mode, what, bar in ("default", "By default", "3x"), ("every", "With every call", "12x"):
-        taken = seconds(mode)
-        show(f"{what}, against no audit", taken / plain, bar, f"{taken:.1f} s and {plain:.1f} s")
+    seconds("default", trainer(WIDTH, TOKENS))  # Imports and caches.
+    compare("Ten training steps", trainer(WIDTH, TOKENS), 10, {"default": "3x", "every": "12x"})
+    decoder = runpy.run_path(str(STACKS))["decoder"]
+    compare(f"Decoding {DECODED} tokens", decoder("npu", DECODED), 1, {"default": "5x"})
 
 
 if __name__ == "__main__":
