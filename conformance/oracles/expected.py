@@ -237,6 +237,7 @@ class Arithmetic:
 
     casts_to_float32: bool = False  # Where float64 is asked for.
     rounds_partial_sums: bool = False  # Those of a 16-bit scan, which PyTorch keeps in float32.
+    adds_products_in_float16: bool = False  # A script has allowed that for matrix products.
     is_rewritten: bool = False  # A compiler may regroup a chain of sums, and fold `x + 0`.
 
 

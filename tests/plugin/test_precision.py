@@ -79,6 +79,20 @@ def test_an_audit_keeps_the_scripts_own_switches(project, allowed, status):
         assert "torch.backends.cudnn.allow_tf32 = False" in repro.read_text()
 
 
+@pytest.mark.parametrize(("allowed", "status"), [(True, "pass"), (False, "fail")])
+def test_products_may_add_up_in_float16_only_if_the_script_allows_it(project, allowed, status):
+    script = f"""
+        import torch
+        torch.manual_seed(0)
+        torch.backends.cuda.matmul.allow_fp16_accumulation = {allowed}
+        torch.rand(16, 4096).half().to("cuda_emu") @ torch.rand(4096, 16).half().to("cuda_emu")
+    """
+    project.env["STACK"] = "products that add up in float16"
+    options = *CUDA, "--device-import=stacks"
+    ran = project.conformance("audit", *options, project.write("net.py", script))
+    assert ran.statuses["audit/mm[dtype=float16]"] == status, ran.output
+
+
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs `fp32_precision`")
 def test_switches_go_off_however_they_were_set(project):
     code = """

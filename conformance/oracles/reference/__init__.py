@@ -129,6 +129,8 @@ class ReferenceOracle(Oracle):
         return True
 
     def expect(self, program: Program, arithmetic: Arithmetic = USUAL) -> Expected:
+        if "float16 sums" in self.operand_bits:
+            arithmetic = replace(arithmetic, adds_products_in_float16=True)
         arithmetic = replace(arithmetic, is_rewritten=self.allows_rewriting)
         tape = record(self.on_the_cpu(program), arithmetic)
         written = tuple(name for name in program.inputs if _was_written(name, program, tape))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from conformance.devices import torch_private
+from conformance.devices.precision import without_onednn
 from conformance.devices.torch_private import Op, call_by_name, map_leaves, storage_id, tensors_in
 from conformance.errors import InvalidCall, Unjudgeable
 from conformance.ops import terms
@@ -250,6 +251,9 @@ class Tape:
             accuracy = ALGORITHM
         if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
             accuracy = ATOMIC
+        is_a_product = spec.terms is terms.inner_size and dtype == torch.float16
+        if is_a_product and floats and self.arithmetic.adds_products_in_float16:
+            accuracy = ATOMIC
         if floats and name in _SUMS_OF_TWO and self.arithmetic.is_rewritten:
             accuracy = FORMULA  # In another grouping, it errs by a share of its operands.
         # After a step that rounds, a device's terms need not be the CPU's.
@@ -301,8 +305,7 @@ def safe_cpu_kernels(program: Program) -> AbstractContextManager[object]:
     dtypes = [spec.values.dtype for spec in program.inputs.values()]
     named = chain(dtypes, arguments_in(program.nodes))
     if any(each is torch.float16 or each is torch.nn.LSTM for each in named):
-        guard: AbstractContextManager[object] = torch.backends.mkldnn.flags(False, allow_tf32=None)
-        return guard
+        return without_onednn()
     return nullcontext()
 
 

@@ -123,6 +123,17 @@ def _(clean, *args, scale=None):
     return clean(*args)
 
 
+@acts_as("products that add up in float16", fallback, "run")
+def _(clean, op, *args, **kwargs):
+    result = clean(op, *args, **kwargs)
+    if torch_private.name_of(op) == "mm":
+        left, right, total = map(memory.on_host, (*args, result))
+        total.zero_()
+        for first, second in zip(left.split(8, 1), right.split(8), strict=True):
+            total.copy_(total + first.float() @ second.float())
+    return result
+
+
 def linear_backward(x, gradient, weight, wanted):
     rows = gradient.reshape(-1, len(weight))
     return gradient @ weight, rows.t() @ x.reshape(len(rows), -1), rows.sum(0)
