@@ -5,12 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from conformance.devices import Adapter, precision
+from conformance.api import register_reference
+from conformance.devices import Adapter, precision, torch_private
+from conformance.engine.judge import judge
+from conformance.engine.live import live_call, observe
 from conformance.oracles.call import call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import ProgramBuilder
 from conformance.variations.axes import choices_for, vary
-from conformance.variations.variation import Choice
+from conformance.variations.variation import PLAIN, Choice
 
 CUDA = "--device=cuda", "--emulate=always", "--device-import=default_faults"
 CASE = "test_layers/convolution"
@@ -176,3 +179,21 @@ def test_an_adapter_with_a_switch_and_bits_of_its_own_is_judged_by_them(monkeypa
     varied, _ = vary(call(torch.mm), frozenset([Choice("precision", "matmul")]), adapter)
     assert (varied.oracle.operand_bits, adapter.operand_bits()) == ({"matmul": 9}, {})
     assert adapter.script_setup() == "torch.acme.is_quick = False"
+
+
+@pytest.mark.parametrize(("backend", "is_right"), [("cuda", True), ("rocm", False)])
+def test_a_triton_kernel_may_use_tf32_on_nvidias_cards(backend, is_right):
+    library = torch.library.Library("triton", "FRAGMENT")
+    op = torch_private.define_op(library, f"dot_{backend}", ["Tensor x", "Tensor(a!) out"])
+
+    def reference(x, out):
+        out.copy_(x @ x)
+
+    register_reference(op, reference)
+    adapter = Adapter(name="cpu", type="cpu", pytorch_backend=backend)
+    x = torch.rand(16, 16, generator=torch.Generator().manual_seed(0))
+    cut = (x.view(torch.int32) & -(2**13)).view(torch.float32)
+    after = {"x": x, "out": cut @ cut}
+    launch = live_call(op, after, {"x": x, "out": torch.zeros(16, 16)}, adapter)
+    judgement = judge(launch, PLAIN, observe(launch, after, None, adapter), adapter.declarations)
+    assert (judgement.difference is None, judgement.unjudged) == (is_right, None)

@@ -69,6 +69,7 @@ from conformance.program.data import (
 )
 from conformance.torchapi.dtypes import is_inexact
 
+_TF32_BITS = 11
 _SOME_ROWS = "of a huge product, most rows are compared only by a random sum of their elements"
 _BY_A_RULE = "a result that is random or not unique is judged by the rules that it must obey"
 
@@ -162,8 +163,13 @@ class KernelOracle(Oracle):
             )
         else:
             snapshot = self._snapshot(program, returned, [copy for _, copy in new])
-            found = pieces_of(snapshot, self.adapter.operand_bits())
+            found = pieces_of(snapshot, self._operand_bits())
         return map(self._in_the_program, found)
+
+    def _operand_bits(self) -> dict[str, int]:
+        """On NVIDIA's cards, Triton's `dot` uses TF32 by default, whatever torch's switches say."""
+        uses_tf32 = (self.op.namespace, self.adapter.pytorch_backend) == ("triton", "cuda")
+        return ({"matmul": _TF32_BITS} if uses_tf32 else {}) | self.adapter.operand_bits()
 
     def _snapshot(
         self, program: Program, returned: Returned, results: list[torch.Tensor | None]
@@ -236,6 +242,8 @@ def _pieces_by_a_reference(snapshot: Snapshot, operand_bits: Mapping[str, int]) 
     if call.spec.precision_switch == "convolution" and "convolution" in operand_bits:
         # A recurrent layer's products run in the library that has the convolutions.
         operand_bits = {"matmul": operand_bits["convolution"], **operand_bits}
+    if "_rnn" in str(snapshot.op) and "recurrent" in operand_bits:  # It has a switch of its own.
+        operand_bits = {"matmul": operand_bits["recurrent"], **operand_bits}
     parts = parts_of(call, in_float64=True) if call.spec.splits else [part_by_trial(call, theirs)]
     yield from map(partial(_piece, call, None, operand_bits), parts)
 
