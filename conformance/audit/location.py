@@ -85,13 +85,13 @@ class Locator:
 
 
 def _source() -> tuple[str, bool]:
-    """Finds the nearest line outside torch and the harness, and any optimizer on the way."""
+    """Finds the nearest line outside torch, Triton and the harness, and any optimizer."""
     frame: FrameType | None = sys._getframe()
     is_in_an_optimizer = False
     while frame:
         module = str(frame.f_globals.get("__name__"))
         is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")  # As a graph's is.
-        if module.partition(".")[0] not in ("conformance", "torch") and not is_generated:
+        if module.partition(".")[0] not in ("conformance", "torch", "triton") and not is_generated:
             return f"{_short_name(frame.f_code.co_filename)}:{frame.f_lineno}", is_in_an_optimizer
         is_in_an_optimizer |= module.startswith("torch.optim.")
         frame = frame.f_back
