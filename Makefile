@@ -57,8 +57,10 @@ model-%: .venv/.transformers
 	$(BIN)/conformance record --output=suites/models/$*.json examples/models/from_config.py $*
 
 # Audits three pretrained models, which it downloads: clean, legal, and with each fault.
+# Then it audits whole stacks: compiled, sharded and served.
 audits: .venv/.transformers
 	$(BIN)/python benchmarks/audit_rates.py
+	$(BIN)/python benchmarks/audit_stacks.py
 
 .venv/.transformers: $(READY)
 	$(BIN)/pip install --quiet transformers
@@ -89,7 +91,7 @@ wheels:
 
 # About twenty minutes, on an idle machine.
 BENCHMARKS ?= accuracy audit starting check opinfo scale suites report merge
-bench: $(READY)
+bench: .venv/.transformers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # mypy and import-linter cannot follow `package-dir`, so they read a copy laid out as installed.

@@ -1,6 +1,9 @@
-"""Three faults that only show in a model: at one size, in backward, and after many calls."""
+"""Faults that only show in a model or a stack: late, at one size, in one layer, and so on."""
 
 import itertools
+
+import torch
+import torch.distributed as dist
 
 from conformance.devices.faults.fault import Fault
 from conformance.devices.faults.tools.kernels import overrides_kernel
@@ -26,3 +29,51 @@ def _backward_only(call, *_):
 def _hundredth_call(call, *_, **__):
     if next(_CALLS) >= 100:
         call.run().mul_(1.03)
+
+
+# These are for `audit_stacks.py`. They wait for `for_the_stacks`, so that no other model gets them.
+def for_the_stacks():
+    weights = {}
+
+    @overrides_kernel(Fault("planted-one-layer", "all", "1% off for one weight and one row"), "mm")
+    def _one_layer(call, left, right):
+        if weights.setdefault(float(right[0, 0]), len(weights)) == 123 and len(left) == 1:
+            call.run().mul_(1.01)
+
+    @overrides_kernel(Fault("planted-in-a-custom-op", "all", "1% off"), "silu")
+    def _in_a_custom_op(call, *_):
+        call.run().mul_(1.01)
+
+    @overrides_kernel(Fault("planted-in-a-child", "all", "1% off"), "_softmax")
+    def _in_a_child(call, *_):
+        call.run().mul_(1.01)
+
+
+def in_inductor():
+    """Has a pass of Inductor's add a thousand times the epsilon before each `rsqrt`."""
+    import torch._inductor.config
+
+    def spoil(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.rsqrt.default):
+            added = node.args[0]
+            if added.target is torch.ops.aten.add.Tensor:
+                added.args = added.args[0], 1000 * added.args[1]
+
+    torch._inductor.config.post_grad_custom_post_pass = spoil
+
+
+_LIBRARY = torch.library.Library("c10d", "IMPL")
+
+
+def in_a_collective():
+    """Makes the last element that rank 1 gets from a reduce-scatter 1% too large."""
+    kernel = torch.library.get_kernel("c10d::_reduce_scatter_base_", "CPU")
+
+    def spoiled(keys, output, *arguments):
+        result = kernel.call_boxed(keys, output, *arguments)
+        dist.Work.unbox(result[1]).wait()
+        if dist.get_rank() == 1:
+            output.numpy()[-1] *= 1.01
+        return result
+
+    _LIBRARY.impl("_reduce_scatter_base_", spoiled, "CPU", with_keyset=True, allow_override=True)

@@ -99,7 +99,13 @@ def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = torch.Ten
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
+        found = []
+        for item in value:  # An audit does this several times for each call, so it seldom recurses.
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, (list, tuple)):
+                found += tensors_in(item)
+        return found
     return [value] if isinstance(value, torch.Tensor) else []
 
 

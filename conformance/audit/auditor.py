@@ -22,7 +22,7 @@ from conformance.audit.live_call import (
     unjudged,
 )
 from conformance.audit.progress import Tally
-from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, rough_sizes
+from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, is_a_product, rough_sizes
 from conformance.devices.torch_private import (
     Op,
     full_name_of,
@@ -115,10 +115,12 @@ class Auditor:
         is_kept = False
         # One layer stands for all at the end, or each call of each step would have to be copied.
         if size is not None and entry.where.module == line.first_module:
-            ledger.forget(line)
+            # Only a product has kernels for its sizes, so one large call of another op will do.
+            key = line if size <= LARGEST_KEPT or is_a_product(op) else (op, entry.tally.id)
+            ledger.forget(key)
             is_kept = not is_due and size <= LARGEST_KEPT and ledger.has_room_for(size)
             if not (is_due or is_kept):
-                ledger.keep(line, entry, partial(self._judge_one_like, entry, signature.recorded))
+                ledger.keep(key, entry, partial(self._judge_one_like, entry, signature.recorded))
         live = LiveCall(op, arguments, ledger.adapter, is_due or is_kept, signature.why_not_judged)
         call, thread = _Current(live, signature, entry, is_kept), threading.get_ident()
         for other, its_thread in list(self._running.items()):

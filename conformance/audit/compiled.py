@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from msgspec import structs
@@ -39,6 +39,7 @@ from conformance.sources.recorded.description import call_in_words, describe_ten
 from conformance.variations.variation import PLAIN
 
 if TYPE_CHECKING:
+    from conformance.audit.compiler import ScriptsCompiler
     from conformance.devices.dynamo_private import Choice
     from conformance.sources.compiled import OwnGraphCall, Whole
 
@@ -65,6 +66,16 @@ class Graph:
         from conformance.sources.compiled.conversion import as_subprogram
 
         return as_subprogram(self.module, self.device_type, is_autocast=bool(self.autocast))
+
+    @cached_property
+    def differentiable(self) -> list[bool]:
+        """Says of each result whether it would require a gradient in eager mode."""
+        from conformance.devices.dynamo_private import example_of
+
+        (output,) = self.module.graph.find_nodes(op="output")
+        nodes = (each for each in helpers.leaves_of(output.args[0]) if each is not None)
+        examples = (example_of(n) if isinstance(n, torch.fx.Node) else n for n in nodes)
+        return [getattr(each, "requires_grad", False) for each in examples]
 
     def as_in_the_script(self, function: Function, *arguments: Any) -> Any:
         if self.autocast is None:
@@ -222,7 +233,27 @@ class _GraphCall:
             return result
         watch.attach(results, self._after_its_backward)
         self._judge_or_keep(self.entry, self.whole, copies, ())
+        self._judge_any_lost_history(results, copies, tensors)
         return result
+
+    def _judge_any_lost_history(
+        self,
+        results: list[torch.Tensor],
+        copies: list[torch.Tensor],
+        tensors: Mapping[str, torch.Tensor],
+    ) -> None:
+        """No backward pass reaches a result that autograd does not know, so it gives only zeros."""
+        from conformance.sources.compiled import some_gradient
+
+        triples = zip(results, copies, self.graph.differentiable, strict=False)
+        with self.ledger.hidden(), on_the_cpu():
+            upstream = [
+                some_gradient(copy) if is_differentiable and not result.requires_grad else None
+                for result, copy, is_differentiable in triples
+            ]
+        leaves = [name for name, each in tensors.items() if each.requires_grad]
+        if leaves and torch.is_grad_enabled() and any(each is not None for each in upstream):
+            self._after_its_backward(upstream, dict.fromkeys(leaves))
 
     def _after_its_backward(
         self, upstream: Gradients, gradients: Mapping[str, torch.Tensor | None]
@@ -258,6 +289,7 @@ class _GraphCall:
     def _judge(
         self, entry: Entry, whole: "Whole", results: list[torch.Tensor], upstream: Gradients
     ) -> None:
+        from conformance.audit.compiler import with_history
         from conformance.sources.compiled import own_call
 
         graph, adapter = self.graph, self.runner.adapter
@@ -272,8 +304,9 @@ class _GraphCall:
             if self.key is not None:
                 entry.tally.take_one_back()
             is_dynamic = any(isinstance(each, int) for each in whole.arguments.values())
-            vars(adapter).update(choice=graph.choice, is_dynamic=is_dynamic)
-            call = own_call(whole, partial(graph.as_in_the_script, graph.compiled), upstream)
+            cast("ScriptsCompiler", adapter).choose(graph.choice, is_dynamic=is_dynamic)
+            compiled = partial(with_history, partial(graph.as_in_the_script, graph.compiled))
+            call = own_call(whole, compiled, upstream)
             trial = self._trial(call, results)
             if trial.has_failed and whole.leaves:  # A gradient may take a way that no hook is on.
                 trial = self.runner.run(call, PLAIN)

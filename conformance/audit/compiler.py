@@ -9,7 +9,9 @@ import torch
 
 from conformance.devices import Adapter, dynamo_private
 from conformance.devices.adapter import GRAPH_FEATURES
+from conformance.devices.compiling import compiler_declarations
 from conformance.devices.dynamo_private import Choice
+from conformance.devices.torch_private import map_leaves, tensors_in
 from conformance.engine.executors import GraphExecutor
 from conformance.engine.trial import TrialRunner
 from conformance.program.data import Function, Program
@@ -22,10 +24,16 @@ class ScriptsCompiler(Adapter):
     choice: Choice = field(init=False)  # That of the graph that is being judged.
     is_dynamic: bool = False
 
+    def choose(self, choice: Choice, *, is_dynamic: bool) -> None:
+        self.choice, self.is_dynamic = choice, is_dynamic
+        self.declarations = self.device.declarations + compiler_declarations(
+            self.device, choice.name
+        )
+
     def run(self, function: Function, *arguments: Any) -> Any:
         _, backend, keywords = self.choice
         compiled = torch.compile(function, backend=backend, dynamic=self.is_dynamic, **keywords)
-        return compiled(*arguments)
+        return with_history(compiled, *arguments)
 
     def operand_bits(self) -> dict[str, int]:
         return self.device.operand_bits()
@@ -39,6 +47,18 @@ class ScriptsCompiler(Adapter):
         run = f"    return torch.compile(function, backend=backend{given})(*arguments)"
         lines = self.device.script_setup(), *_backend_source(self.choice)
         return "\n".join([*lines, "def run(function, *arguments):", run]).strip()
+
+
+def with_history(compiled: Function, *arguments: Any) -> Any:
+    """Makes the call. A result that autograd has lost gives gradients of zero, and no error."""
+
+    def known(result: torch.Tensor) -> torch.Tensor:
+        is_lost = result.is_floating_point() and not result.requires_grad
+        return result.detach().requires_grad_() if is_lost else result
+
+    results = compiled(*arguments)
+    is_differentiated = any(each.requires_grad for each in tensors_in(arguments))
+    return map_leaves(known, results) if is_differentiated else results
 
 
 def _backend_source(choice: Choice) -> list[str]:
@@ -75,7 +95,6 @@ def compilers_runner(device: Adapter) -> TrialRunner:
         chip=device.chip,
         versions=device.versions,
         features=GRAPH_FEATURES | {"compiles"},
-        declarations=device.declarations,
         device=device,
     )
     return TrialRunner(_Executor(adapter))

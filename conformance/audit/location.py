@@ -15,6 +15,7 @@ from conformance.formats.results import Where
 
 _MOST_NODES = 2**16  # In one autograd graph. Beyond this, a backward call may get a later module.
 _MOST_ALIKE = 256  # A script may make a module anew for each call, and those are no layers.
+_LIBRARIES = ("conformance", "torch", "triton")
 _NOTE = "module path"  # No variable has this name.
 
 
@@ -89,13 +90,20 @@ def _source() -> tuple[str, bool]:
     frame: FrameType | None = sys._getframe()
     is_in_an_optimizer = False
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")  # As a graph's is.
-        if module.partition(".")[0] not in ("conformance", "torch", "triton") and not is_generated:
+        is_passed_over, is_an_optimizers = _kind_of(frame.f_globals.get("__name__"))
+        # The code of a graph is generated, and has such a name.
+        if not (is_passed_over or frame.f_code.co_filename.startswith("<eval_with_key>")):
             return f"{_short_name(frame.f_code.co_filename)}:{frame.f_lineno}", is_in_an_optimizer
-        is_in_an_optimizer |= module.startswith("torch.optim.")
+        is_in_an_optimizer |= is_an_optimizers
         frame = frame.f_back
     return "", is_in_an_optimizer
+
+
+@cache
+def _kind_of(module: object) -> tuple[bool, bool]:
+    """Tells whether a Python module is no user's, and whether it is of torch's optimizers."""
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES, name.startswith("torch.optim.")
 
 
 @cache

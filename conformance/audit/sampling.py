@@ -85,7 +85,7 @@ def _weights_among(op: Op, arguments: Mapping[str, Any], where: Where) -> list[t
     """One module may go through many weights, as a mixture of experts does, or there is none."""
     if where.phase == "optimizer":
         return tensors_in([arguments.get(name) for name in writable_names(op)])
-    if where.phase == "backward" or not _multiplies(op):
+    if where.phase == "backward" or not is_a_product(op):
         return []
     if not where.module:
         return tensors_in(list(arguments.values()))
@@ -94,5 +94,6 @@ def _weights_among(op: Op, arguments: Mapping[str, Any], where: Where) -> list[t
 
 
 @cache
-def _multiplies(op: Op) -> bool:
+def is_a_product(op: Op) -> bool:
+    """Tells whether it multiplies matrices or convolves. A custom op may do either."""
     return op.namespace != "aten" or bool(spec_of(full_name_of(op)).precision_switch)

@@ -36,7 +36,7 @@ def register_reference(op: Any, function: Reference) -> None:
         raise ValueError(f"{key} cannot be its own reference")
     if overloads := torch_private.overloads_of(op):
         _check_parameters(key, function, overloads)
-    _REFERENCES[key] = function
+    _REFERENCES[_definition_of(op) or key] = function
 
 
 def reference_for(op: Any) -> Reference | None:
@@ -44,7 +44,8 @@ def reference_for(op: Any) -> Reference | None:
     key = key_of(op)
     if len(overloads := torch_private.overloads_of(op)) == 1:
         key = key_of(overloads[0])
-    return _REFERENCES.get(key) or _REFERENCES.get(key.partition(".")[0])
+    keys = _definition_of(op), key, key.partition(".")[0]
+    return next(filter(None, map(_REFERENCES.get, keys)), None)
 
 
 def has_references() -> bool:
@@ -57,11 +58,21 @@ def key_of(op: Any) -> str:
         return op
     if name := torch_private.qualified_name(op):
         return name
+    return f"triton::{function.__name__}" if (function := _triton_function(op)) else ""
+
+
+def _definition_of(op: Any) -> str:
+    """Says where a Triton kernel is defined, since two modules may each have a `_fwd_kernel`."""
+    code = getattr(_triton_function(op), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _triton_function(op: Any) -> Callable[..., Any] | None:
     if not any(kind.__module__.startswith("triton.") for kind in type(op).__mro__):
-        return ""
+        return None
     while hasattr(op, "fn"):  # Autotuners and heuristics hold a kernel, which holds a function.
         op = op.fn
-    return f"triton::{op.__name__}" if inspect.isfunction(op) else ""
+    return op if inspect.isfunction(op) else None
 
 
 def missing_reference(name: str, parameters: Iterable[str], why: str = "") -> Unjudgeable:

@@ -29,6 +29,9 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     dense = [t.resolve_conj().resolve_neg() for t in (first, second)]
+    if first.stride() == second.stride():  # In the order of their memory, they need no copy.
+        order = sorted(range(first.ndim), key=first.stride().__getitem__, reverse=True)
+        dense = [t.permute(order) for t in dense] if order != sorted(order) else dense
     # This is quickest for a small tensor, and makes no call that a backend's modes could break.
     if first.numel() <= 2**20 and all(t.is_cpu and t.data_ptr() for t in dense):
         dense = [t.contiguous() for t in dense]

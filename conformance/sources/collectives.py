@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 
 from conformance.devices.torch_private import tensors_in
 from conformance.formats.results import Failure
@@ -149,7 +150,7 @@ class CollectiveCall(Call):
     words: Failure
 
     def describe(self) -> Failure:
-        return self.words
+        return structs.replace(self.words)
 
     def round_trips(self, results: list[torch.Tensor]) -> Iterator[Call | None]:
         return iter(())

@@ -79,6 +79,16 @@ def test_a_wrong_graph_is_cut_down_to_the_part_that_fails(
     assert project.python(script, imports="harness").status == 0
 
 
+def test_results_that_autograd_has_lost_are_wrong_though_no_gradient_comes(project):
+    script = """
+        import torch, stack_faults
+        x = torch.rand(4, requires_grad=True)
+        torch.compile(lambda x: x.exp(), backend=stack_faults.loses_the_history)(x)
+    """
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
+    assert {op: c["status"] for op, c in blamed(ran).items()} == {"torch.compile": "fail"}
+
+
 def test_a_wrong_kernel_in_a_graph_blames_no_compiler(audit_compiled):
     ran = audit_compiled("aot_eager", "--fault=backward")
     assert list(blamed(ran)) == ["gelu_backward"], ran.output

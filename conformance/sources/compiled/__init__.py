@@ -68,7 +68,10 @@ class GraphCall(Call):
     steps: tuple[Node, ...]
 
     def describe(self) -> Failure:
-        return self.whole.words
+        return structs.replace(self.whole.words)
+
+    def simplest(self) -> None:
+        """Compiled code trusts its sizes, so it must get no others."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -190,7 +193,7 @@ def _part(whole: Whole, steps: tuple[Node, ...]) -> OwnGraphCall | None:
         results = helpers.results_in([values[name] for name in returned])
         if not (builder.requiring_grad and any(each.requires_grad for each in results)):
             return None
-        upstream = [_some_gradient(each) if each.requires_grad else None for each in results]
+        upstream = [some_gradient(each) if each.requires_grad else None for each in results]
         program = differentiated(
             program, list(builder.requiring_grad), builder.argument("grad", upstream)
         )
@@ -219,5 +222,5 @@ def _as_it_is_now(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _some_gradient(result: torch.Tensor) -> torch.Tensor:
+def some_gradient(result: torch.Tensor) -> torch.Tensor:
     return helpers.made_up(result.numel(), result.dtype, -2, 2, seed=0).view(result.shape)

@@ -50,3 +50,8 @@ def spoil(name, output):
 
 def spoil_all_reduce():
     spoil("allreduce_", lambda args: args[0][0])
+
+
+def loses_the_history(graph, _):
+    is_fixed = os.environ.get("CONFORMANCE_FAULTS") == ""
+    return graph.forward if is_fixed else torch.no_grad()(graph.forward)
