@@ -637,9 +637,13 @@ class Intercept(_python_dispatch.TorchDispatchMode):
         kernel = op.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd)
         if kernel is None or is_tracing(tensors_in(args)):
             return op(*args, **kwargs)
-        if op.name().startswith("flex_attention") or not any(map(callable, args)):
+
+        def is_a_body(value: Any) -> bool:
+            return callable(value) and not isinstance(value, torch._ops.OperatorBase)
+
+        if op.name().startswith("flex_attention") or not any(map(is_a_body, args)):
             return self._inside(kernel, *args, **kwargs)
-        return op(*(partial(self._inside, a) if callable(a) else a for a in args), **kwargs)
+        return op(*(partial(self._inside, a) if is_a_body(a) else a for a in args), **kwargs)
 
     def _inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -655,13 +659,29 @@ class Follow(Intercept):
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return super().__torch_dispatch__(func, types, args, kwargs)
+            if not _writes_to_a_list(func):
+                return super().__torch_dispatch__(func, types, args, kwargs)
+            # Under a mode, such a write is not counted, and autograd would then miss it.
+            counts = [(each, each._version) for each in args[0] if not each.is_inference()]
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            torch.autograd.graph.increment_version([t for t, n in counts if t._version == n])
+            return result
         except Exception as error:  # Its traceback must read as it would alone.
             frames = error.__traceback__
             while frames and _ON_THE_WAY.match(str(frames.tb_frame.f_globals.get("__name__"))):
                 frames = frames.tb_next
             error.__traceback__ = frames
             raise
+
+
+@cache
+def _writes_to_a_list(op: Any) -> bool:
+    return str(op).startswith("aten._foreach_") and "self" in written_names(op)
+
+
+def switch_profiling(*, is_on: bool) -> None:
+    """Says whether a profiler is to see this thread's ops."""
+    _C._autograd._enable_record_function(is_on)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -679,7 +699,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__  # It is on the stack while a 
 def is_tracing(tensors: list[torch.Tensor]) -> bool:
     """Tells whether a call is made with fake tensors, or only to be recorded in a graph."""
     keys = _C._TorchDispatchModeKey
-    modes = map(_C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL))
+    modes = map(_C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL, keys.PROXY))
     return any(mode is not None for mode in modes) or any(
         isinstance(each, torch._subclasses.FakeTensor) for each in tensors
     )

@@ -55,6 +55,7 @@ class Graph:
     """Holds one graph that Dynamo has handed to the script's backend."""
 
     module: torch.fx.GraphModule  # As it was before the backend had it.
+    held: list[torch.Tensor]  # The compiled code holds these itself. `module` takes them last.
     compiled: Function
     choice: "Choice"
     device_type: str
@@ -92,14 +93,14 @@ def following_compilers(
 
     def wrap(module: torch.fx.GraphModule, choice: "Choice", compile: Callable[[], Any]) -> Any:
         from conformance.devices.dynamo_private import example_of
-        from conformance.sources.compiled.conversion import copy_of
+        from conformance.sources.compiled.conversion import with_no_tensors
 
         examples = tensors_in(list(map(example_of, module.graph.nodes)))
         if choice.name == "eager" or all(each.device.type != device_type for each in examples):
             return compile()  # Whatever it calls on the device is audited as an op.
         is_autocast = probe.attempt(lambda: torch.is_autocast_enabled(device_type))
         autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
-        graph = Graph(copy_of(module), compile(), choice, device_type, autocast)
+        graph = Graph(*with_no_tensors(module), compile(), choice, device_type, autocast)
 
         def call(*arguments: Any) -> Any:
             found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
@@ -130,7 +131,7 @@ class GraphAuditor:
         return compilers_runner(self._ledger.adapter)
 
     def on_call(self, graph: Graph, arguments: tuple[Any, ...]) -> Any:
-        ledger, given = self._ledger, list(arguments)
+        ledger, given = self._ledger, [*arguments, *graph.held]
         tensors = {f"x{at}": each for at, each in enumerate(given, 1) if torch.is_tensor(each)}
         with ledger.hidden(), on_the_cpu():
             entry, words = self._entry(graph, tensors)
@@ -305,8 +306,9 @@ class _GraphCall:
                 entry.tally.take_one_back()
             is_dynamic = any(isinstance(each, int) for each in whole.arguments.values())
             cast("ScriptsCompiler", adapter).choose(graph.choice, is_dynamic=is_dynamic)
-            compiled = partial(with_history, partial(graph.as_in_the_script, graph.compiled))
-            call = own_call(whole, compiled, upstream)
+            # Code that holds the script's tensors must not run again, so a fresh copy stands in.
+            code = partial(with_history, graph.as_in_the_script, graph.compiled)
+            call = own_call(whole, None if graph.held else code, upstream)
             trial = self._trial(call, results)
             if trial.has_failed and whole.leaves:  # A gradient may take a way that no hook is on.
                 trial = self.runner.run(call, PLAIN)

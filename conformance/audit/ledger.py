@@ -46,7 +46,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_judging = False
         self.calls: list[tuple[Entry, Stage]] = []  # Those that are running, the outermost first.
-        self.waiting: list[Callable[[], None]] = []  # These are to run when none is.
+        self.waiting: list[Callable[[], object]] = []  # These are to run when none is.
 
 
 class Ledger:
@@ -116,16 +116,20 @@ class Ledger:
         self._note(entry, stage)
 
     def end(self) -> None:
-        self._latest, _ = self._thread.calls.pop()
-        self._rest()
+        calls = self._thread.calls
+        self._latest = calls[-1][0]
+        self._note(*calls[-2] if len(calls) > 1 else (self._latest, "script"))
+        calls.pop()
         self._run_what_waits()
 
-    def after_the_call(self, action: Callable[[], None]) -> None:
+    def between_calls(self, action: Callable[[], object]) -> None:
+        """Runs it now, or else when this thread's call has ended."""
         self._thread.waiting.append(action)
+        self._run_what_waits()
 
     def _run_what_waits(self) -> None:
         while self._thread.waiting and not self.is_in_a_call:
-            self._thread.waiting.pop()()
+            self._thread.waiting.pop(0)()
 
     def record(self, entry: Entry, result: CheckResult) -> None:
         with self.lock:
@@ -137,10 +141,12 @@ class Ledger:
         """Keeps the audit from taking this thread's calls for the script's."""
         thread, lifted = self._thread, torch_private.lift_following()
         before, thread.is_judging = thread.is_judging, True
+        torch_private.switch_profiling(is_on=False)
         try:
             yield
         finally:
             thread.is_judging = before
+            torch_private.switch_profiling(is_on=not before)
             torch_private.put_back(lifted)
             self._run_what_waits()
 

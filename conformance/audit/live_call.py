@@ -24,6 +24,7 @@ from conformance.oracles.call import Call
 from conformance.oracles.kernel.conventions import acts_on_memory
 from conformance.oracles.kernel.differences import on_meta
 from conformance.program.data import View
+from conformance.sources.recorded.description import is_dense
 from conformance.torchapi.dtypes import numbers
 
 LEFT_OUT = NotChecked(SAMPLED_OUT, gap=Gap.HARMLESS)
@@ -93,6 +94,8 @@ class LiveCall:
             return self._by_its_sizes(result) if self.is_due else LEFT_OUT
         if self.why_not_judged:
             return unjudged(self.why_not_judged)
+        if not all(map(is_dense, tensors_in(result))):
+            return unjudged(Unjudgeable("only dense tensors are judged"))
         if op.is_view:
             return self._after_a_view(result) if self.is_due else LEFT_OUT
         if before is None:

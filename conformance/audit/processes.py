@@ -82,7 +82,8 @@ class Audited:
 
     @property
     def has_died_in_a_call(self) -> bool:
-        return bool(self.latest and self.latest.stage != "script" and not is_alive(self.process))
+        is_in_a_call = self.latest and self.latest.stage != "script"
+        return bool(is_in_a_call and not is_alive(self.process) and self.saved()[1] == STILL_GOING)
 
     def saved(self) -> tuple[list[Case], str]:
         """Gives the cases that it has saved, and why it says that they are incomplete."""
@@ -104,7 +105,9 @@ class Audited:
             detail = f"no answer within the limit of {self._call_timeout:g} s"
             death = Failure(detail=detail, stack=death.stack)
         latest = self.box.read()
+        # After a good end, a daemon thread may still have been in a call.
         is_in_a_call = latest is not None and latest.stage not in ("script", "waiting")
+        is_in_a_call &= ending == STILL_GOING
         if death.signal or self._has_hung or (is_in_a_call and not is_alive(self.process)):
             is_own = not was_interrupted and death.signal not in SENT_FROM_OUTSIDE
             is_known = bool(death.signal) or self._has_hung or status is not None

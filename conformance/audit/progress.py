@@ -152,6 +152,7 @@ class Progress:
         self.box = BlackBox(folder / BLACK_BOX)
         self.is_abandoned = False  # The audit has ended, and this process has not.
         self._tallies: list[Tally] = []
+        self._incomplete = STILL_GOING
         self._saved = self._shown = time.monotonic()
 
     def track(self, case: Case) -> Tally:
@@ -184,13 +185,19 @@ class Progress:
             wrong = counted(len({case.op for case in cases if case.status in FAILING}), "wrong op")
             self._say(f"step {where.step:,}, {counted(calls, 'call')}, {checks:,} judged, {wrong}")
 
-    def results(self, incomplete: str = STILL_GOING) -> Results:
+    def finish(self, incomplete: str) -> None:
+        """An exit handler or a daemon thread may still make calls, and those count too."""
+        if incomplete or self._incomplete == STILL_GOING:
+            self._incomplete = incomplete
+        self.save()
+
+    def results(self) -> Results:
         assert self._job.device
         cases = [tally.case for tally in self._tallies]
-        run = replace(self._job.run, selected=len(cases), incomplete=incomplete)
+        run = replace(self._job.run, selected=len(cases), incomplete=self._incomplete)
         return Results(device=self._job.device, run=run, cases=cases)
 
-    def save(self, incomplete: str = STILL_GOING) -> None:
+    def save(self) -> None:
         """A full disk stops neither the script nor the audit. The black box tells of it."""
         self._saved, self.is_abandoned = time.monotonic(), not self._folder.exists()
         if self.is_abandoned:
@@ -198,7 +205,7 @@ class Progress:
         try:
             for tally in self._tallies:
                 tally.save_script(self._folder)
-            write_atomically(self._folder / RESULTS, encode(self.results(incomplete)))
+            write_atomically(self._folder / RESULTS, encode(self.results()))
             self.box.write_problem("")
         except SetupError as error:
             if not self.box.read_problem():

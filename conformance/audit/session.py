@@ -21,6 +21,7 @@ from conformance.audit.job import read_job, show_unsaved
 from conformance.audit.ledger import Ledger
 from conformance.audit.progress import Progress
 from conformance.audit.shared_folder import STACK, SharedFolder
+from conformance.audit.signals import handling_signals
 from conformance.audit.triton_launches import following_triton
 from conformance.devices import Adapter, probe, torch_private
 from conformance.devices.torch_private import Op
@@ -57,7 +58,6 @@ class Session:
         self._auditors: _Auditors | None = None
         self._stack, self._lock = ExitStack(), threading.RLock()
         self._is_on = False
-        self._incomplete = ""
 
     def _must_open_at_once(self) -> bool:
         """Opening an emulator or a plugin is what makes its device known to torch."""
@@ -74,6 +74,7 @@ class Session:
         enter(mock.patch("os._exit", partial(self._exit, os._exit)))
         enter(torch_private.wrapping_own_composites(job.type, self.on_call))
         enter(following_compilers(job.type, self._graph_auditor))
+        enter(handling_signals(self._between_calls))
         enter(following_triton(self.on_call, job.type))
         enter(intercepting(self.on_call, {job.type}, wraps_tensors=job.wraps_tensors))
 
@@ -91,6 +92,9 @@ class Session:
 
     def _graph_auditor(self) -> GraphAuditor | None:
         return auditors.graphs if (auditors := self._ready()) else None
+
+    def _between_calls(self, action: Callable[[], object]) -> None:
+        self._auditors.ledger.between_calls(action) if self._auditors else action()
 
     def _ready(self) -> _Auditors | None:
         """Gives None for a call that is not the script's, or that comes after the audit's end."""
@@ -128,10 +132,10 @@ class Session:
         ledger = self._auditors.ledger
         if not isinstance(error, KeyboardInterrupt) and not ledger.progress.is_abandoned:
             ledger.judge_the_last_calls()
-        self._incomplete = incomplete = why_incomplete(error) or self._incomplete
-        ledger.progress.save(incomplete)
+        with ledger.lock:
+            ledger.progress.finish(why_incomplete(error))
         if ledger.progress.box.read_problem():  # They cannot reach the process that prints them.
-            show_unsaved(ledger.progress.results(incomplete))
+            show_unsaved(ledger.progress.results())
 
     def _after_a_fork(self) -> None:
         if not self._is_on:
@@ -148,15 +152,13 @@ class Session:
     def _exit(self, exit: Callable[[int], Any], status: int) -> None:
         """A fork of `multiprocessing` ends so, and runs no exit handler."""
         try:
-            self.wrap_up(None)
+            if self._auditors and not self._auditors.ledger.is_in_a_call:  # Else a kernel exits.
+                self.wrap_up(None)
         finally:
             exit(status)
 
     def _on_termination(self, *_: object) -> None:
         """A script commonly ends its workers with SIGTERM. They first judge their last calls."""
-        if self._auditors and self._auditors.ledger.is_in_a_call:
-            self._auditors.ledger.after_the_call(partial(os.kill, os.getpid(), signal.SIGTERM))
-            return
         self._die_at_once_if_asked()
         try:
             self.wrap_up(None)

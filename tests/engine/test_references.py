@@ -233,7 +233,8 @@ def test_a_triton_kernel_is_known_by_its_function(define, monkeypatch):
         for each in (kernel, tuned, triton.heuristics({})(tuned)):
             references._REFERENCES.clear()
             register_reference(each, norm)
-            assert reference_for("triton::double") is reference_for(kernel) is norm
+            assert reference_for(kernel) is norm
+    assert reference_for("triton::double") is None  # Another kernel may have that name.
 
 
 def test_bad_arguments_are_refused_at_once(define):

@@ -221,3 +221,26 @@ def test_a_weight_that_another_thread_updates_blames_no_op(project):
     ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
     assert (ran.status, blamed(ran)) == (0, {}), ran.output
     assert ran.cases["audit/mm[dtype=float32]"]["checks"] >= 3
+
+
+def test_a_signal_handlers_error_reaches_the_script_and_a_daemon_blames_nothing(project):
+    script = """
+        import signal, threading, torch
+
+        def give_up(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, give_up)
+        x = torch.rand(64, 64)
+        for _ in range(10):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                while True:
+                    x.softmax(0)
+            except TimeoutError:
+                print("gave up", signal.getsignal(signal.SIGALRM) is give_up)
+        threading.Thread(target=lambda: [x.exp() for _ in iter(int, 1)], daemon=True).start()
+    """
+    options = "--device=cpu", "--every-call"
+    ran = project.conformance("audit", *options, project.write("net.py", script))
+    assert (ran.status, ran.output.count("gave up True")) == (0, 10), ran.output

@@ -89,6 +89,24 @@ def test_results_that_autograd_has_lost_are_wrong_though_no_gradient_comes(proje
     assert {op: c["status"] for op, c in blamed(ran).items()} == {"torch.compile": "fail"}
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "forgets_the_update"])
+def test_a_compiled_optimizer_is_judged_and_steps_only_once(project, backend):
+    script = """
+        import sys, torch, stack_faults
+        weight = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.AdamW([weight], foreach=True)
+        backend = getattr(stack_faults, sys.argv[1], sys.argv[1])
+        step = torch.compile(optimizer.step, backend=backend)
+        weight.grad = torch.rand(4)
+        step()
+        print("OWN", optimizer.state[weight]["step"].item())
+    """
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script), backend)
+    assert own_line(ran) == "OWN 1.0"
+    statuses = [(op, case["status"]) for op, case in blamed(ran).items()]
+    assert statuses == [("torch.compile", "fail")] * (backend != "aot_eager"), ran.output
+
+
 def test_a_wrong_kernel_in_a_graph_blames_no_compiler(audit_compiled):
     ran = audit_compiled("aot_eager", "--fault=backward")
     assert list(blamed(ran)) == ["gelu_backward"], ran.output
@@ -115,6 +133,29 @@ def test_higher_order_ops_and_tracing_work_and_their_ops_are_judged(project):
     ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
     assert (ran.status, blamed(ran)) == (0, {}), ran.output
     assert {"cos", "tanh", "bmm", "addmm"} <= {c["op"] for c in ran.cases.values() if c["checks"]}
+
+
+def test_what_torch_notes_of_a_script_is_as_it_would_be(project):
+    script = """
+        import torch
+        from torch.fx.experimental.proxy_tensor import make_fx
+        x = torch.ones(2, 2)
+        torch._foreach_add_([x], 1)
+        nodes = len(make_fx(lambda x: x.sin() @ x)(x).graph.nodes)
+        with torch.profiler.profile() as profile:
+            x.exp()
+        show = lambda x: (torch.ops.aten._print("in a graph"), x + 1)[1]
+        torch.compile(show, backend="aot_eager")(x)
+        print("OWN", x._version, nodes, {e.name for e in profile.events() if "aten" in e.name})
+    """
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
+    assert own_line(ran) == "OWN 1 4 {'aten::exp'}", ran.output
+
+
+def test_a_nested_result_is_unjudged_and_no_missing_op(project):
+    script = "import torch as t\nt._nested_tensor_from_mask(t.ones(1, 2, 2), t.ones(1, 2) > 0)"
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
+    assert [case["status"] for case in blamed(ran).values()] == ["unjudged"], ran.output
 
 
 RANKS = """

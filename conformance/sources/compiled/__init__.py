@@ -101,19 +101,23 @@ class OwnGraphCall(GraphCall):
         return Diagnosis(text, is_between_ops=True)
 
 
-def own_call(whole: Whole, compiled: Function, upstream: Sequence[Any] = ()) -> OwnGraphCall:
-    """Makes the call of the very code that the script runs. `upstream` is for its gradients."""
+def own_call(whole: Whole, compiled: Function | None, upstream: Sequence[Any]) -> OwnGraphCall:
+    """Makes the call of the very code that the script runs, or with None, of fresh code."""
     builder = ProgramBuilder()
     builder.inputs = dict(whole.inputs)
-    program = Program(
-        builder.inputs,
-        (Node(compiled, tuple(whole.arguments.values()), name=RESULT),),
-        result_place=None,
-    )
+    call = Node(compiled or _GRAPH, tuple(whole.arguments.values()), name=RESULT)
+    program = Program(builder.inputs, (call,), result_place=None)
     if whole.leaves:
         program = differentiated(program, whole.leaves, builder.argument("grad", list(upstream)))
-    oracle = _oracle(whole, reference=evaluate(whole.graph, _ON_THE_CPU))
+    if compiled:
+        oracle = _oracle(whole, reference=evaluate(whole.graph, _ON_THE_CPU))
+    else:
+        program, oracle = _defining(whole.graph, program), _oracle(whole)
     return OwnGraphCall(OP, define, OpSpec(), program, oracle, whole=whole, steps=whole.graph.nodes)
+
+
+def _defining(graph: Subprogram, program: Program) -> Program:
+    return program._replace(nodes=(Node(define, (graph,), name=_GRAPH.name), *program.nodes))
 
 
 def _oracle(whole: Whole, reference: Function | None = None) -> ReferenceOracle:
@@ -197,8 +201,7 @@ def _part(whole: Whole, steps: tuple[Node, ...]) -> OwnGraphCall | None:
         program = differentiated(
             program, list(builder.requiring_grad), builder.argument("grad", upstream)
         )
-    program = program._replace(nodes=(Node(define, (graph,), name=_GRAPH.name), *program.nodes))
-    program = program.with_inputs(given_layouts(program))
+    program = _defining(graph, program.with_inputs(given_layouts(program)))
     return OwnGraphCall(OP, define, OpSpec(), program, _oracle(whole), whole=whole, steps=steps)
 
 

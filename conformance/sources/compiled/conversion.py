@@ -66,7 +66,9 @@ class _Converter:
             elif node.op == "output":
                 returns = self._argument(node.args[0])
             elif node.op == "get_attr":
-                self._values[node] = self._constant(operator.attrgetter(node.target)(self._module))
+                value = operator.attrgetter(node.target)(self._module)
+                is_a_graph = isinstance(value, fx.GraphModule)
+                self._values[node] = self._moved_to_the_cpu(value) if is_a_graph else value
             elif not self._is_a_switch(node):
                 self._add_step(node)
         return Subprogram(tuple(parameters), tuple(self._steps), returns)
@@ -132,15 +134,9 @@ class _Converter:
         is_named = isinstance(value, str | torch.device)
         return is_named and str(value).partition(":")[0] == self._device_type
 
-    def _constant(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            on_the_cpu = value.detach().cpu()
-            return on_the_cpu if value.is_cpu else Node(Method("to"), (on_the_cpu, Place.CARD))
-        return self._moved_to_the_cpu(value) if isinstance(value, fx.GraphModule) else value
-
     def _moved_to_the_cpu(self, module: fx.GraphModule) -> fx.GraphModule:
         """Copies the graph that a higher-order op, such as a checkpoint, is given."""
-        moved = copy_of(module)
+        moved = _copy_of(module)
         for node in moved.graph.nodes:
             node.args, node.kwargs = fx.node.map_aggregate(
                 (node.args, node.kwargs), lambda each: "cpu" if self._is_the_device(each) else each
@@ -152,9 +148,26 @@ class _Converter:
         return moved
 
 
-def copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    """A backend may rewrite the graph that it is given."""
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+def with_no_tensors(module: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+    """Copies a graph, which a backend may rewrite. The tensors that it holds become further inputs.
+
+    They are the script's own, such as an optimizer's state, and no other run may write to them.
+    """
+    graph, held = copy.deepcopy(module.graph), dict[str, tuple[fx.Node, torch.Tensor]]()
+    last = next(reversed(graph.find_nodes(op="placeholder")), None)
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):
+            if node.target not in held:
+                with graph.inserting_after(last) if last else graph.inserting_before():
+                    last = graph.placeholder(f"held_{len(held)}")
+                last.meta, held[node.target] = node.meta, (last, value)
+            node.replace_all_uses_with(held[node.target][0])
+            graph.erase_node(node)
+    return fx.GraphModule(module, graph), [tensor for _, tensor in held.values()]
 
 
 def _dtype_under_autocast(node: fx.Node, function: Any) -> torch.dtype | None:

@@ -55,3 +55,10 @@ def spoil_all_reduce():
 def loses_the_history(graph, _):
     is_fixed = os.environ.get("CONFORMANCE_FAULTS") == ""
     return graph.forward if is_fixed else torch.no_grad()(graph.forward)
+
+
+def forgets_the_update(graph, _):
+    for node in graph.graph.find_nodes(op="call_function", target=torch._foreach_addcdiv_):
+        graph.graph.erase_node(node)
+    graph.recompile()
+    return graph.forward
