@@ -13,6 +13,7 @@ from functools import cache, partial
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._functorch import vmap
@@ -235,6 +236,10 @@ def _parameters(op: Op) -> tuple[tuple[str, ...], frozenset[str]]:
         tuple(argument.name for argument in arguments if not argument.kwarg_only),
         frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
     )
+
+
+def returns_a_list(op: Op) -> bool:
+    return [str(each.type) for each in op._schema.returns] == ["List[Tensor]"]
 
 
 def written_names(op: Op) -> frozenset[str]:
@@ -498,6 +503,60 @@ def wrapping_own_composites(device_type: str, handler: Callable[..., Any]) -> It
         yield
     finally:
         library._destroy()
+
+
+@contextmanager
+def wrapping_custom_ops(
+    device_type: str, handler: Callable[..., Any], is_wanted: Callable[[Op], bool]
+) -> Iterator[None]:
+    """Does the same for the custom ops that are wanted. They may be defined at any time."""
+
+    def wrapping(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            make_the_call = partial(call, op, *args, **kwargs)
+            if op.__module__ == "torch._ops.aten" or not _C._len_torch_dispatch_stack():
+                return make_the_call()
+            tensors = tensors_in([*args, *kwargs.values()])
+            is_there = any(each.device.type == device_type for each in tensors)
+            if not is_there or is_tracing(tensors) or any(map(takes_ops_itself, tensors)):
+                return make_the_call()
+            if (overload := _overload_for(op, args, kwargs)) is None or not is_wanted(overload):
+                return make_the_call()
+            with _python_dispatch._disable_current_modes():
+                return handler(overload, by_name(overload, args, kwargs), make_the_call)
+
+        hide_from_dynamo(wrapper)
+        return wrapper
+
+    with ExitStack() as stack:
+        for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
+            stack.enter_context(mock.patch.object(kind, "__call__", wrapping(kind.__call__)))
+        yield
+
+
+def _overload_for(op: Any, args: Any, kwargs: Any) -> Op | None:
+    if isinstance(op, torch._ops.OpOverload):
+        return op
+    try:
+        return getattr(op, _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs))
+    except (RuntimeError, AttributeError):  # The call itself says what is wrong with it.
+        return None
+
+
+def kernel_above_modes(op: Op, device_type: str) -> str:
+    """Says how a custom op runs if a dispatch mode may never see it: "composite" or "autograd"."""
+    name, key = op.name(), dispatch_key(device_type)
+
+    def has(*keys: str) -> bool:
+        return any(_C._dispatch_has_kernel_for_dispatch_key(name, each) for each in keys)
+
+    if not _C._dispatch_has_kernel(name):
+        return ""
+    if has(f"Autograd{key}"):
+        return "autograd"
+    if has(key, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        return ""
+    return "composite" if has("CompositeImplicitAutograd") else "autograd" * has("Autograd")
 
 
 def takes_ops_itself(tensor: torch.Tensor) -> bool:

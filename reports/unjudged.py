@@ -20,8 +20,11 @@ _REMEDIES = {
     "out of memory": "Free the device's memory and run again. If a small call still runs out of "
     "it, the fault lies in the kernel or the allocator.",
     "leave it no case": "Raise --level, loosen the filters, or take that op out of --op.",
-    "compiled code": "An audit judges no compiler, so test yours with pytest --compile=BACKEND.",
-    "collective": "Check the collectives with tests of your own, since the harness cannot.",
+    "compiled graph draws": "Audit the model with its dropout set to 0.",
+    "compiled": "Audit the script uncompiled too, and test the compiler with pytest --compile.",
+    "collective": "Audit every rank. Check a send or a receive with a test of your own.",
+    "child process": "Do what the finding says, or audit the child's program itself.",
+    "captured into a graph": "Run the same code once before the capture, as a warm-up does.",
     "no aten op": "Give each custom op a reference, and test it with custom_op_tests.",
     "custom op": "Give each custom op a reference, and test it with custom_op_tests.",
     "needs the feature": "Give the device's adapter the feature that the cases need.",

@@ -67,7 +67,13 @@ class _Mirror:
         prefix = f"conformance/{self._name}/{_groups_made[self._name]}"
         store = dist.PrefixStore(prefix, torch_private.default_store())
         store.set(f"here/{self.rank}", "")
-        store.wait([f"here/{rank}" for rank in range(self.size)], self._timeout)
+        try:
+            store.wait([f"here/{rank}" for rank in range(self.size)], self._timeout)
+        except RuntimeError:
+            store.set("gone", "")  # So that a rank that comes later does not wait in its turn.
+            raise
+        if store.check(["gone"]):
+            raise RuntimeError("another rank has stopped waiting")
         return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
 
     def share(self, own: Tensors | None) -> list[Tensors]:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
@@ -14,7 +14,7 @@ from msgspec import structs
 from conformance.audit.backward import BackwardWatch, Gradients
 from conformance.audit.imports import after_import
 from conformance.audit.ledger import CAPTURED, Entry, Ledger
-from conformance.audit.live_call import LEFT_OUT, on_the_cpu, reading, unjudged
+from conformance.audit.live_call import LEFT_OUT, has_new_non_finite, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import LARGEST_KEPT, Schedule, rough_sizes
 from conformance.devices import probe, torch_private
 from conformance.devices.torch_private import tensors_in
@@ -61,6 +61,7 @@ class Graph:
     device_type: str
     autocast: torch.dtype | None  # What was switched on around it.
     schedules: dict[Hashable, Schedule] = field(default_factory=lambda: defaultdict(Schedule))
+    made_a_nan: bool = False  # In a call whose inputs were not kept, so the next is judged.
 
     @cached_property
     def subprogram(self) -> Subprogram:
@@ -137,12 +138,20 @@ class GraphAuditor:
             entry, words = self._entry(graph, tensors)
             key, size = (graph, rough_sizes(given)), sum(map(_size, tensors.values()))
         ledger.forget(key)
-        is_due = graph.schedules[key[1]].is_due_now(is_needed=ledger.job.every_call)
+        is_needed, graph.made_a_nan = ledger.job.every_call or graph.made_a_nan, False
+        is_due = graph.schedules[key[1]].is_due_now(is_needed=is_needed)
         ledger.begin(entry, "compiled")
         try:
-            if ledger.is_capturing() or not (is_due or size <= LARGEST_KEPT):
-                ledger.record(entry, CAPTURED if ledger.is_capturing() else LEFT_OUT)
+            if ledger.is_capturing():
+                ledger.record(entry, CAPTURED)
                 return graph.compiled(*arguments)
+            if not (is_due or size <= LARGEST_KEPT):
+                ledger.record(entry, LEFT_OUT)
+                result = graph.compiled(*arguments)
+                graph.made_a_nan = _has_a_new_nan(
+                    ledger, list(tensors.values()), tensors_in(result)
+                )
+                return result
             try:
                 with ledger.hidden():
                     whole = self._read(graph, given, tensors, words)
@@ -205,6 +214,7 @@ class _GraphCall:
     entry: Entry
     key: Hashable | None
     changed: dict[str, torch.Tensor] = field(default_factory=dict)  # The inputs that it wrote to.
+    rewired: list[str] = field(default_factory=list)  # Those of them that autograd follows.
 
     def run(self, arguments: tuple[Any, ...], tensors: Mapping[str, torch.Tensor]) -> Any:
         ledger, failures = self.ledger, self.ledger.failures
@@ -232,7 +242,10 @@ class _GraphCall:
         except RuntimeError:
             ledger.record(self.entry, unjudged(Unjudgeable("its results could not be read")))
             return result
-        watch.attach(results, self._after_its_backward)
+        self.rewired = [name for name in self.changed if tensors[name].grad_fn is not None]
+        watch.attach([*results, *map(tensors.__getitem__, self.rewired)], self._after_its_backward)
+        if self.key is not None and _has_a_new_nan(ledger, list(tensors.values()), copies):
+            self.key = None
         self._judge_or_keep(self.entry, self.whole, copies, ())
         self._judge_any_lost_history(results, copies, tensors)
         return result
@@ -254,11 +267,15 @@ class _GraphCall:
             ]
         leaves = [name for name, each in tensors.items() if each.requires_grad]
         if leaves and torch.is_grad_enabled() and any(each is not None for each in upstream):
-            self._after_its_backward(upstream, dict.fromkeys(leaves))
+            self._after_its_backward(
+                [*upstream, *[None] * len(self.rewired)], dict.fromkeys(leaves)
+            )
 
     def _after_its_backward(
         self, upstream: Gradients, gradients: Mapping[str, torch.Tensor | None]
     ) -> None:
+        from conformance.sources.compiled import with_copies_returned
+
         where = structs.replace(self.entry.where, phase="backward", call=self.ledger.locate().call)
         entry, words = (
             self.entry._replace(where=where),
@@ -270,7 +287,8 @@ class _GraphCall:
                 torch.zeros_like(self.whole.inputs[name].values) if each is None else each
                 for name, each in gradients.items()
             ]
-        whole = self.whole._replace(leaves=tuple(gradients), words=words)
+        graph = with_copies_returned(self.whole.graph, self.rewired)
+        whole = self.whole._replace(graph=graph, leaves=tuple(gradients), words=words)
         self._judge_or_keep(entry, whole, found, upstream)
 
     def _judge_or_keep(
@@ -308,7 +326,8 @@ class _GraphCall:
             cast("ScriptsCompiler", adapter).choose(graph.choice, is_dynamic=is_dynamic)
             # Code that holds the script's tensors must not run again, so a fresh copy stands in.
             code = partial(with_history, graph.as_in_the_script, graph.compiled)
-            call = own_call(whole, None if graph.held else code, upstream)
+            is_fresh = graph.held or (whole.leaves and self.rewired)
+            call = own_call(whole, None if is_fresh else code, upstream)
             trial = self._trial(call, results)
             if trial.has_failed and whole.leaves:  # A gradient may take a way that no hook is on.
                 trial = self.runner.run(call, PLAIN)
@@ -328,7 +347,8 @@ class _GraphCall:
             raise Unjudgeable("a compiled graph draws random numbers, as for dropout")
         written = (self.changed.get(name, program.inputs[name].values) for name in program.written)
         seen = Observation([Output(t.dtype, tuple(t.shape), t, t) for t in (*results, *written)])
-        for name in self.changed.keys() - set(program.written):
+        copied = self.rewired if call.whole.leaves else ()
+        for name in self.changed.keys() - {*program.written, *copied}:
             detail = f"the graph changed its input `{name}`, which it may only read"
             seen.violations.append(Violation("input changed", detail, None))
         return self.runner.judged(call, PLAIN, program, seen)
@@ -349,6 +369,12 @@ class _GraphCall:
         if ledger.failures == failures:
             raise Unjudgeable("a compiled graph's eager ops miss its bounds too, yet none is wrong")
         return True
+
+
+def _has_a_new_nan(ledger: Ledger, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
+    with ledger.hidden(), reading(), suppress(Exception):  # It may be a subclass, or unreadable.
+        return has_new_non_finite(inputs, results)
+    return False
 
 
 def _size(tensor: torch.Tensor) -> int:

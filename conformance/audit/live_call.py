@@ -213,6 +213,11 @@ def with_copies_of_the_written(op: Op, arguments: Mapping[str, Any]) -> dict[str
 
 
 def makes_nan_or_infinity(op: Op, before: Mapping[str, Any], outputs: list[torch.Tensor]) -> bool:
+    read = [value for name, value in before.items() if name not in _never_read(op)]
+    return has_new_non_finite(read, outputs)
+
+
+def has_new_non_finite(inputs: list[Any], outputs: list[torch.Tensor]) -> bool:
     """Tells whether an output holds NaN, or an infinity of a sign, that no input holds.
 
     So the -inf of a mask excuses no NaN. A NaN that an input has is another call's doing.
@@ -220,9 +225,8 @@ def makes_nan_or_infinity(op: Op, before: Mapping[str, Any], outputs: list[torch
     made = set().union(*map(_non_finite_in, {id(each): each for each in outputs}.values()))
     if not made:
         return False
-    read = [value for name, value in before.items() if name not in _never_read(op)]
-    given = {repr(value) for value in read if isinstance(value, float)}
-    return bool(made - given.union(*map(_non_finite_in, tensors_in(read))))
+    given = {repr(value) for value in inputs if isinstance(value, float)}
+    return bool(made - given.union(*map(_non_finite_in, tensors_in(inputs))))
 
 
 @cache

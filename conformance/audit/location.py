@@ -103,7 +103,8 @@ def _source() -> tuple[str, bool]:
 def _kind_of(module: object) -> tuple[bool, bool]:
     """Tells whether a Python module is no user's, and whether it is of torch's optimizers."""
     name = str(module)
-    return name.partition(".")[0] in _LIBRARIES, name.startswith("torch.optim.")
+    is_generated = module is None  # Such code runs in a scope of its own, with no name.
+    return is_generated or name.partition(".")[0] in _LIBRARIES, name.startswith("torch.optim.")
 
 
 @cache

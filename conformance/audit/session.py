@@ -26,6 +26,7 @@ from conformance.audit.triton_launches import following_triton
 from conformance.devices import Adapter, probe, torch_private
 from conformance.devices.torch_private import Op
 from conformance.oracles.custom_ops import needs_other_ranks
+from conformance.oracles.references import reference_for
 
 
 class _Auditors(NamedTuple):
@@ -73,6 +74,7 @@ class Session:
             os.register_at_fork(after_in_child=self._after_a_fork)
         enter(mock.patch("os._exit", partial(self._exit, os._exit)))
         enter(torch_private.wrapping_own_composites(job.type, self.on_call))
+        enter(torch_private.wrapping_custom_ops(job.type, self.on_call, self._needs_wrapping))
         enter(following_compilers(job.type, self._graph_auditor))
         enter(handling_signals(self._between_calls))
         enter(following_triton(self.on_call, job.type))
@@ -92,6 +94,11 @@ class Session:
 
     def _graph_auditor(self) -> GraphAuditor | None:
         return auditors.graphs if (auditors := self._ready()) else None
+
+    def _needs_wrapping(self, op: Op) -> bool:
+        """With no reference, the parts of a composite op are all that can be judged."""
+        kind = "" if needs_other_ranks(op) else torch_private.kernel_above_modes(op, self._job.type)
+        return kind == "autograd" or (kind == "composite" and reference_for(op) is not None)
 
     def _between_calls(self, action: Callable[[], object]) -> None:
         self._auditors.ledger.between_calls(action) if self._auditors else action()

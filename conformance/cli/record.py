@@ -1,9 +1,11 @@
 """`conformance record` writes the distinct calls of a script to a workload file."""
 
 import argparse
+import multiprocessing.process
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 from conformance.audit import script
 from conformance.errors import SetupError, in_brief
@@ -28,7 +30,11 @@ def run(options: argparse.Namespace) -> int:
     from conformance.audit.recorder import Recorder  # Late, since it needs torch.
 
     recorder = Recorder()
-    with recorder.recording():
+    start = multiprocessing.process.BaseProcess.start
+    watched = mock.patch.object(
+        multiprocessing.process.BaseProcess, "start", autospec=True, side_effect=start
+    )
+    with recorder.recording(), watched as started:
         ending = script.run_script(target)
     if isinstance(ending, KeyboardInterrupt):
         raise ending
@@ -45,4 +51,6 @@ def run(options: argparse.Namespace) -> int:
     left_out = [f"{counted(n, 'call')} of {what}" for what, n in recorder.left_out.most_common()]
     for line in first(left_out, 10):
         print(f"Left out: {one_line(line)}")
+    if started.call_count:
+        print(f"Left out: any calls of the script's {counted(started.call_count, 'worker')}")
     return 0

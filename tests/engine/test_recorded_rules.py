@@ -277,6 +277,9 @@ def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
         return snapshot_of(aten._grouped_mm.default, r(16, 16), r(2, 16, 16), offsets)
 
     assert verdict(product(8, 16)) == "right"
+    ragged = r(16, 8)[:, :5], r(5, 16), torch.tensor([2, 2, 5], dtype=torch.int32)
+    assert verdict(snapshot_of(aten._grouped_mm.default, *ragged)) == "right"
+    assert verdict(snapshot_of(aten._grouped_mm.default, *ragged), 0, torch.neg) == "wrong"
     assert verdict(product(8, 16), 0, lambda result: result * 1.01) == "wrong"
     assert (
         verdict(product(4, 8), 0, lambda result: result.index_fill(0, torch.tensor(9), 5))

@@ -107,6 +107,21 @@ def test_a_compiled_optimizer_is_judged_and_steps_only_once(project, backend):
     assert statuses == [("torch.compile", "fail")] * (backend != "aot_eager"), ran.output
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "passes_the_gradient_through"])
+def test_a_gradient_through_an_input_that_is_written_to_is_judged(project, backend):
+    script = """
+        import sys, torch, stack_faults
+        backend = getattr(stack_faults, sys.argv[1], sys.argv[1])
+        x, y = torch.rand(4, requires_grad=True) * 2, torch.rand(4, requires_grad=True)
+        torch.compile(lambda x, y: x.add_(torch.tanh(y)) is None, backend=backend)(x, y)
+        x.sum().backward()
+    """
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script), backend)
+    statuses = [(op, case["status"]) for op, case in blamed(ran).items()]
+    assert statuses == [("torch.compile", "fail")] * (backend != "aot_eager"), ran.output
+    assert sum(c["checks"] for c in ran.cases.values() if c["op"] == "torch.compile") == 2
+
+
 def test_a_wrong_kernel_in_a_graph_blames_no_compiler(audit_compiled):
     ran = audit_compiled("aot_eager", "--fault=backward")
     assert list(blamed(ran)) == ["gelu_backward"], ran.output

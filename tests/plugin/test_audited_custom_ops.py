@@ -22,6 +22,16 @@ def shift(x: torch.Tensor, by: float) -> torch.Tensor:
     return x + by
 
 x = torch.randn(8, 16).to("npu")
+library = torch.library.Library("acme", "FRAGMENT")
+for name, key in ("whole", "CompositeImplicitAutograd"), ("above", "AutogradPrivateUse1"):
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, lambda x: x * 3, key)
+library.define("counted(Tensor x) -> (Tensor, int)")
+library.impl("counted", lambda x: (x * 2, 3), "PrivateUse1")
+library.define("short(Tensor[] x) -> Tensor[]")
+library.impl("short", lambda x: [x[0] * 2], "PrivateUse1")
+ops = torch.ops.acme
+ops.whole(x), ops.above.default(x), ops.counted(x), ops.short([x, x])
 with torch.inference_mode():
     gate(x), bent(x), shift(x, 2.0)
 scale_(x)
@@ -33,6 +43,10 @@ def scale_(x, by):
     x.mul_(by)
 
 register_reference("acme::scale_", scale_)
+register_reference("acme::whole", lambda x: x * 2)
+register_reference("acme::above", lambda x: x * 2)
+register_reference("acme::counted", lambda x: (x * 2, x.numel()))
+register_reference("acme::short", lambda x: [each * 2 for each in x])
 """
 
 
@@ -46,6 +60,7 @@ def test_each_custom_op_gets_its_own_verdict(project):
         "acme::bent": "fail",
         "acme::scale": "pass",
         "acme::shift": "unjudged",
+        **dict.fromkeys(["acme::whole", "acme::above", "acme::counted", "acme::short"], "fail"),
     }, ran.output
     assert "1.01 times the right value" in ran.output
     assert "def shift(x, by): ..." in ran.output

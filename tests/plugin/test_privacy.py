@@ -70,3 +70,15 @@ def test_a_kernels_error_quotes_no_element_in_the_report(project):
     assert (ran.status, "int64 value # is too odd" in ran.output) == (1, True), ran.output
     written = b"".join(path.read_bytes() for path in ran.folder.rglob("*") if path.is_file())
     assert b"86753" not in written
+
+
+def test_numbers_that_a_compiled_graph_spells_out_stay_out_of_the_report(project):
+    script = """
+        import torch, stack_faults
+        def scaled(x, numbers):
+            return torch.tanh(x * torch.tensor(numbers))
+        torch.compile(scaled, backend=stack_faults.drops_a_factor)(torch.rand(2), [0.86753, 0.309])
+    """
+    ran = project.conformance("audit", "--device=cpu", project.write("net.py", script))
+    everything = "".join(path.read_text() for path in ran.folder.rglob("*.*")) + ran.output
+    assert ("torch.tanh(" in everything, "0.86753" in everything) == (True, False), ran.output

@@ -53,6 +53,7 @@ _ROWS: dict[str, Reference | list[Reference]] = {
     "mm.dtype bmm.dtype": layers.product,
     "addmm.dtype": layers.addmm,
     "baddbmm.dtype": layers.baddbmm,
+    "_grouped_mm": layers.grouped_product,  # The CPU's own takes only strides of 16 bytes.
     "linear_backward": layers.linear_gradients,
     "_addmm_activation": _with_either_gelu(layers.addmm_activation),
     "_transformer_encoder_layer_fwd": _with_either_gelu(layers.encoder_layer),
@@ -125,6 +126,8 @@ def references_of(op: Op, arguments: Mapping[str, Any]) -> list[Reference]:
     if row is None:
         return []
     if "input_dtype" in arguments and arguments["input_dtype"] == arguments["output"].dtype:
+        return []
+    if row is layers.grouped_product and not layers.is_all_in_groups(arguments):
         return []
     return row if isinstance(row, list) else [row]
 

@@ -49,6 +49,7 @@ from conformance.oracles.kernel.differences import (
 from conformance.oracles.kernel.parts import Part, part_by_trial, parts_of
 from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu
 from conformance.oracles.reference import ReferenceOracle
+from conformance.oracles.references import reference_for
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import (
@@ -253,6 +254,12 @@ def _pieces_of_a_custom_op(call: Snapshot, operand_bits: Mapping[str, int]) -> P
         raise Unjudgeable("it returns no tensor, and writes to none of its arguments")
     custom_ops.confirm_usable(call.op, call.before)
     theirs = on_the_cpu(call, in_float64=False)
+    counts = [sum(isinstance(key, int) for key in each) for each in (call.outputs, theirs)]
+    if counts[0] != counts[1] and all(counts) and torch_private.returns_a_list(call.op):
+        arguments = "shape", "the number of results", Node(len, (Ref(RESULT),)), counts[1]
+        detail = "it returns {} tensors, and its reference {}".format(*counts)
+        yield Difference("shape", detail, assertion=Node(helpers.assert_equal, arguments))
+        return
     if theirs.keys() != call.outputs.keys():
         raise Unjudgeable("its reference does not return as many tensors as it does")
     if _are_the_same(call.outputs, theirs):
@@ -330,8 +337,13 @@ def _program_of(part: Part, builder: ProgramBuilder) -> Program:
     if snapshot.reference:
         nodes.append(Node(snapshot.reference, (), arguments, RESULT))
     else:
+        function = snapshot.op
+        if custom_ops.is_custom(function) and torch_private.kernel_above_modes(function, "cpu"):
+            # No tape would see the op, and so its own kernel would take its reference's place.
+            arguments = custom_ops.with_defaults(function, arguments)
+            function = reference_for(function) or function
         args, kwargs = torch_private.by_position(snapshot.op, arguments)
-        nodes.append(Node(snapshot.op, tuple(args), kwargs, RESULT))
+        nodes.append(Node(function, tuple(args), kwargs, RESULT))
     outputs: list[Ref] = []
     for key in snapshot.outputs:
         value = (

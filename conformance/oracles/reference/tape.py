@@ -599,7 +599,7 @@ def _widen_outputs(
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         return originals[id(tensor)] if id(tensor) in originals else widened(tensor, real)
 
-    return tuple(map(widen, returned)) if type(returned) is tuple else map_leaves(widen, returned)
+    return map_leaves(widen, returned)
 
 
 class _Counterparts(dict[int, torch.Tensor]):

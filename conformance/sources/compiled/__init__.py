@@ -18,6 +18,7 @@ from conformance.program.building import ProgramBuilder
 from conformance.program.data import (
     RESULT,
     Function,
+    Method,
     Node,
     Place,
     Program,
@@ -34,7 +35,7 @@ from conformance.program.data import (
     substituted,
 )
 from conformance.program.printing import Renderer
-from conformance.sources.compiled.conversion import can_be_cut
+from conformance.sources.compiled.conversion import can_be_cut, spells_out_a_tensor
 from conformance.sources.recorded.description import describe_tensor, with_range
 from conformance.sources.recorded.making import made_up_input
 from conformance.torchapi.dtypes import is_inexact
@@ -116,6 +117,14 @@ def own_call(whole: Whole, compiled: Function | None, upstream: Sequence[Any]) -
     return OwnGraphCall(OP, define, OpSpec(), program, oracle, whole=whole, steps=whole.graph.nodes)
 
 
+def with_copies_returned(graph: Subprogram, written: Sequence[str]) -> Subprogram:
+    """Has the graph write to copies of these inputs and return those too, as autograd needs."""
+    copies = {name: Ref(f"{name}_copy") for name in written}
+    clones = (Node(Method("clone"), (Ref(name),), name=copy.name) for name, copy in copies.items())
+    steps, returns = substituted((graph.nodes, graph.returns), copies)
+    return Subprogram(graph.parameters, (*clones, *steps), (*returns, *copies.values()))
+
+
 def _defining(graph: Subprogram, program: Program) -> Program:
     return program._replace(nodes=(Node(define, (graph,), name=_GRAPH.name), *program.nodes))
 
@@ -153,7 +162,7 @@ def _with_made_up_values(call: GraphCall) -> Iterator[Call | None]:
             )
         program = part.program.with_inputs(inputs)
         yield GraphCall(
-            OP, define, OpSpec(), program, part.oracle, whole=call.whole, steps=call.steps
+            OP, define, OpSpec(), program, part.oracle, whole=call.whole, steps=part.steps
         )
 
 
@@ -169,6 +178,7 @@ def _described(values: torch.Tensor) -> Tensor:
 
 def _part(whole: Whole, steps: tuple[Node, ...]) -> OwnGraphCall | None:
     """Makes a program of these steps. Its inputs hold what they read in the whole graph."""
+    steps = tuple(step for step in steps if not spells_out_a_tensor(step))  # It becomes an input.
     try:
         given, values = _values_around(whole, steps)
     except Exception:

@@ -49,6 +49,12 @@ def can_be_cut(graph: Subprogram) -> bool:
     return not any(map(_CHANGES_A_STATE.search, names))
 
 
+def spells_out_a_tensor(step: Node) -> bool:
+    """Dynamo puts a script's own numbers into such a step, and no report may show those."""
+    name = getattr(step.function, "name", None) or getattr(step.function, "__name__", "")
+    return bool(re.fullmatch(r"(as_|new_)?tensor|asarray|\w*Tensor", str(name)))
+
+
 class _Converter:
     def __init__(self, module: fx.GraphModule, device_type: str, is_autocast: bool) -> None:
         self._module, self._device_type = module, device_type
