@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +17,7 @@ from conformance.audit.ledger import CAPTURED, Entry, Ledger
 from conformance.audit.live_call import LEFT_OUT, has_new_non_finite, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import LARGEST_KEPT, Schedule, rough_sizes
 from conformance.devices import probe, torch_private
+from conformance.devices.precision import without_onednn
 from conformance.devices.torch_private import tensors_in
 from conformance.engine.executors import Observation, Output, Violation
 from conformance.engine.live import download
@@ -47,6 +48,8 @@ OP = "torch.compile"
 # Bounding a graph takes so many times its inputs' elements in bytes: it has several copies of
 # them, and two in float64.
 _BYTES_FOR_AN_ELEMENT = 40
+_RAISED = unjudged(Unjudgeable("a compiled graph raised"))
+_CUT_SHORT = NotChecked("a checkpoint stopped it early", gap=Gap.HARMLESS)
 _BLAMED_ALREADY = NotChecked("an op in it is wrong, and is reported itself", gap=Gap.HARMLESS)
 
 
@@ -78,6 +81,10 @@ class Graph:
         nodes = (each for each in helpers.leaves_of(output.args[0]) if each is not None)
         examples = (example_of(n) if isinstance(n, torch.fx.Node) else n for n in nodes)
         return [getattr(each, "requires_grad", False) for each in examples]
+
+    @cached_property
+    def has_an_lstm(self) -> bool:
+        return any(node.target is torch.lstm for node in self.module.graph.nodes)
 
     def as_in_the_script(self, function: Function, *arguments: Any) -> Any:
         if self.autocast is None:
@@ -224,8 +231,8 @@ class _GraphCall:
             result = self.graph.compiled(*arguments)
         except Exception:
             # A checkpoint stops its second forward pass with an error, once it has all it needs.
-            gap = Gap.COUNTED if torch_private.running_autograd_node() is None else Gap.HARMLESS
-            ledger.record(self.entry, unjudged(Unjudgeable("a compiled graph raised", gap)))
+            is_recomputing = torch_private.running_autograd_node() is not None
+            ledger.record(self.entry, _CUT_SHORT if is_recomputing else _RAISED)
             raise
         if ledger.failures > failures:
             ledger.record(self.entry, _BLAMED_ALREADY)
@@ -319,6 +326,7 @@ class _GraphCall:
                 False
             ),  # Its threads would wait for our lock.
             torch.random.fork_rng([]),
+            without_onednn() if graph.has_an_lstm else nullcontext(),  # Its LSTM has no float64.
         ):
             if self.key is not None:
                 entry.tally.take_one_back()

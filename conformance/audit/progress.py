@@ -175,7 +175,8 @@ class Progress:
             is_news, failure = True, result.explanation.failure
             if isinstance(result, Failed):
                 name = failure.call.partition("(")[0]
-                self._say(f"WRONG: {name} {location(where)}: {abridged(failure.detail)}")
+                place = f"{name} {location(where)}".strip()
+                self._say(f"WRONG: {place}: {abridged(failure.detail)}")
         now = time.monotonic()
         if is_news or now - self._saved > _SECONDS_BETWEEN_SAVES:
             self.save()

@@ -259,7 +259,7 @@ def _difference(
 def _without_values(difference: Difference, names: Sequence[str]) -> Difference:
     """Says how wrong a user's own results are, and quotes none of them."""
     error = difference.relative_error or 1
-    how_far = f"by about {100 * error:.2g}%" if error < 1 else "by their own size or more"
+    how_far = f"by about {100 * error:.2g}%" if error < 0.99 else "by their own size or more"
     detail = f"{100 * difference.share_wrong:.3g}% of the elements are out of bounds, {how_far}"
     return _placed(replace(difference, detail=detail, elements=[]), names, difference.part or 0)
 

@@ -121,3 +121,18 @@ def test_block(device):
     )
     (case,) = ran.cases.values()
     assert (case["status"], case["failure"]["kernels"]) == ("fail", ["acme::bent"]), ran.output
+
+
+def test_attention_with_dropout_is_not_blamed_for_queries_that_are_padding(project):
+    script = """
+        import torch
+        torch.manual_seed(0)
+        given = [torch.randn(2, 4, 9, 16).to("cuda_emu").requires_grad_() for _ in range(3)]
+        mask = torch.full((2, 1, 9, 9), torch.finfo(torch.float32).min).triu(1)
+        mask[0, ..., :3] = mask.min()
+        result = torch.nn.functional.scaled_dot_product_attention(*given, mask.to("cuda_emu"), 0.1)
+        result.backward(torch.randn(result.shape).to("cuda_emu"))
+    """
+    options = "--device=cuda", "--emulate=always"
+    ran = project.conformance("audit", *options, project.write("net.py", script))
+    assert (ran.status, "efficient_attention_backward" in ran.output) == (0, True), ran.output

@@ -20,6 +20,7 @@ _MOST_DRAWS = 2**20  # That are counted. More would show nothing that `_COARSE` 
 _GROUPS = 8  # A kernel may get one block wrong, or one lane of each vector.
 _MOST_WITH_EACH_BIT = 2**16  # Values. In a wider range, a device may scale a float that it drew.
 _MOST_HEADS, _MOST_SCORES = 8, 2**22  # A head with more scores is the only one that is tried.
+_HIDES_A_KEY = -1e4  # The least in size that models put in a mask.
 
 
 def _groups(draws: Tensor) -> list[Tensor]:
@@ -273,6 +274,9 @@ def attention(results: list[Tensor], given: Given) -> None:
             return grouped[tuple(place)].double()
 
         operands = list(map(select_group, (query, key, value, bias, *upstream)))
+        if upstream and operands[3].amax(-1).min() <= _HIDES_A_KEY:
+            # A padded query sees no key. A fused kernel's logsumexp then rounds its scores away.
+            continue
         sums += _attention_sums(operands, {i: select_group(t) for i, t in found.items()}, given)
         if operands[3].numel() > _MOST_SCORES:
             break

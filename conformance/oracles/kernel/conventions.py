@@ -25,7 +25,13 @@ aten = torch.ops.aten
 _SAME_STATISTIC = 0.05
 _MEAN = 1  # The reduction of a loss.
 _SET_BY_MEMORY = {"_reshape_alias", "resize", "resize_as", "set"}
-_QUESTIONS = {"_fused_sdp_choice", "is_pinned", "is_set_to", "record_stream"}
+_QUESTIONS = {
+    "_linalg_check_errors",
+    "_fused_sdp_choice",
+    "is_pinned",
+    "is_set_to",
+    "record_stream",
+}
 # PyTorch marks time, orders streams and hands out memory with these. None gives values to compare.
 _BOOKKEEPING = {
     *("debug_mode_ops", "export", "inductor_prims", "prim", "profiler", "streams"),

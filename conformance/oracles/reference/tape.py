@@ -207,7 +207,8 @@ class Tape:
         if is_widening and self.arithmetic.casts_to_float32:
             kwargs["dtype"] = torch.float32
         given = torch_private.by_name(op, args, kwargs)
-        is_custom = custom_ops.is_custom(op)
+        # PyTorch works out some shapes with its own `prims` ops, on tensors that have no values.
+        is_custom = custom_ops.is_custom(op) and not any(t.is_meta for t in tensors_in(args))
         if is_custom and (reason := custom_ops.why_no_reference(op)):
             raise reason
         self.has_custom_ops |= is_custom

@@ -32,7 +32,7 @@ from conformance.sources.recorded.description import (
     small_offset,
     with_ranges,
 )
-from conformance.sources.recorded.making import with_made_up_values
+from conformance.sources.recorded.making import with_made_up_values, with_valid_ranges
 from conformance.sources.recorded.workloads import confirm_a_custom_op_may_run, outline_of
 
 _SEEDS = 3  # Sets of made-up values that are tried, before a script's own are said to be needed.
@@ -216,6 +216,7 @@ def made_up_call(recorded: RecordedCall, origin: Origin) -> ModelCall:
         confirm_a_custom_op_may_run(recorded, origin.adapter.type)
     elif torch_private.overload_named(recorded.op) is None:
         raise Unjudgeable(f"torch {torch.__version__} has no such op")
+    with_valid_ranges(recorded)  # A meta kernel may reject what a real one has taken.
     call = with_made_up_values(recorded, origin.adapter, origin.seed, outline_of(recorded).resized)
     return ModelCall.of(call, recorded, origin)
 
