@@ -26,6 +26,7 @@ _C: Any = torch._C
 _CPU = torch.device("cpu")
 _CPU_KEY = _C.DispatchKey.CPU
 _PYTHON = _C.DispatchKey.Python
+_TRACERS = [getattr(_C._TorchDispatchModeKey, key) for key in ("FAKE", "FUNCTIONAL", "PROXY")]
 _DLPACK_EXTENSION_DEVICE = 12
 # The modules whose frames lie between a script's call and its kernel.
 _ON_THE_WAY = re.compile(r"conformance\.(audit|devices\.torch_private)|torch\._ops$")
@@ -513,9 +514,9 @@ def wrapping_custom_ops(
 
     def wrapping(call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not _C._len_torch_dispatch_stack() or op.__module__ == "torch._ops.aten":
+                return call(op, *args, **kwargs)
             make_the_call = partial(call, op, *args, **kwargs)
-            if op.__module__ == "torch._ops.aten" or not _C._len_torch_dispatch_stack():
-                return make_the_call()
             tensors = tensors_in([*args, *kwargs.values()])
             is_there = any(each.device.type == device_type for each in tensors)
             if not is_there or is_tracing(tensors) or any(map(takes_ops_itself, tensors)):
@@ -757,11 +758,8 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__  # It is on the stack while a 
 
 def is_tracing(tensors: list[torch.Tensor]) -> bool:
     """Tells whether a call is made with fake tensors, or only to be recorded in a graph."""
-    keys = _C._TorchDispatchModeKey
-    modes = map(_C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL, keys.PROXY))
-    return any(mode is not None for mode in modes) or any(
-        isinstance(each, torch._subclasses.FakeTensor) for each in tensors
-    )
+    has_a_mode = _C._len_torch_dispatch_stack() and any(map(_C._get_dispatch_mode, _TRACERS))
+    return bool(has_a_mode) or torch._subclasses.FakeTensor in map(type, tensors)
 
 
 def set_following(modes: list[Follow], *, on_top: bool) -> None:
@@ -906,6 +904,9 @@ def as_a_first_call(op: Op, *args: Any, **kwargs: Any) -> Any:
     """
     with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
         return op(*args, **kwargs)
+
+
+without_torch_functions = _C.DisableTorchFunction
 
 
 class python_overrides:

@@ -26,9 +26,9 @@ from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, is_a_produc
 from conformance.devices.torch_private import (
     Op,
     full_name_of,
-    python_overrides,
     share_memory,
     tensors_in,
+    without_torch_functions,
 )
 from conformance.engine.executors import Observation
 from conformance.engine.live import without_memory
@@ -60,7 +60,7 @@ class _Signature:
     recorded: RecordedCall
     line: Line
     why_not_judged: Unjudgeable | None
-    size: int | None  # The bytes of its operands. None if its last call needs no judging.
+    size: int | None  # The bytes of its operands. None if it computes nothing that is judged.
     schedule: Schedule = field(default_factory=Schedule)
     has_raised: bool = False
 
@@ -90,7 +90,7 @@ class Auditor:
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
         """Whatever happens to the audit, the script gets what the call returns or raises."""
         ledger = self._ledger
-        with ledger.lock, python_overrides(enabled=False):
+        with ledger.lock, without_torch_functions():
             where = ledger.locate()
             signature = self._signature(op, arguments, where)
             entry = Entry(signature.tally, signature.described, where)
@@ -114,7 +114,8 @@ class Auditor:
         is_due = signature.schedule.is_due_now(self._schedules[op], is_needed=is_needed)
         is_kept = False
         # One layer stands for all at the end, or each call of each step would have to be copied.
-        if size is not None and entry.where.module == line.first_module:
+        is_of_the_first_layer = entry.where.module == line.first_module
+        if size is not None and is_of_the_first_layer and not _is_a_download(signature.recorded):
             # Only a product has kernels for its sizes, so one large call of another op will do.
             key = line if size <= LARGEST_KEPT or is_a_product(op) else (op, entry.tally.id)
             ledger.forget(key)
@@ -132,8 +133,9 @@ class Auditor:
         return call
 
     def _run(self, call: _Current, make_the_call: Callable[[], Any]) -> Any:
-        with self._ledger.hidden():
-            call.live.keep_inputs()
+        if call.live.needs_its_inputs_read:
+            with self._ledger.hidden():
+                call.live.keep_inputs()
         try:
             result = call.live.run(make_the_call)
         except Exception as error:
@@ -141,7 +143,10 @@ class Auditor:
             call.signature.has_raised = True
             self._end(call, partial(call.live.after_an_error, error, is_left_out=is_left_out))
             raise
-        self._end(call, partial(call.live.after_a_result, result))
+        if call.live.is_due or call.signature.size is not None or call.live.why_not_judged:
+            self._end(call, partial(call.live.after_a_result, result))
+        else:  # Half of all calls are such views, which compute nothing that could be a NaN.
+            self._ledger.record(call.entry, LEFT_OUT)
         return result
 
     def _end(self, current: _Current, look: Callable[[], Seen | CheckResult]) -> None:
@@ -251,7 +256,7 @@ class Auditor:
         values = list(arguments.values())
         key = op, where.source, rough_sizes(values)
         line = _remembered(self._lines, key, lambda: Line(where.module))
-        computes = not (reason or op.is_view or has_no_values(op) or _is_a_download(recorded))
+        computes = not (reason or op.is_view or has_no_values(op))
         size = sum(each.nbytes for each in tensors_in(values)) if computes else None
         return _Signature(*case, recorded, line, reason, size)
 

@@ -1,16 +1,19 @@
 """The black box is a file that names an audited script's latest call, even after a crash."""
 
 import mmap
+import struct
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
 from conformance.formats.results import Case, Failure, Where
 
 _SIZE = 2**16
-_LENGTH = 4  # Bytes, at the start.
+# It starts with the stage and the time, and then has the length of the call's description.
+_HEAD, _LENGTH = struct.Struct("<Bd"), struct.Struct("<I")
+_START = _HEAD.size + _LENGTH.size
 _PROBLEM_SIZE = 2**13  # Bytes, after all the rest.
 
 Stage = Literal[
@@ -21,9 +24,11 @@ Stage = Literal[
     "repeating",  # It was wrong, and the device is making calls like it.
     "script",  # It has returned.
 ]
+_STAGES: tuple[Stage, ...] = get_args(Stage)
+_Call = tuple[Case, Failure, Where]
 
 
-class Latest(msgspec.Struct, array_like=True):
+class Latest(NamedTuple):
     """Describes the latest call that the script has begun."""
 
     stage: Stage
@@ -45,6 +50,7 @@ class BlackBox:
     """Writing to it costs no system call."""
 
     def __init__(self, path: Path) -> None:
+        self._where: Where | None = None
         with path.open("a+b") as file:
             # On a full disk, the first write to a hole in a mapped file would kill the process.
             file.write(bytes(max(_SIZE + _PROBLEM_SIZE - file.tell(), 0)))
@@ -60,13 +66,17 @@ class BlackBox:
         return self._memory[_SIZE:].rstrip(b"\0").decode(errors="replace")
 
     def write(self, stage: Stage, described: Described, where: Where) -> None:
-        data = msgspec.json.encode((stage, *described, where, time.monotonic()))[: _SIZE - _LENGTH]
-        self._memory[: _LENGTH + len(data)] = len(data).to_bytes(_LENGTH, "little") + data
+        if where is not self._where:  # Else only the stage of the same call has changed.
+            data, self._where = msgspec.json.encode((*described, where))[: _SIZE - _START], where
+            self._memory[_HEAD.size : _START + len(data)] = _LENGTH.pack(len(data)) + data
+        _HEAD.pack_into(self._memory, 0, _STAGES.index(stage), time.monotonic())
 
     def read(self) -> Latest | None:
         """Gives None before the first call, or in the middle of a write."""
-        length = int.from_bytes(self._memory[:_LENGTH], "little")
+        stage, when = _HEAD.unpack_from(self._memory)
+        (length,) = _LENGTH.unpack_from(self._memory, _HEAD.size)
         try:
-            return msgspec.json.decode(self._memory[_LENGTH : _LENGTH + length], type=Latest)
+            call = msgspec.json.decode(self._memory[_START : _START + length], type=_Call)
         except (msgspec.DecodeError, UnicodeError):
             return None
+        return Latest(_STAGES[stage], *call, when)

@@ -26,6 +26,7 @@ from conformance.reports.text import one_line
 
 SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_BETWEEN_SAVES = 1
+_SECONDS_BETWEEN_SEARCHES = 0.25  # Of all processes. To import torch takes several times as long.
 _UNFOLLOWED = (
     "a child process loaded torch, and could not join the audit. It needs a Python that has the "
     "harness, with no -I, -E or -S, and with PYTHONPATH kept"
@@ -52,7 +53,7 @@ class Gatherer:
         self._folder, self._lock = Path(job.folder), threading.RLock()
         self._audited: dict[Path, Audited] = {}
         self._scripts: dict[str, str] = {}  # Those that the report folder has, by case.
-        self._started = self._saved = time.monotonic()
+        self._started = self._saved = self._searched = time.monotonic()
         self._has_told_of_a_full_disk = False
         self.descendants = Descendants(shared)
         self.left_running = 0  # How many processes had to be stopped after the script's end.
@@ -71,7 +72,9 @@ class Gatherer:
         for each in self.audited:
             if pid_of(each.folder) != os.getpid():
                 each.look(was_interrupted=was_interrupted)
-        self.descendants.look()
+        if time.monotonic() - self._searched > _SECONDS_BETWEEN_SEARCHES:
+            self.descendants.look()
+            self._searched = time.monotonic()
         if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
             self.save()
 

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
 from conformance.audit.threads import in_every_thread
 from conformance.devices import torch_private
 from conformance.devices.torch_private import Op, tensors_in
@@ -28,20 +26,17 @@ class _Interceptor:
             return op(*args, **kwargs)
         if not self._wraps_tensors and any(map(torch_private.takes_ops_itself, tensors)):
             return NotImplemented  # The subclass goes first, and the calls that it makes come here.
-        device_type = self._device_among(tensors, kwargs.get("device")) if self.is_on else ""
-        if not device_type:
+        types, target = [tensor.device.type for tensor in tensors], kwargs.get("device")
+        ours = (each for each in (*types, target and target.type) if each in self._device_types)
+        if not (self.is_on and (device_type := next(ours, ""))):
             return op(*args, **kwargs)
         if kernel := torch_private.composite_kernel(op, device_type):
             with torch_private.Follow(self):
                 return kernel(*args, **kwargs)
         arguments = torch_private.by_name(op, args, kwargs)
-        is_first = all(tensor.device.type != device_type for tensor in tensors)
+        is_first = device_type not in types
         function = partial(torch_private.as_a_first_call, op) if is_first else op
         return self._handler(op, arguments, partial(function, *args, **kwargs))
-
-    def _device_among(self, tensors: list[torch.Tensor], target: torch.device | None) -> str:
-        devices = [*(tensor.device for tensor in tensors), *([target] if target else [])]
-        return next((each.type for each in devices if each.type in self._device_types), "")
 
 
 @contextmanager

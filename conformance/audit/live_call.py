@@ -61,6 +61,12 @@ class LiveCall:
     execution: Execution = "unknown"
     blank: torch.Tensor | None = None  # With the sizes of the result, if only those can be judged.
 
+    def __post_init__(self) -> None:
+        is_intact = not writable_names(self.op) and self.adapter.type not in _TRACING
+        self.needs_its_inputs_read = self.is_due or not is_intact
+        if not self.needs_its_inputs_read:
+            self.before = self.arguments
+
     def keep_inputs(self) -> None:
         if has_no_values(self.op):
             if self.is_due:
@@ -68,9 +74,6 @@ class LiveCall:
                     self.blank = on_meta(self.op, self.arguments)
             return
         if self.why_not_judged or self.op.is_view:
-            return
-        if not self.is_due and not writable_names(self.op) and self.adapter.type not in _TRACING:
-            self.before = self.arguments
             return
         with suppress(Exception), reading():  # As when memory is short.
             torch_private.run_pending_graph(self.adapter.type)
@@ -100,19 +103,23 @@ class LiveCall:
             return self._after_a_view(result) if self.is_due else LEFT_OUT
         if before is None:
             return unjudged(Unjudgeable("its inputs could not be read"))
-        with reading():
-            try:
-                if not self.is_due:
-                    written = [self.arguments.get(name) for name in writable_names(op)]
-                    if not makes_nan_or_infinity(op, before, tensors_in([result, *written])):
-                        return LEFT_OUT
-                    before = downloaded(before)
-                return self._seen(before, result)
-            except RuntimeError as error:  # An asynchronous device raises only now.
-                if self.is_due:
+        try:
+            if not (self.is_due or self._has_made_a_nan(before, result)):
+                return LEFT_OUT
+            with reading():
+                return self._seen(before if self.is_due else downloaded(before), result)
+        except RuntimeError as error:  # An asynchronous device raises only now.
+            if self.is_due:
+                with reading():
                     return self._raised(before, error)
-                # Any call may be the cause.
-                return unjudged(Unjudgeable("its results could not be read"))
+            return unjudged(Unjudgeable("its results could not be read"))  # Any call may be why.
+
+    def _has_made_a_nan(self, before: dict[str, Any], result: Any) -> bool:
+        outputs = tensors_in([result, *map(self.arguments.get, writable_names(self.op))])
+        # Nearly every call comes here, and a plain tensor can be read with no preparation.
+        is_plain = self.adapter.type not in _TRACING and all(map(_is_plain, outputs))
+        with torch_private.without_torch_functions() if is_plain else reading():
+            return makes_nan_or_infinity(self.op, before, outputs)
 
     def after_an_error(self, error: Exception, *, is_left_out: bool) -> Seen | NotChecked:
         if is_left_out:
@@ -183,6 +190,10 @@ class LiveCall:
         theirs = tensors_in(torch_private.call_by_name(self.op, self.arguments | {name: alike}))
         are_of_the_base = all(torch_private.share_memory(base, view) for view in views)
         return are_of_the_base and list(map(_geometry, views)) == list(map(_geometry, theirs))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and not tensor.requires_grad
 
 
 def _geometry(view: torch.Tensor) -> tuple[object, ...]:

@@ -20,7 +20,7 @@ from conformance.reports import read_results
 SECONDS_TO_DIE = 5
 _SECONDS_TO_NOTICE = 3  # A call that goes on for this long after Ctrl-C is not going to hear it.
 # A fork has its parent's libraries for a moment, before it joins or turns into another program.
-_SECONDS_TO_JOIN = 0.25
+_SECONDS_TO_JOIN = 0.2
 _SECONDS_TO_IMPORT = 3
 
 

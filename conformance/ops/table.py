@@ -482,6 +482,7 @@ def is_random(op: torch_private.Op, arguments: Mapping[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout") != 0
 
 
+@cache
 def writable_names(op: torch_private.Op) -> frozenset[str]:
     """Names the arguments that an op may write to, whether or not its schema marks them."""
     return torch_private.written_names(op) | spec_for(op).also_writes

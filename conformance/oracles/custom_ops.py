@@ -6,7 +6,7 @@ stopped before it could change what the script does.
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ def is_custom(op: Op) -> bool:
     return op.namespace not in ("aten", "prim", "profiler")
 
 
+@cache
 def needs_other_ranks(op: Op) -> bool:
     is_an_exchange = torch_private.full_name_of(op) == "_dtensor::shard_dim_alltoall"
     return "c10d" in op.namespace or op.namespace == "symm_mem" or is_an_exchange

@@ -33,7 +33,7 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
         order = sorted(range(first.ndim), key=first.stride().__getitem__, reverse=True)
         dense = [t.permute(order) for t in dense] if order != sorted(order) else dense
     # This is quickest for a small tensor, and makes no call that a backend's modes could break.
-    if first.numel() <= 2**20 and all(t.is_cpu and t.data_ptr() for t in dense):
+    if first.numel() <= 2**16 and all(t.is_cpu and t.data_ptr() for t in dense):
         dense = [t.contiguous() for t in dense]
         ours, theirs = (ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense)
         return ours == theirs or not differences(*dense).any()

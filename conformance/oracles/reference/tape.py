@@ -207,8 +207,7 @@ class Tape:
         if is_widening and self.arithmetic.casts_to_float32:
             kwargs["dtype"] = torch.float32
         given = torch_private.by_name(op, args, kwargs)
-        # PyTorch works out some shapes with its own `prims` ops, on tensors that have no values.
-        is_custom = custom_ops.is_custom(op) and not any(t.is_meta for t in tensors_in(args))
+        is_custom = _is_custom(op, tensors_in(args))
         if is_custom and (reason := custom_ops.why_no_reference(op)):
             raise reason
         self.has_custom_ops |= is_custom
@@ -240,14 +239,15 @@ class Tape:
         given, arguments, operands, slots, earlier_writes = before
         name, results = torch_private.full_name_of(op), _results_of(op, given, result)
         floats = [tensor.dtype for tensor in results if is_inexact(tensor.dtype)]
-        spec = _BLACK_BOX if custom_ops.is_custom(op) else spec_of(name)
+        spec = _BLACK_BOX if _is_custom(op, operands) else spec_of(name)
         inexact_operands = [tensor.dtype for tensor in operands if is_inexact(tensor.dtype)]
         working = floats + inexact_operands if spec.works_in_narrowest else floats
         dtype = min(working or inexact_operands, key=_precision, default=torch.float64)
         if spec.works_in_float32 and dtype == torch.float64:
             dtype = torch.float32
         call = AtenCall(op, given, operands, results, dtype)
-        accuracy = accuracy_of(op, call) if floats else SELECTS
+        has_values = not any(each.is_meta for each in results)
+        accuracy = accuracy_of(op, call) if floats and has_values else SELECTS
         if spec is _BLACK_BOX and working:  # Even its integers may follow from a rounding.
             accuracy = ALGORITHM
         if spec.is_scan and floats and dtype.itemsize == 2 and self.arithmetic.rounds_partial_sums:
@@ -287,6 +287,11 @@ def _results_of(op: Op, arguments: Mapping[str, Any], returned: Any) -> list[tor
         results += torch_private.results_of(op, arguments, None)
         return list({id(each): each for each in results}.values())
     return results
+
+
+def _is_custom(op: Op, operands: list[torch.Tensor]) -> bool:
+    """PyTorch works out some shapes with its own `prims` ops, on tensors that have no values."""
+    return custom_ops.is_custom(op) and not any(each.is_meta for each in operands)
 
 
 def _holds_infinity(tensor: torch.Tensor) -> bool:

@@ -39,6 +39,8 @@ _MOST_ITEMS = 4  # Of a list of tensors, as an optimizer has hundreds.
 
 def signature_of(value: Any) -> Hashable:
     """Arguments have one signature if they differ only in tensors' values and in float scalars."""
+    if type(value) is int:  # Most are, and an audit asks about every call.
+        return value
     if isinstance(value, torch.Tensor):
         if not is_dense(value):
             return value.dtype, value.layout
