@@ -67,6 +67,7 @@ class Audit:
         from conformance.audit.job import conclude
 
         if not self._block.is_in_its_own_process:  # A fork has left the block too.
+            self._block.leave(None)
             return
         with self._stack:
             self.results = self._block.finish(error)

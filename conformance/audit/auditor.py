@@ -90,19 +90,28 @@ class Auditor:
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
         """Whatever happens to the audit, the script gets what the call returns or raises."""
         ledger = self._ledger
+        call: _Current | CheckResult
         with ledger.lock, without_torch_functions():
             where = ledger.locate()
             signature = self._signature(op, arguments, where)
             entry = Entry(signature.tally, signature.described, where)
-            call = None if ledger.is_capturing() else self._begin(op, arguments, signature, entry)
+            try:
+                call = (
+                    CAPTURED
+                    if ledger.is_capturing()
+                    else self._begin(op, arguments, signature, entry)
+                )
+            except Exception as error:  # As when the script has hidden every card from itself.
+                call = harness_error(entry, error)
         ledger.begin(entry, "device")
         try:
-            if call is None:
-                ledger.record(entry, CAPTURED)
-                return make_the_call()
-            return self._run(call, make_the_call)
+            if isinstance(call, _Current):
+                return self._run(call, make_the_call)
+            result = make_the_call()
+            ledger.record(entry, call)
+            return result
         finally:
-            if call:
+            if isinstance(call, _Current):
                 del self._running[call]
             ledger.end()
 

@@ -40,10 +40,13 @@ class Block:
         while not self._is_over.wait(SECONDS_BETWEEN_LOOKS):
             self._gatherer.look()
 
-    def finish(self, error: BaseException | None) -> Results:
-        """`error` is what the block raised, if anything."""
+    def leave(self, error: BaseException | None) -> None:
         self._session.stop()
         self._session.wrap_up(error)
+
+    def finish(self, error: BaseException | None) -> Results:
+        """`error` is what the block raised, if anything."""
+        self.leave(error)
         self._is_over.set()
         self._watcher.join()
         return self._gatherer.results(0, why_incomplete(error))

@@ -1,13 +1,14 @@
 """Gathers the results of an audit's processes into its report folder, while it runs and after."""
 
 import os
+import shutil
 import sys
 import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -36,12 +37,14 @@ _LEFT_RUNNING = "the script left a child process running, which the audit stoppe
 
 @contextmanager
 def new_shared_folder() -> Iterator[SharedFolder]:
-    with ExitStack() as stack:
-        with explaining("write to", "the temporary folder, which TMPDIR names"):
-            folder = tempfile.TemporaryDirectory(prefix="conformance-", ignore_cleanup_errors=True)
-            shared = SharedFolder(Path(stack.enter_context(folder)))
-            shared.make()
+    with explaining("write to", "the temporary folder, which TMPDIR names"):
+        shared, owner = SharedFolder(Path(tempfile.mkdtemp(prefix="conformance-"))), os.getpid()
+        shared.make()
+    try:
         yield shared
+    finally:
+        if os.getpid() == owner:  # A fork of a block comes here too, as it ends.
+            shutil.rmtree(shared.path, ignore_errors=True)
 
 
 class Gatherer:

@@ -24,6 +24,9 @@ class SharedFolder:
         with suppress(OSError):  # The audit is over, or the process then counts as unfollowed.
             (self._joined / str(os.getpid())).touch()
 
+    def note_leaving(self) -> None:
+        (self._joined / str(os.getpid())).unlink(missing_ok=True)
+
     def has_joined(self, pid: int) -> bool:
         return (self._joined / str(pid)).exists()
 

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from conformance.audit.session import Session
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_BE_SEEN = 1  # The audit looks for processes that have not joined more often than this.
 
 
 def join(variables: Mapping[str, str]) -> None:
@@ -59,10 +61,15 @@ class _Member:
         if self._is_starting or not self._shared.job.exists():
             return
         self._is_starting = True  # The session imports the backends, which leads here again.
-        from conformance.audit.session import Session
+        try:
+            from conformance.audit.session import Session
 
-        self._session = Session(self._shared, is_main=self._main_pid == os.getpid())
-        self._session.start()
+            self._session = Session(self._shared, is_main=self._main_pid == os.getpid())
+            self._session.start()
+        except Exception as error:  # The script goes on, and the audit is inconclusive.
+            print(f"audit: process {os.getpid()} cannot join: {error}", file=sys.stderr)
+            self._shared.note_leaving()
+            time.sleep(_SECONDS_TO_BE_SEEN)
         atexit.register(self._wrap_up)  # This one runs before torch takes its kernels down.
 
     def _wrap_up(self) -> None:

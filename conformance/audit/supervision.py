@@ -92,6 +92,7 @@ class Supervisor:
     def _wait_for(self, script: "subprocess.Popen[bytes]", gatherer: Gatherer) -> None:
         while not _ends_within(script, SECONDS_BETWEEN_LOOKS):
             gatherer.look(was_interrupted=self._was_interrupted)
+            _collect_orphans(script.pid)
             audited = gatherer.audited
             if any(each.has_died_in_a_call for each in audited):
                 # The script may wait for ever for the process that died.
@@ -122,6 +123,18 @@ class Supervisor:
 def _rest(gatherer: Gatherer) -> list[psutil.Process]:
     audited = (each.process for each in gatherer.audited if each.process)
     return list(filter(is_alive, {*audited, *gatherer.descendants.likely_users()}))
+
+
+def _collect_orphans(script: int) -> None:
+    """An orphan that has ended looks alive to the script, until its new parent collects it."""
+    while sys.platform == "linux":
+        try:
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # Passing a signal on has collected the script itself.
+            return
+        if ended is None or ended.si_pid == script:
+            return
+        os.waitpid(ended.si_pid, 0)
 
 
 def _seconds_worked(process: psutil.Process) -> float:

@@ -244,3 +244,18 @@ def test_a_signal_handlers_error_reaches_the_script_and_a_daemon_blames_nothing(
     options = "--device=cpu", "--every-call"
     ran = project.conformance("audit", *options, project.write("net.py", script))
     assert (ran.status, ran.output.count("gave up True")) == (0, 10), ran.output
+
+
+def test_a_fork_that_leaves_a_block_keeps_its_calls_and_takes_none_of_the_blocks(project):
+    code = """
+import os, sys, torch
+from conformance.audit import Audit
+with Audit("cpu") as audit:
+    if not (child := os.fork()):
+        torch.ones(2).sin()
+        sys.exit()
+    os.waitpid(child, 0)
+    torch.ones(2).cos()
+"""
+    ran = project.python("-c", code, imports="harness")
+    assert [ran.statuses[f"audit/{op}[dtype=float32]"] for op in ("sin", "cos")] == ["pass"] * 2
