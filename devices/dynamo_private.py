@@ -76,11 +76,11 @@ def wrapping_compiled_graphs(
     """Has Dynamo run what `wrap` gives, which gets each graph and a function that compiles it."""
     original = OutputGraph.call_user_compiler
 
-    def call_user_compiler(output: Any, graph: torch.fx.GraphModule, examples: Any) -> Any:
+    def call_user_compiler(output: Any, graph: torch.fx.GraphModule, *examples: Any) -> Any:
         if output.export:
-            return original(output, graph, examples)
+            return original(output, graph, *examples)
         return wrap(
-            graph, _choice_in(output.compiler_fn), lambda: original(output, graph, examples)
+            graph, _choice_in(output.compiler_fn), lambda: original(output, graph, *examples)
         )
 
     return mock.patch.object(OutputGraph, "call_user_compiler", call_user_compiler)

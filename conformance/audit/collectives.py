@@ -229,6 +229,8 @@ def _read(collective: Collective, arguments: dict[str, Any], ranks: int) -> Tens
 
 def _reduction_in(arguments: Mapping[str, Any]) -> str:
     given = arguments.get("reduce_op", "")
-    return str(
-        given if isinstance(given, str) else dist.ReduceOp.RedOpType(given.op()).name
-    ).lower()
+    if isinstance(given, str):
+        return given.lower()
+    if not hasattr(given, "op"):
+        raise Unjudgeable(f"torch {torch.__version__} does not tell how a collective reduces")
+    return str(dist.ReduceOp.RedOpType(given.op()).name).lower()
