@@ -23,13 +23,8 @@ from conformance.audit.live_call import (
 )
 from conformance.audit.progress import Tally
 from conformance.audit.sampling import LARGEST_KEPT, Line, Schedule, is_a_product, rough_sizes
-from conformance.devices.torch_private import (
-    Op,
-    full_name_of,
-    share_memory,
-    tensors_in,
-    without_torch_functions,
-)
+from conformance.devices.following_private import without_torch_functions
+from conformance.devices.torch_private import Op, full_name_of, share_memory, tensors_in
 from conformance.engine.executors import Observation
 from conformance.engine.live import without_memory
 from conformance.engine.trial import CheckResult, Explanation, Failed, Trial

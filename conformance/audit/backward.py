@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from conformance.audit.live_call import reading
-from conformance.devices import torch_private
+from conformance.devices import following_private, torch_private
 from conformance.engine.live import download
 
 Edge = tuple[Any, int]  # An autograd node, and which of its inputs a gradient goes to.
@@ -38,7 +38,7 @@ class BackwardWatch:
         made = range(self._first_node, torch_private.autograd_nodes_made())
 
         def is_of_the_call(node: Any) -> bool:
-            return node is not None and torch_private.number_of_node(node) in made
+            return node is not None and following_private.number_of_node(node) in made
 
         outputs: dict[Edge, int] = {}
         for at, result in enumerate(results):
@@ -58,8 +58,10 @@ class BackwardWatch:
     def _arrives(self, at: int, position: int, gradients: Gradients) -> None:
         if self._wanted is None:
             inputs = self._inputs.items()
-            self._wanted = [n for (node, _), n in inputs if torch_private.gradient_is_wanted(node)]
-            torch_private.after_the_backward_pass(self._end)
+            self._wanted = [
+                n for (node, _), n in inputs if following_private.gradient_is_wanted(node)
+            ]
+            following_private.after_the_backward_pass(self._end)
         self._add(at, gradients[position], 1)
 
     def _leaves(self, keys: list[str | int | None], gradients: Gradients, _: Gradients) -> None:

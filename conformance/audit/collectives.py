@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from conformance.audit.ledger import CAPTURED, Entry, Ledger
 from conformance.audit.live_call import LEFT_OUT, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import Schedule
-from conformance.devices import torch_private
+from conformance.devices import following_private
 from conformance.devices.torch_private import Op, full_name_of, name_of, tensors_in
 from conformance.engine.executors import Executor, Observation, Output
 from conformance.engine.live import download
@@ -65,7 +65,7 @@ class _Mirror:
     def _gloo(self) -> Any:
         _groups_made[self._name] += 1
         prefix = f"conformance/{self._name}/{_groups_made[self._name]}"
-        store = dist.PrefixStore(prefix, torch_private.default_store())
+        store = dist.PrefixStore(prefix, following_private.default_store())
         store.set(f"here/{self.rank}", "")
         try:
             store.wait([f"here/{rank}" for rank in range(self.size)], self._timeout)
@@ -138,7 +138,7 @@ class CollectiveAuditor:
             result = make_the_call()
             # All ranks have come this far, so to wait for an asynchronous call is safe.
             with ledger.hidden():
-                torch_private.wait_for_collective(op, result)
+                following_private.wait_for_collective(op, result)
             collective = COLLECTIVES[name]
             outputs = tensors_in(arguments[collective.outputs] if collective.outputs else result)
             self._judge(entry, name, before, outputs, replace(words, where=entry.where))
@@ -151,7 +151,7 @@ class CollectiveAuditor:
         ledger = self._ledger
         if name_of(op) in _NO_VALUES:
             return _NOTHING_TO_JUDGE
-        group = torch_private.process_group_of(
+        group = following_private.process_group_of(
             arguments.get("process_group", arguments.get("group_name"))
         )
         with suppress(ValueError):

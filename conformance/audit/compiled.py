@@ -2,21 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from msgspec import structs
 
 from conformance.audit.backward import BackwardWatch, Gradients
-from conformance.audit.imports import after_import
+from conformance.audit.compiler import ScriptsCompiler, compilers_runner, with_history
 from conformance.audit.ledger import CAPTURED, Entry, Ledger
 from conformance.audit.live_call import LEFT_OUT, has_new_non_finite, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import LARGEST_KEPT, Schedule, rough_sizes
 from conformance.devices import probe, torch_private
+from conformance.devices.dynamo_private import Choice, example_of
 from conformance.devices.precision import without_onednn
 from conformance.devices.torch_private import tensors_in
 from conformance.engine.executors import Observation, Output, Violation
@@ -35,16 +36,19 @@ from conformance.program.data import (
     forward_call,
     with_forward_call,
 )
+from conformance.sources.compiled import (
+    OP,
+    OwnGraphCall,
+    Whole,
+    own_call,
+    some_gradient,
+    with_copies_returned,
+)
+from conformance.sources.compiled.conversion import as_subprogram, with_no_tensors
 from conformance.sources.recorded import laid_out_as
 from conformance.sources.recorded.description import call_in_words, describe_tensor, is_dense
 from conformance.variations.variation import PLAIN
 
-if TYPE_CHECKING:
-    from conformance.audit.compiler import ScriptsCompiler
-    from conformance.devices.dynamo_private import Choice
-    from conformance.sources.compiled import OwnGraphCall, Whole
-
-OP = "torch.compile"
 # Bounding a graph takes so many times its inputs' elements in bytes: it has several copies of
 # them, and two in float64.
 _BYTES_FOR_AN_ELEMENT = 40
@@ -60,7 +64,7 @@ class Graph:
     module: torch.fx.GraphModule  # As it was before the backend had it.
     held: list[torch.Tensor]  # The compiled code holds these itself. `module` takes them last.
     compiled: Function
-    choice: "Choice"
+    choice: Choice
     device_type: str
     autocast: torch.dtype | None  # What was switched on around it.
     schedules: dict[Hashable, Schedule] = field(default_factory=lambda: defaultdict(Schedule))
@@ -68,14 +72,12 @@ class Graph:
 
     @cached_property
     def subprogram(self) -> Subprogram:
-        from conformance.sources.compiled.conversion import as_subprogram
 
         return as_subprogram(self.module, self.device_type, is_autocast=bool(self.autocast))
 
     @cached_property
     def differentiable(self) -> list[bool]:
         """Says of each result whether it would require a gradient in eager mode."""
-        from conformance.devices.dynamo_private import example_of
 
         (output,) = self.module.graph.find_nodes(op="output")
         nodes = (each for each in helpers.leaves_of(output.args[0]) if each is not None)
@@ -93,39 +95,26 @@ class Graph:
             return function(*arguments)
 
 
-@contextmanager
-def following_compilers(
-    device_type: str, auditor: Callable[[], "GraphAuditor | None"]
-) -> Iterator[None]:
-    """`auditor` gives None for a call that is not to be audited."""
+def audited(
+    device_type: str,
+    auditor: Callable[[], "GraphAuditor | None"],
+    module: torch.fx.GraphModule,
+    choice: Choice,
+    compile: Callable[[], Function],
+) -> Function:
+    """Compiles a graph, and has `auditor` get its calls. That gives None for the audit's own."""
+    examples = tensors_in(list(map(example_of, module.graph.nodes)))
+    if choice.name == "eager" or all(each.device.type != device_type for each in examples):
+        return compile()  # Whatever it calls on the device is audited as an op.
+    is_autocast = probe.attempt(lambda: torch.is_autocast_enabled(device_type))
+    autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
+    graph = Graph(*with_no_tensors(module), compile(), choice, device_type, autocast)
 
-    def wrap(module: torch.fx.GraphModule, choice: "Choice", compile: Callable[[], Any]) -> Any:
-        from conformance.devices.dynamo_private import example_of
-        from conformance.sources.compiled.conversion import with_no_tensors
+    def call(*arguments: Any) -> Any:
+        found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
+        return found.on_call(graph, arguments) if found else graph.compiled(*arguments)
 
-        examples = tensors_in(list(map(example_of, module.graph.nodes)))
-        if choice.name == "eager" or all(each.device.type != device_type for each in examples):
-            return compile()  # Whatever it calls on the device is audited as an op.
-        is_autocast = probe.attempt(lambda: torch.is_autocast_enabled(device_type))
-        autocast = torch.get_autocast_dtype(device_type) if is_autocast else None
-        graph = Graph(*with_no_tensors(module), compile(), choice, device_type, autocast)
-
-        def call(*arguments: Any) -> Any:
-            found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
-            return found.on_call(graph, arguments) if found else graph.compiled(*arguments)
-
-        return call
-
-    def patch() -> None:
-        from conformance.devices import dynamo_private
-
-        if dynamo_private.has_compiled_anything():  # Before a block. That code would go unseen.
-            torch.compiler.reset()
-        stack.enter_context(dynamo_private.wrapping_compiled_graphs(wrap))
-
-    with ExitStack() as stack:
-        stack.callback(after_import("torch._dynamo", patch))
-        yield
+    return call
 
 
 class GraphAuditor:
@@ -134,7 +123,6 @@ class GraphAuditor:
 
     @cached_property
     def _runner(self) -> TrialRunner:
-        from conformance.audit.compiler import compilers_runner
 
         return compilers_runner(self._ledger.adapter)
 
@@ -185,9 +173,8 @@ class GraphAuditor:
 
     def _read(
         self, graph: Graph, given: list[Any], tensors: Mapping[str, torch.Tensor], words: Failure
-    ) -> "Whole":
+    ) -> Whole:
         """Copies the inputs to the CPU, before the call may write to them."""
-        from conformance.sources.compiled import Whole
 
         adapter = self._ledger.adapter
         if any(torch_private.takes_ops_itself(t) or not is_dense(t) for t in tensors.values()):
@@ -203,8 +190,10 @@ class GraphAuditor:
                     inputs[name] = TensorSpec(copy := download(tensor), copy, place=place)
             with on_the_cpu():
                 inputs = laid_out_as(inputs, list(tensors.values()))
-        except RuntimeError:
-            raise Unjudgeable("its inputs could not be read") from None
+        except Unjudgeable:
+            raise
+        except Exception:  # No error of the audit's may reach the script.
+            raise Unjudgeable("a compiled graph or its inputs could not be read") from None
         names = subprogram.parameters
         arguments = {n: Ref(n) if n in inputs else v for n, v in zip(names, given, strict=True)}
         return Whole(subprogram, arguments, inputs, (), words, adapter.operand_bits())
@@ -217,7 +206,7 @@ class _GraphCall:
     ledger: Ledger
     runner: TrialRunner
     graph: Graph
-    whole: "Whole"
+    whole: Whole
     entry: Entry
     key: Hashable | None
     changed: dict[str, torch.Tensor] = field(default_factory=dict)  # The inputs that it wrote to.
@@ -242,9 +231,8 @@ class _GraphCall:
                 results = helpers.results_in(result)
                 copies = download(results)
                 for name, tensor in tensors.items():
-                    if not helpers.same_values(
-                        now := download(tensor), self.whole.inputs[name].values
-                    ):
+                    now = download(tensor)
+                    if not helpers.same_values(now, self.whole.inputs[name].values):
                         self.changed[name] = now
         except RuntimeError:
             ledger.record(self.entry, unjudged(Unjudgeable("its results could not be read")))
@@ -264,7 +252,6 @@ class _GraphCall:
         tensors: Mapping[str, torch.Tensor],
     ) -> None:
         """No backward pass reaches a result that autograd does not know, so it gives only zeros."""
-        from conformance.sources.compiled import some_gradient
 
         triples = zip(results, copies, self.graph.differentiable, strict=False)
         with self.ledger.hidden(), on_the_cpu():
@@ -281,13 +268,10 @@ class _GraphCall:
     def _after_its_backward(
         self, upstream: Gradients, gradients: Mapping[str, torch.Tensor | None]
     ) -> None:
-        from conformance.sources.compiled import with_copies_returned
 
         where = structs.replace(self.entry.where, phase="backward", call=self.ledger.locate().call)
-        entry, words = (
-            self.entry._replace(where=where),
-            structs.replace(self.whole.words, where=where),
-        )
+        entry = self.entry._replace(where=where)
+        words = structs.replace(self.whole.words, where=where)
         entry.tally.note_call(where.module)
         with self.ledger.hidden(), on_the_cpu():
             found = [
@@ -299,7 +283,7 @@ class _GraphCall:
         self._judge_or_keep(entry, whole, found, upstream)
 
     def _judge_or_keep(
-        self, entry: Entry, whole: "Whole", results: list[torch.Tensor], upstream: Gradients
+        self, entry: Entry, whole: Whole, results: list[torch.Tensor], upstream: Gradients
     ) -> None:
         judge = partial(self._judge, entry, whole, results, upstream)
         if self.key is None:
@@ -313,25 +297,22 @@ class _GraphCall:
             )
 
     def _judge(
-        self, entry: Entry, whole: "Whole", results: list[torch.Tensor], upstream: Gradients
+        self, entry: Entry, whole: Whole, results: list[torch.Tensor], upstream: Gradients
     ) -> None:
-        from conformance.audit.compiler import with_history
-        from conformance.sources.compiled import own_call
 
         graph, adapter = self.graph, self.runner.adapter
         with (
             self.ledger.judging(entry, self.runner) as checker,
             torch.enable_grad(),
-            torch.autograd.set_multithreading_enabled(
-                False
-            ),  # Its threads would wait for our lock.
+            # Autograd's own threads would wait for the lock that this one holds.
+            torch.autograd.set_multithreading_enabled(False),
             torch.random.fork_rng([]),
             without_onednn() if graph.has_an_lstm else nullcontext(),  # Its LSTM has no float64.
         ):
             if self.key is not None:
                 entry.tally.take_one_back()
             is_dynamic = any(isinstance(each, int) for each in whole.arguments.values())
-            cast("ScriptsCompiler", adapter).choose(graph.choice, is_dynamic=is_dynamic)
+            cast(ScriptsCompiler, adapter).choose(graph.choice, is_dynamic=is_dynamic)
             # Code that holds the script's tensors must not run again, so a fresh copy stands in.
             code = partial(with_history, graph.as_in_the_script, graph.compiled)
             is_fresh = graph.held or (whole.leaves and self.rewired)
@@ -346,7 +327,7 @@ class _GraphCall:
             else:
                 checker.conclude(trial)
 
-    def _trial(self, call: "OwnGraphCall", results: list[torch.Tensor]) -> Trial:
+    def _trial(self, call: OwnGraphCall, results: list[torch.Tensor]) -> Trial:
         try:
             call, program = self.runner.varied(call, PLAIN)  # type: ignore[assignment]
         except (InvalidCall, ValueError):
@@ -361,10 +342,9 @@ class _GraphCall:
             seen.violations.append(Violation("input changed", detail, None))
         return self.runner.judged(call, PLAIN, program, seen)
 
-    def _fails_eagerly_too(self, call: "OwnGraphCall", trial: Trial) -> bool:
+    def _fails_eagerly_too(self, call: OwnGraphCall, trial: Trial) -> bool:
         """Runs the graph's ops on the device, each audited. If they fail, the compiler did not."""
         ledger = self.ledger
-
         eagerly = partial(self.graph.as_in_the_script, self.graph.module.forward)
         program = with_forward_call(
             trial.program, replace(forward_call(trial.program), function=eagerly)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from conformance.audit.threads import in_every_thread
-from conformance.devices import torch_private
+from conformance.devices import following_private, torch_private
 from conformance.devices.torch_private import Op, tensors_in
 
 # It is given the op, its arguments by name, and a function that makes the call. It returns what
@@ -31,7 +31,7 @@ class _Interceptor:
         if not (self.is_on and (device_type := next(ours, ""))):
             return op(*args, **kwargs)
         if kernel := torch_private.composite_kernel(op, device_type):
-            with torch_private.Follow(self):
+            with following_private.Follow(self):
                 return kernel(*args, **kwargs)
         arguments = torch_private.by_name(op, args, kwargs)
         is_first = device_type not in types
@@ -46,7 +46,7 @@ def intercepting(
     interceptor = _Interceptor(handler, device_types, wraps_tensors=wraps_tensors)
     torch_private.usual_dispatch_keys()  # It starts a thread, which must not be intercepted.
     try:
-        with in_every_thread(torch_private.Follow(interceptor)):
+        with in_every_thread(following_private.Follow(interceptor)):
             yield
     finally:
         interceptor.is_on = False

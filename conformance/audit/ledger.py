@@ -16,7 +16,7 @@ from conformance.audit.live_call import on_the_cpu, unjudged
 from conformance.audit.location import Locator
 from conformance.audit.progress import Progress, Tally
 from conformance.cases.checker import Checker
-from conformance.devices import Adapter, torch_private
+from conformance.devices import Adapter, following_private
 from conformance.engine.executors import Executor
 from conformance.engine.trial import CheckResult, Errored, Failed, NotChecked, TrialRunner
 from conformance.errors import Unjudgeable, in_brief, without_numbers
@@ -139,15 +139,15 @@ class Ledger:
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """Keeps the audit from taking this thread's calls for the script's."""
-        thread, lifted = self._thread, torch_private.lift_following()
+        thread, lifted = self._thread, following_private.lift_following()
         before, thread.is_judging = thread.is_judging, True
-        torch_private.switch_profiling(is_on=False)
+        following_private.switch_profiling(is_on=False)
         try:
             yield
         finally:
             thread.is_judging = before
-            torch_private.switch_profiling(is_on=not before)
-            torch_private.put_back(lifted)
+            following_private.switch_profiling(is_on=not before)
+            following_private.put_back(lifted)
             self._run_what_waits()
 
     @contextmanager

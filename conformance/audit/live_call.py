@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.devices import Adapter, torch_private
+from conformance.devices import Adapter, following_private, torch_private
 from conformance.devices.torch_private import Op, map_leaves, python_overrides, tensors_in
 from conformance.engine.executors import Observation, Phase
 from conformance.engine.live import download, downloaded, live_call, observe
@@ -118,7 +118,7 @@ class LiveCall:
         outputs = tensors_in([result, *map(self.arguments.get, writable_names(self.op))])
         # Nearly every call comes here, and a plain tensor can be read with no preparation.
         is_plain = self.adapter.type not in _TRACING and all(map(_is_plain, outputs))
-        with torch_private.without_torch_functions() if is_plain else reading():
+        with following_private.without_torch_functions() if is_plain else reading():
             return makes_nan_or_infinity(self.op, before, outputs)
 
     def after_an_error(self, error: Exception, *, is_left_out: bool) -> Seen | NotChecked:

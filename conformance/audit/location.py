@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from conformance.devices import torch_private
+from conformance.devices import following_private, torch_private
 from conformance.formats.results import Where
 
 _MOST_NODES = 2**16  # In one autograd graph. Beyond this, a backward call may get a later module.
@@ -38,7 +38,7 @@ class Locator:
         self._distinct: dict[tuple[str, str], tuple[str, str]] = {}
 
     def _module_running_in(self, frame: FrameType | None) -> str:
-        while frame and frame.f_code is not torch_private.MODULE_CALL:
+        while frame and frame.f_code is not following_private.MODULE_CALL:
             frame = frame.f_back
         if frame is None:
             return ""

@@ -6,8 +6,9 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from conformance.audit import opening
 from conformance.audit.auditor import Auditor
 from conformance.audit.collectives import CollectiveAuditor
-from conformance.audit.compiled import GraphAuditor, following_compilers
+from conformance.audit.imports import after_import
 from conformance.audit.interception import intercepting
 from conformance.audit.job import read_job, show_unsaved
 from conformance.audit.ledger import Ledger
@@ -23,19 +24,28 @@ from conformance.audit.progress import Progress
 from conformance.audit.shared_folder import STACK, SharedFolder
 from conformance.audit.signals import handling_signals
 from conformance.audit.triton_launches import following_triton
-from conformance.devices import Adapter, probe, torch_private
+from conformance.devices import Adapter, following_private, probe, torch_private
 from conformance.devices.torch_private import Op
 from conformance.oracles.custom_ops import needs_other_ranks
 from conformance.oracles.references import reference_for
 
+if TYPE_CHECKING:
+    from conformance.audit.compiled import GraphAuditor
 
-class _Auditors(NamedTuple):
+_DYNAMO_PRIVATE = "conformance.devices.dynamo_private"
+
+
+class _Auditors:
     """Holds all that a process has once it has made its first call on the device."""
 
-    ledger: Ledger
-    ops: Auditor
-    collectives: CollectiveAuditor
-    graphs: GraphAuditor
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.ops, self.collectives = ledger, Auditor(ledger), CollectiveAuditor(ledger)
+
+    @cached_property
+    def graphs(self) -> "GraphAuditor":
+        from conformance.audit.compiled import GraphAuditor  # Dynamo takes seconds to import.
+
+        return GraphAuditor(self.ledger)
 
 
 class Session:
@@ -74,8 +84,10 @@ class Session:
             os.register_at_fork(after_in_child=self._after_a_fork)
         enter(mock.patch("os._exit", partial(self._exit, os._exit)))
         enter(torch_private.wrapping_own_composites(job.type, self.on_call))
-        enter(torch_private.wrapping_custom_ops(job.type, self.on_call, self._needs_wrapping))
-        enter(following_compilers(job.type, self._graph_auditor))
+        enter(following_private.wrapping_custom_ops(job.type, self.on_call, self._needs_wrapping))
+        # Either of these two may be what imports the other, and the second must be whole.
+        self._stack.callback(after_import("torch._dynamo", partial(import_module, _DYNAMO_PRIVATE)))
+        self._stack.callback(after_import(_DYNAMO_PRIVATE, self._follow_compilers))
         enter(handling_signals(self._between_calls))
         enter(following_triton(self.on_call, job.type))
         enter(intercepting(self.on_call, {job.type}, wraps_tensors=job.wraps_tensors))
@@ -92,8 +104,20 @@ class Session:
             return auditors.collectives.on_call(op, arguments, make_the_call)
         return auditors.ops.on_call(op, arguments, make_the_call)
 
-    def _graph_auditor(self) -> GraphAuditor | None:
-        return auditors.graphs if (auditors := self._ready()) else None
+    def _follow_compilers(self) -> None:
+        dynamo_private = import_module(_DYNAMO_PRIVATE)
+
+        def graph_auditor() -> "GraphAuditor | None":
+            return auditors.graphs if (auditors := self._ready()) else None
+
+        def wrap(*graph: Any) -> Any:
+            from conformance.audit.compiled import audited
+
+            return audited(self._job.type, graph_auditor, *graph)
+
+        if dynamo_private.has_compiled_anything():  # Before a block. That code would go unseen.
+            torch.compiler.reset()
+        self._stack.enter_context(dynamo_private.wrapping_compiled_graphs(wrap))
 
     def _needs_wrapping(self, op: Op) -> bool:
         """With no reference, the parts of a composite op are all that can be judged."""
@@ -121,14 +145,12 @@ class Session:
             with suppress(ValueError):  # Only the main thread may do this.
                 signal.signal(signal.SIGTERM, self._on_termination)
         progress = Progress(job, folder, "" if self._is_main else _name_of_a_child(), self._on_save)
-        ledger = Ledger(job, progress, self._open)
-        return _Auditors(ledger, Auditor(ledger), CollectiveAuditor(ledger), GraphAuditor(ledger))
+        return _Auditors(Ledger(job, progress, self._open))
 
     def _open(self) -> Adapter:
         """Opens the card that the script has made current, and leaves that so."""
         if self._adapter is None:
-            module = getattr(torch, self._job.type, None)
-            current = probe.attempt(lambda: int(module.current_device()))  # type: ignore[union-attr]
+            current = probe.attempt(lambda: int(getattr(torch, self._job.type).current_device()))
             self._adapter = self._open_card(current or 0)
         return self._adapter
 

@@ -11,8 +11,8 @@ from itertools import accumulate, chain, repeat, takewhile
 from typing import Any
 from unittest import mock
 
-from conformance.devices import torch_private
-from conformance.devices.torch_private import Follow
+from conformance.devices import following_private
+from conformance.devices.following_private import Follow
 
 _POINTER = ctypes.c_void_p
 _modes: list[Follow] = []  # Those that each thread is to have.
@@ -49,7 +49,7 @@ def modes_to_have() -> list[Follow]:
 
 def _after_catching_up(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        torch_private.set_following(_modes, on_top=False)
+        following_private.set_following(_modes, on_top=False)
         return function(*args, **kwargs)
 
     return run
@@ -62,7 +62,7 @@ def _update_every_thread() -> None:
         _trace_every_thread()
         sys.settrace(own)
         _this_thread.is_updating = False
-    torch_private.set_following(_modes, on_top=True)
+    following_private.set_following(_modes, on_top=True)
 
 
 def _catch_up(*_: object) -> int:
@@ -70,7 +70,7 @@ def _catch_up(*_: object) -> int:
     if not getattr(_this_thread, "is_updating", False):
         sys.settrace(threading.gettrace())
         # Low down, so that a `with` block that is open there takes its own mode off.
-        torch_private.set_following(_modes, on_top=False)
+        following_private.set_following(_modes, on_top=False)
     return 0
 
 
