@@ -2,6 +2,7 @@
 
 from conformance.cases.custom_ops import custom_op_tests
 from conformance.cases.device import Device
+from conformance.cases.kernels import kernel_tests
 from conformance.declarations import CastPolicy
 from conformance.errors import InvalidCall
 from conformance.formats.settings import is_asked_for
@@ -49,6 +50,7 @@ __all__ = [
     "function_named",
     "home_of",
     "is_asked_for",
+    "kernel_tests",
     "neighbours",
     "random_tensor",
     "register_reference",

@@ -263,7 +263,9 @@ class Checker:
         if plain.seen.error or not plain.call.is_valid:
             return Notes(declared=declared)
         declared |= dict.fromkeys(self.refusals.declared_but_working(plain), False)
-        observed = {PARTLY_JUDGED: plain.judgement.note} if plain.judgement.note else {}
+        observed = dict(plain.call.remarks)
+        if plain.judgement.note:
+            observed[PARTLY_JUDGED] = plain.judgement.note
         if isinstance(expected, Expected) and expected.parts and not plain.has_failed:
             for freedom in expected.parts[0].freedoms:
                 if freedom.topic not in self._observed_topics and freedom.where.any():

@@ -39,6 +39,8 @@ from conformance.program.data import (
     run_nodes,
 )
 from conformance.program.helpers import results_in
+from conformance.sources.contracts import contract_calls
+from conformance.sources.contracts.kernel import Kernel
 from conformance.sources.generated import generated_calls
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.triage.tracing import executions_in
@@ -177,6 +179,15 @@ class Device:
             drawn = generated_calls(self._op, self._adapter, theme, dtype, count, packs=self._packs)
             for calls, pack in drawn:
                 self._checker.check_together(calls, pack)
+
+    def check_kernel(self, kernel: Kernel, aspect: str, dtype: torch.dtype) -> None:
+        """Judges the calls of one of the cases that `kernel_tests` makes."""
+        __tracebackhide__ = True
+        if not self.has("eager"):
+            pytest.skip("needs the feature `eager`")
+        with checking(self._checker):
+            for call in contract_calls(kernel, aspect, dtype, self._adapter, self._origin.seed):
+                self._checker.check(call)
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
         """Makes each of these calls of a workload once, at its own size, and judges it."""

@@ -61,7 +61,7 @@ class Budget(NamedTuple):
 class Diagnosis(NamedTuple):
     """Says what a failure needs in order to show."""
 
-    text: str = ""  # In place of what its variation says.
+    text: str = ""  # It follows what its variation says, or stands alone for a plain call.
     is_between_ops: bool = False
     has_saved_inputs: bool = False  # A private call gets a script only then.
 
@@ -144,6 +144,15 @@ class Call:
         """Counts the bytes of its inputs and its results."""
         results = (math.prod(part.shape) * part.dtype.itemsize for part in self.expected.on_device)
         return sum(results) + self.program.nbytes
+
+    @property
+    def remarks(self) -> Mapping[str, str]:
+        """Gives what the report should say of its case, by topic."""
+        return {}
+
+    def allows(self, subject: str, value: str) -> bool:
+        """Tells whether an axis may make this choice for it, such as "state" and "again"."""
+        return True
 
     def without_data(self, error: str) -> str:
         return without_numbers(error) if self.is_private else error

@@ -217,9 +217,10 @@ class Extract:
         statement = _bindings(path).get(name)
         if isinstance(statement, ast.ImportFrom | ast.Import):
             alias = next(alias for alias in statement.names if _bound_by(alias) == name)
+            is_a_module = inspect.ismodule(scope[name])
             if isinstance(statement, ast.Import):
                 self._import(f"import {ast.unparse(alias)}", alias.name)
-            elif (statement.module or "").startswith("conformance."):
+            elif (statement.module or "").startswith("conformance.") and not is_a_module:
                 self._add_name(name, vars(importlib.import_module(statement.module or "")))
             else:
                 module = statement.module or ""
@@ -509,12 +510,12 @@ def _expectations(
     lines = [renderer.expression(Node(helpers.assert_types, (returned, *types)))]
     if expected.why_unjudged:
         return lines
-    first_judged = 0
-    if expected.canonical:
-        lines.append(f"{ACTUAL.name} += {renderer.expression(expected.canonical)}")
-        first_judged = len(expected.on_device)
     names = part_names(call, expected) or ["result"]
-    for at, part in list(enumerate(expected.parts))[first_judged:]:
+    for at, part in enumerate(expected.parts):
+        if expected.canonical and at == len(expected.on_device):
+            lines.append(f"{ACTUAL.name} += {renderer.expression(expected.canonical)}")
+        if expected.canonical and at < len(expected.on_device) and part.free.all():
+            continue
         actual = f"{ACTUAL.name}[{at}]"
         lines.append(_within(names[at], actual, part.values, renderer))
         if counts_errors:

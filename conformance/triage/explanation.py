@@ -74,7 +74,9 @@ class Explainer:
         failure = self.failure_of(trial if call.is_of_a_model else smallest, trial)
         if smallest.seen.error and smallest.difference and not smallest.call.is_private:
             failure.detail = smallest.difference.detail
-        if diagnosis.text or call.is_of_a_model:
+        if diagnosis.text and trial.variation:
+            failure.diagnosis += f"; {diagnosis.text}"
+        elif diagnosis.text or call.is_of_a_model:
             failure.diagnosis = diagnosis.text
         if control_of:
             failure.kind = "broken copy"

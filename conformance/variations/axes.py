@@ -578,7 +578,7 @@ def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
             choices += (
                 axis.choices(call, adapter) if call.is_valid else axis.choices_if_invalid(call)
             )
-    return tuple(choices)
+    return tuple(choice for choice in choices if call.allows(*choice))
 
 
 def with_views(call: Call, choices: Iterable[Choice]) -> list[Choice]:
