@@ -66,14 +66,14 @@ _LIBRARY = torch.library.Library("c10d", "IMPL")
 
 
 def in_a_collective():
-    """Makes the last element that rank 1 gets from a reduce-scatter 1% too large."""
+    """Has rank 0 send its last element of a reduce-scatter 1% too large."""
     kernel = torch.library.get_kernel("c10d::_reduce_scatter_base_", "CPU")
 
-    def spoiled(keys, output, *arguments):
-        result = kernel.call_boxed(keys, output, *arguments)
-        dist.Work.unbox(result[1]).wait()
-        if dist.get_rank() == 1:
-            output.numpy()[-1] *= 1.01
-        return result
+    # Gloo writes the output again at each wait, which would undo a change to that.
+    def spoiled(keys, output, input, *arguments):
+        sent = torch.from_numpy(input.numpy().copy())
+        if dist.get_rank() == 0:
+            sent.numpy()[-1] *= 1.01
+        return kernel.call_boxed(keys, output, sent, *arguments)
 
     _LIBRARY.impl("_reduce_scatter_base_", spoiled, "CPU", with_keyset=True, allow_override=True)

@@ -13,6 +13,7 @@ from forking, run `pytest --fresh-processes`, which treats every test so.
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,13 @@ def _keep_bytecode():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _let_children_be_interrupted():
+    """A shell has a job in the background ignore Ctrl-C, and that job's children would too."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @contextmanager

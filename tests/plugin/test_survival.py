@@ -166,9 +166,7 @@ def test_a_stopped_run_is_incomplete_and_leaves_no_worker(project, how):
     folder = project.root / "conformance-report"
     folder.mkdir()
     (folder / "summary.md").write_text("an earlier run")
-    # A shell that runs these tests in the background would have it ignore SIGINT.
-    restore_sigint = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    process = project.start_pytest(*UNRULY, suite(project, "hang"), **restore_sigint)
+    process = project.start_pytest(*UNRULY, suite(project, "hang"))
     hanging, journal = project.root / "hanging", folder / "cases.jsonl"
     wait_until(lambda: hanging.exists() and hanging.read_text() and journal.exists())
     process.send_signal(how)
