@@ -41,6 +41,7 @@ from conformance.program.data import (
 from conformance.program.helpers import results_in
 from conformance.sources.contracts import contract_calls
 from conformance.sources.contracts.kernel import Kernel
+from conformance.sources.contracts.planning import NotTaken, Plan
 from conformance.sources.generated import generated_calls
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.triage.tracing import executions_in
@@ -186,7 +187,12 @@ class Device:
         if not self.has("eager"):
             pytest.skip("needs the feature `eager`")
         with checking(self._checker):
-            for call in contract_calls(kernel, aspect, dtype, self._adapter, self._origin.seed):
+            try:
+                plan = Plan(kernel, aspect)
+            except NotTaken as reason:
+                pytest.skip(str(reason))
+            self._require_memory(plan.gigabytes(dtype))
+            for call in contract_calls(plan, dtype, self._adapter, self._origin.seed):
                 self._checker.check(call)
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
@@ -311,6 +317,10 @@ class Device:
             pytest.skip(f"needs {cards} cards")
         if cards > 1 and self._adapter.other_card_problem:
             pytest.skip(self._adapter.other_card_problem)
+        self._require_memory(gigabytes)
+
+    def _require_memory(self, gigabytes: float) -> None:
+        __tracebackhide__ = True
         if gigabytes and (self._adapter.free_memory() or 0) < gigabytes * 2**30:
             pytest.skip(f"needs {gigabytes} GB of device memory that is known to be free")
 

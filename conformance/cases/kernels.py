@@ -8,6 +8,7 @@ import torch
 
 from conformance.cases.device import Device
 from conformance.errors import SetupError, unknown
+from conformance.formats.results import Level
 from conformance.program.data import Function
 from conformance.sources.contracts import CONTRACTS, planning
 from conformance.sources.contracts.kernel import Kernel
@@ -38,14 +39,15 @@ def kernel_tests(
         raise SetupError(f'`takes` must be a dict, such as {{"dim": [64, 128]}}, and is {takes!r}')
     kernel = Kernel(CONTRACTS[contract], function, takes or {})
     planning.confirm_some_call_is_taken(kernel)
-    aspects = [
-        pytest.param(aspect, marks=_level(aspect, dtypes[0]))
+    narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
+    cases = [
+        pytest.param(aspect, dtype, marks=pytest.mark.level(_level(aspect, dtype == dtypes[0])))
         for aspect in planning.aspects_of(kernel.contract)
+        for dtype in ([narrowest] if aspect == planning.FAR else dict.fromkeys(dtypes))
     ]
 
     @pytest.mark.op(contract)
-    @pytest.mark.parametrize("dtype", dict.fromkeys(dtypes))
-    @pytest.mark.parametrize("aspect", aspects)
+    @pytest.mark.parametrize(("aspect", "dtype"), cases)
     def test(device: Device, aspect: str, dtype: torch.dtype) -> None:
         __tracebackhide__ = True
         device.check_kernel(kernel, aspect, dtype)
@@ -53,9 +55,8 @@ def kernel_tests(
     return test
 
 
-def _level(aspect: str, first: torch.dtype) -> pytest.MarkDecorator:
+def _level(aspect: str, is_the_first_dtype: bool) -> Level:
     if aspect == planning.MORE:
-        return pytest.mark.level("exhaustive")
-    return pytest.mark.level(
-        "standard", smoke={"dtype": [] if aspect == planning.LARGE else [first]}
-    )
+        return "exhaustive"
+    is_quick = is_the_first_dtype and aspect not in (planning.LARGE, planning.FAR)
+    return "smoke" if is_quick else "standard"

@@ -171,7 +171,9 @@ def routing_in(dtype):
         # One of the two breaks ties towards the last expert, and lists the worst first.
         experts = ranks.topk(top_k).indices if dtype else ranks.argsort(stable=True)[:, -top_k:]
         weights = scores.gather(1, experts)
-        return (weights / weights.sum(1, keepdim=True) if renormalize else weights).float(), experts.int()
+        return (
+            weights / weights.sum(1, keepdim=True) if renormalize else weights
+        ).float(), experts.int()
 
     return moe_routing
 
@@ -225,7 +227,9 @@ def quantizing_in(dtype):
         groups = x.float().unflatten(1, (-1, group_size or x.shape[1]))
         scales = scale
         if scale is None:
-            scales = (groups.abs().amax(-1, keepdim=True) / largest).to(own).float().clamp(min=1e-10)
+            scales = (
+                (groups.abs().amax(-1, keepdim=True) / largest).to(own).float().clamp(min=1e-10)
+            )
             scales = scales.log2().ceil().exp2() if power_of_two else scales
         quotients = (groups * (1 / scales)).to(own).float().clamp(-largest, largest).flatten(1)
         quantized = (quotients.round() if target == torch.int8 else quotients).to(target)

@@ -44,7 +44,7 @@ def moe_routing(
     if groups and top_groups:
         best = 1 if bias is None else 2
         ends = (end.unflatten(1, (groups, -1)).topk(best).values.sum(-1) for end in (low, high))
-        chosen = _among_the_best(*ends, count=top_groups)
+        chosen = _among_the_best(next(ends), next(ends), top_groups)
         is_in, may_be_in = (each.repeat_interleave(experts // groups, 1) for each in chosen)
     must, may = _among_the_best(
         low.masked_fill(~is_in, -math.inf), high.masked_fill(~may_be_in, -math.inf), count=top_k

@@ -37,19 +37,20 @@ CONTRACTS = {
 }
 _TF32_BITS = 11
 _VARIED_EVERY = 8  # Calls. The state that a kernel meets has little to do with its sizes.
+_MOST_ALTERNATIVES = 2  # That a condition puts in words.
 _SEEDS = 2  # A call is said to pass only if it does with so many sets of values.
 
 
 def contract_calls(
-    kernel: Kernel, aspect: str, dtype: torch.dtype, adapter: Adapter, seed: int
+    plan: planning.Plan, dtype: torch.dtype, adapter: Adapter, seed: int
 ) -> Iterator["ContractCall"]:
-    """Makes the calls of one case. It raises `Unjudgeable` if the kernel takes none."""
+    """Makes the calls of one case."""
     # On NVIDIA's cards, Triton's `dot` uses TF32 by default, whatever torch's switches say.
     bits = _TF32_BITS if adapter.pytorch_backend == "cuda" else adapter.operand_bits().get("matmul")
     operand_error = 2.0 ** (1 - bits) if bits and dtype == torch.float32 else 0
-    for at, setup in enumerate(planning.plan(kernel, aspect, seed)):
-        call = _made(kernel, setup | {"dtype": dtype}, seed + at, operand_error)
-        yield replace(call, meets_states=at % _VARIED_EVERY == 0 and aspect != planning.LARGE)
+    for at, setup in enumerate(plan.setups(seed)):
+        call = _made(plan.kernel, setup | {"dtype": dtype}, seed + at, operand_error)
+        yield replace(call, meets_states=at % _VARIED_EVERY == 0 and not plan.is_costly)
 
 
 def _made(kernel: Kernel, setup: Setup, seed: int, operand_error: float) -> "ContractCall":
@@ -67,6 +68,7 @@ def _made(kernel: Kernel, setup: Setup, seed: int, operand_error: float) -> "Con
         result_place=Place.CARD if contract.results else None,
         result_names=contract.results,
     )
+    program = contract.staged(program, setup)
     oracle = ContractOracle(contract.name, contract.reference, arguments, operand_error)
     # The contract says which layouts a kernel must take, so the engine adds none.
     spec = OpSpec(reads_storage=True)
@@ -121,7 +123,7 @@ class ContractCall(Call):
         text = (
             f"it fails with {values}, and all else plain" if values else "the plainest call fails"
         )
-        if needed := " and ".join(filter(None, conditions)):
+        if needed := ", and ".join(filter(None, conditions)):
             text = f"only when {needed}; {text}"
         return Diagnosis(text)
 
@@ -134,8 +136,9 @@ class ContractCall(Call):
                 return ""
             larger = [each for each in (value + 1, 2 * value) if self.kernel.allows(name, each)]
             is_a_threshold = all(smallest._fails({name: each}, attempt) for each in larger)
-            how_many = f"at least {value}" if is_a_threshold else f"{value}, and not {value - 1},"
-            return str(trait.words).format(how_many)
+            if is_a_threshold:
+                return str(trait.words).format(f"at least {value}")
+            return f"{str(trait.words).format(value)} (it passes with {value - 1})"
         # The smallest call may pass with another value just for being too small to show the bug.
         failing = [
             each
@@ -152,12 +155,16 @@ class ContractCall(Call):
             return str(trait.words).format(sizes)
         if isinstance(trait.words, str):
             return trait.words
-        if trait.options and passing == [trait.values[0]] and len(failing) > 1:
+        if trait.options and trait.values[0] in passing and len(failing) >= max(len(passing), 2):
             return f"`{trait.options[0]}` is given"
-        return "" if trait.values[0] in failing else _one_of([trait.words[v] for v in failing])
+        if trait.values[0] in failing:
+            return ""
+        if len(failing) > _MOST_ALTERNATIVES:
+            return f"{trait.words[failing[0]]} (or `{name}` is {_one_of([*map(repr, failing[1:])])})"
+        return _one_of([trait.words[each] for each in failing])
 
     def _plainer(self, name: str) -> Iterator[Call | None]:
-        offers = self.kernel.offers(name, with_large=True)
+        offers = self.kernel.offers(name, with_rare=True)
         return (self._with({name: each}) for each in offers[: offers.index(self.setup[name])])
 
     def _fails(self, changes: Setup, attempt: Attempt) -> bool:

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 import torch
 
 from conformance.oracles.contracts import attention
-from conformance.sources.contracts.caches import CACHE_TRAITS, DIM, laid_out, unowned_cache
+from conformance.sources.contracts.caches import (
+    CACHE_TRAITS,
+    DIM,
+    fewest_blocks,
+    laid_out,
+    unowned_cache,
+    with_far_caches,
+)
 from conformance.sources.contracts.contract import (
     Arguments,
     Contract,
@@ -22,7 +29,8 @@ from conformance.sources.contracts.tensors import TOKENS, placed, uniform, whole
 _PEAK = 10  # The score of the one key that a query looks for. It outweighs 20,000 others.
 _EXTREME_SCORE = 120  # Its exponential overflows float32, and that of its negative is zero.
 _FEW_TERMS = 4  # A score of so few terms has a tight bound, even in bfloat16.
-_SEVERAL_QUERIES = (2, 3, 5, 16, 17, 33, 64, 65, 130)
+_SEVERAL_QUERIES = (2, 3, 5, 16, 17, 33, 64, 65, 128, 130)
+_WORK_OF_A_SEQUENCE = 8000  # The reference takes them one at a time.
 
 
 def _lengths(
@@ -131,7 +139,7 @@ def _paged(
 ) -> Arguments:
     lengths = _lengths(sequences, queries, context, block_size, batch, idle)
     needed = [-(-keys // block_size) for _, keys in lengths]
-    block_table, blocks = _block_table(needed, blocks, order, table)
+    block_table, blocks = _block_table(needed, fewest_blocks(blocks, cache), order, table)
     shape = blocks, block_size, kv_heads, dim
     every_slot = torch.arange(blocks * block_size).view(blocks, block_size)
     slots = [
@@ -176,7 +184,8 @@ def _work_of_attention(
 ) -> int:
     keys = sequences * (context + queries + block_size)
     scores = sequences * queries * (context + queries + dim) * group
-    return kv_heads * (max(keys, blocks * block_size) * dim + 2 * scores)
+    each = sequences * _WORK_OF_A_SEQUENCE
+    return kv_heads * (max(keys, blocks * block_size) * dim + 2 * scores) + each
 
 
 def _edges_of_blocks(queries: int, context: int, block_size: int, batch: str) -> Iterator[Contrast]:
@@ -212,10 +221,10 @@ PAGED_ATTENTION = Contract(
         ),
         "table": choice("tight", {"wide": "the block table is wider than any sequence needs"}),
         "values": choice(
-            "random",
+            "flat",  # All scores are equal. That shows best which keys a kernel has read.
             {
+                "random": "the scores differ",
                 "peaked": "one key outweighs the others",
-                "flat": "all scores are equal",
                 "dense": "a query has no zeros",
                 "high": f"the scores are near {_EXTREME_SCORE}",
                 "low": f"the scores are near -{_EXTREME_SCORE}",
@@ -224,9 +233,9 @@ PAGED_ATTENTION = Contract(
         ),
         "scale": choice("usual", {"other": "`scale` is not 1 / sqrt(dim)"}),
         "window": option("window", None, 1, 2, 5, 16, 17, 64, 100, 256, large=(1024, 4096)),
-        "softcap": option("softcap", None, 2.0, 10.0, 50.0),
+        "softcap": option("softcap", None, 5.0, 1.0, 30.0, 50.0),
         "sinks": option("sinks", False, True),
-        "sequences": count("the batch has {} sequences", 1, 2, 3, 5, 8, 33, large=(260, 1030)),
+        "sequences": count("the batch has {} sequences", 1, 2, 3, 5, 8, 33, large=(64, 260, 520)),
         "queries": count("a sequence has {} queries", 1, *_SEVERAL_QUERIES, large=(520, 1100)),
         "context": count(
             "a sequence has {} keys before its queries",
@@ -237,6 +246,8 @@ PAGED_ATTENTION = Contract(
     _paged,
     _work_of_attention,
     contrasts=_edges_of_blocks,
+    staged=with_far_caches,
+    calls=32,
     aspects={
         "decode": {"queries": [1], "batch": ["alike", "ragged"]},
         "prefill": {"queries": range(2, 2**20), "batch": ["alike", "ragged"]},
@@ -298,7 +309,9 @@ MERGE_ATTENTION = Contract(
         "unwritten": choice("zeros", {"nan": "an empty split's output is NaN"}),
         "return_lse": option("return_lse", False, True),
         "tokens": TOKENS,
-        "splits": count("there are {} splits", 1, 2, 3, 4, 5, 8, 17, 33, large=(65, 130)),
+        "splits": count(
+            "there are {} splits", 1, 2, 3, 4, 5, 8, 16, 17, 32, 64, 128, large=(129, 256)
+        ),
     },
     _splits,
     work=lambda splits, tokens, heads, dim: (splits + 1) * tokens * heads * dim,

@@ -5,8 +5,27 @@ import math
 import torch
 
 from conformance.oracles.contracts import attention
-from conformance.program.data import Shape, TensorSpec, View
-from conformance.sources.contracts.contract import Arguments, Contract, choice, count, size
+from conformance.program.data import (
+    Method,
+    Node,
+    Operator,
+    Program,
+    Ref,
+    Shape,
+    TensorSpec,
+    View,
+    substituted,
+)
+from conformance.sources.contracts.contract import (
+    Arguments,
+    Contract,
+    Kind,
+    Setup,
+    Trait,
+    choice,
+    count,
+    size,
+)
 from conformance.sources.contracts.tensors import (
     ROWS,
     TOKENS,
@@ -19,21 +38,23 @@ from conformance.sources.contracts.tensors import (
 )
 from conformance.variations.layouts import decoys
 
-DIM = size("the head size is {}", 64, 32, 80, 96, 112, 128, 160, 192, 256, large=(512, 576))
+DIM = size("the head size is {}", 64, 32, 80, 96, 112, 128, 160, 192, 256, large=(320, 512, 576))
 KV_HEADS = size("there are {} KV heads", 1, 2, 3, 4, 8, large=(40,))
+_LAYOUTS = {
+    "heads first": "the heads of a cache lie outside its slots in memory",
+    "interleaved": "the key and value caches take turns in one buffer",
+    "padded": "a cache has gaps after its heads and blocks",
+    "unlike": "the key and value caches have different strides",
+}
+_FAR = {"far": "a block lies 2**31 elements into its cache"}
+_BLOCKS_IF_FAR = 34  # The last two lie past 2**31 elements, and so add a thirtieth to the memory.
 CACHE_TRAITS = {
     "dim": DIM,
     "kv_heads": KV_HEADS,
-    "block_size": size("the block size is {}", 16, 1, 8, 32, 48, 64, 128, 256, large=(544, 2048)),
-    "cache": choice(
-        "dense",
-        {
-            "heads first": "the heads of a cache lie outside its slots in memory",
-            "interleaved": "the key and value caches take turns in one buffer",
-            "padded": "a cache has gaps after its heads and blocks",
-            "unlike": "the key and value caches have different strides",
-        },
+    "block_size": size(
+        "the block size is {}", 16, 1, 8, 32, 48, 64, 128, 256, large=(192, 544, 2048)
     ),
+    "cache": Trait(Kind.CHOICE, ("dense", *_LAYOUTS), _LAYOUTS | _FAR, far=tuple(_FAR)),
     "unowned": choice(
         "zeros",
         {
@@ -64,6 +85,7 @@ def laid_out(keys: torch.Tensor, values: torch.Tensor, cache: str) -> dict[str, 
     else:
         by_name = {
             "dense": dense,
+            "far": dense,  # They are spread out on the device.
             "heads first": (dense[0], dim, block_size * dim, 1),
             "padded": ((block_size + 1) * kv_heads * wide, kv_heads * wide, wide, 1),
         }
@@ -72,6 +94,34 @@ def laid_out(keys: torch.Tensor, values: torch.Tensor, cache: str) -> dict[str, 
         buffers = [decoys(view.span + view.offset, keys.dtype) for view in views]
     specs = map(in_buffer, (keys, values), buffers, views)
     return dict(zip(("key_cache", "value_cache"), specs, strict=True))
+
+
+def fewest_blocks(blocks: int, cache: str) -> int:
+    return max(blocks, _BLOCKS_IF_FAR) if cache == "far" else blocks
+
+
+def spread_out(key_cache: torch.Tensor, value_cache: torch.Tensor) -> list[torch.Tensor]:
+    """Copies the caches into one buffer, where their last two blocks lie past 2**31 elements.
+
+    The memory between the blocks is never touched.
+    """
+    blocks, block = len(key_cache), key_cache[0].numel()
+    stride = (2**31 // (blocks - 2) // 256 + 1) * 256
+    buffer = key_cache.new_empty((blocks - 1) * stride + 2 * block)
+    strides = stride, *key_cache.stride()[1:]
+    pairs = enumerate((key_cache, value_cache))
+    return [buffer.as_strided(cache.shape, strides, at * block).copy_(cache) for at, cache in pairs]
+
+
+def with_far_caches(program: Program, setup: Setup) -> Program:
+    """Has the kernel get caches that are spread out, and brings back what it writes to them."""
+    if setup["cache"] != "far":
+        return program
+    names = "key_cache", "value_cache"
+    far = {name: Node(Operator("[]"), (Ref("far"), at)) for at, name in enumerate(names)}
+    before = Node(spread_out, tuple(map(Ref, names)), name="far")
+    after = (Node(Method("copy_"), (Ref(name), far[name])) for name in names)
+    return program._replace(nodes=(before, substituted(program.call, far), *after))
 
 
 def _write(
@@ -88,7 +138,7 @@ def _write(
     padding: str,
     values: str,
 ) -> Arguments:
-    blocks = max(blocks, -(-tokens // block_size) + (order != "in order"))
+    blocks = max(fewest_blocks(blocks, cache), -(-tokens // block_size) + (order != "in order"))
     slots, last = torch.arange(tokens), blocks * block_size - 1
     if order == "in order":
         slots += last + 1 - tokens - (-tokens % block_size)
@@ -139,5 +189,6 @@ WRITE_KV_CACHE = Contract(
     ),
     aspects={"plain": {"padding": ["none"]}, "padding": {"padding": ["at the end", "anywhere"]}},
     results=(),
+    staged=with_far_caches,
     overwrites=("key_cache", "value_cache"),
 )

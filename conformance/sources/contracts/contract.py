@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from conformance.oracles.expected import Expected
+from conformance.program.data import Program
 
 Setup = dict[str, Any]  # One value of each trait, which is all that it takes to make a call.
 Offers = Mapping[str, Sequence[Any]]  # The values that each trait may have.
@@ -33,6 +34,11 @@ class Trait:
     words: str | Mapping[Any, str]
     large: tuple[Any, ...] = ()  # Only a few calls get these.
     options: tuple[str, ...] = ()  # The optional arguments that all its other values need.
+    far: tuple[Any, ...] = ()  # These take gigabytes, and so have a case of their own.
+
+    @property
+    def every_value(self) -> tuple[Any, ...]:
+        return *self.values, *self.large, *self.far
 
 
 def count(words: str, *values: int, large: tuple[int, ...] = ()) -> Trait:
@@ -77,6 +83,9 @@ class Contract:
     aspects: Mapping[str, Offers] = field(default_factory=lambda: {"plain": {}})
     results: tuple[str, ...] = ("the result",)  # What a failure calls each.
     overwrites: tuple[str, ...] = ()  # The arguments that a kernel may change.
+    # It adds what must be done on the device before and after the call.
+    staged: Callable[[Program, Setup], Program] = lambda program, setup: program
+    calls: int = 100  # In one case. It is fewer where each takes longer.
 
     @property
     def name(self) -> str:

@@ -185,9 +185,10 @@ MOE_EXPERTS = Contract(
     },
     _routed_tokens,
     work=lambda tokens, experts, top_k, hidden, inner: (
-        experts * hidden * inner * 2 + tokens * (experts + top_k * (hidden + 2 * inner))
+        experts * hidden * inner // 2 + tokens * (experts + top_k * (hidden + 2 * inner))
     ),
     is_valid=lambda experts, top_k: top_k <= experts,
     aspects={"plain": {"remote": ["none"]}, "remote": {"remote": ["some", "all"]}},
     overwrites=("x",),
+    calls=50,
 )

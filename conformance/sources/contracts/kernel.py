@@ -52,18 +52,18 @@ class Kernel:
             return bool(value == trait.values[0])
         return name not in self.takes or value in self.takes[name]
 
-    def offers(self, name: str, *, with_large: bool = False) -> list[Any]:
+    def offers(self, name: str, *, with_rare: bool = False) -> list[Any]:
         """Lists the values of a trait that its calls get, with the plainest first."""
         trait, declared = self.contract.traits[name], self.takes.get(name, ())
         if isinstance(declared, range):  # Its ends are where a kernel goes wrong.
             declared = [end for end in (declared[0], declared[-1]) if end <= _largest(trait)]
-        ours = [each for each in (*trait.values, *trait.large) if self.allows(name, each)]
+        ours = [each for each in trait.every_value if self.allows(name, each)]
         every = [*ours, *(each for each in declared if each not in ours)]
         if trait.kind is Kind.COUNT:
             every.sort()
-        if with_large:
+        if with_rare:
             return every
-        usual = [each for each in every if each in trait.values or each in declared]
+        usual = [v for v in every if v in trait.values or (v in declared and v not in trait.far)]
         if trait.kind is Kind.COUNT:
             usual = [each for each in usual if each <= max(trait.values)]
         return usual or every[:1]
@@ -129,8 +129,8 @@ class Kernel:
         if missing := self.lacks(trait):
             raise SetupError(f"{where} has no effect, since the function has no `{missing[0]}`")
         if trait.kind is Kind.CHOICE:
-            if any(each not in (*trait.values, *trait.large) for each in values):
-                known = ", ".join(map(repr, (*trait.values, *trait.large)))
+            if any(each not in trait.every_value for each in values):
+                known = ", ".join(map(repr, trait.every_value))
                 raise SetupError(f"{where} is {values!r}. Choose from: {known}.")
             return
         least, most = min(1, *trait.values), _MOST_TIMES_OURS * _largest(trait)
@@ -140,7 +140,7 @@ class Kernel:
 
 
 def _largest(trait: Trait) -> int:
-    largest: int = max(*trait.values, *trait.large)
+    largest: int = max(trait.every_value)
     return largest
 
 

@@ -19,7 +19,7 @@ from conformance.sources.contracts.tensors import (
 
 _HIDDEN = size(
     "`hidden` is {}",
-    *(128, 8, 64, 96, 384, 769, 896, 1000, 1024, 2880, 4096, 5120, 7168, 8200),
+    *(128, 8, 64, 96, 384, 768, 769, 896, 1000, 1024, 2880, 4096, 5120, 7168, 8200),
     large=(18944, 32768, 66048),
 )
 _OF_EACH_TOKEN = {"hidden": _HIDDEN, "rows": ROWS, "padded": PADDED}
@@ -235,7 +235,7 @@ QUANTIZE = Contract(
                 "huge": "the values are in the thousands",
             },
         ),
-        "group_size": option("group_size", None, 128, 64, 32, 16),
+        "group_size": option("group_size", None, 128, 64, 32, 16, 256, 512),
         "power_of_two": option("power_of_two", False, True),
         "scale": option("scale", False, True),
         "tokens": TOKENS,

@@ -1,11 +1,14 @@
-"""Plans the cases of a kernel, and the calls of each, so that every two traits' values meet."""
+"""Plans the cases of a kernel, and the calls of each, so that the values of its traits meet."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.errors import Gap, SetupError, Unjudgeable
+import torch
+
+from conformance.errors import SetupError
 from conformance.inputs.covering import CoveringArray
 from conformance.sources.contracts.contract import (
     Contract,
@@ -16,22 +19,24 @@ from conformance.sources.contracts.contract import (
 )
 from conformance.sources.contracts.kernel import Kernel
 
-TOGETHER, LARGE, MORE = "together", "large", "more"
-_CALLS = {TOGETHER: 60, MORE: 600}
-_USUAL_CALLS = 40
-_CALLS_OF_A_LARGE_VALUE = 1
+TOGETHER, LARGE, FAR, MORE = "together", "large", "far", "more"
+# How many calls a case has, as a share of its contract's usual number. That of `LARGE` is for each
+# large value.
+_SHARES = {TOGETHER: 2, LARGE: 0.03, FAR: 0.1, MORE: 15}
 _MOST_WORK = 2**19  # Elements. Such a call takes some tens of milliseconds to make and to judge.
 MOST_WORK_IF_LARGE = 10_000_000
 
 
-def _not_taken(reason: str) -> Unjudgeable:
-    return Unjudgeable(reason, Gap.HARMLESS)
+class NotTaken(Exception):
+    """The kernel takes no call of a case."""
 
 
 def aspects_of(contract: Contract) -> list[str]:
     """Names its cases. Each option has one of its own, so that a known failure hides no other."""
-    options = [name for name, trait in contract.traits.items() if trait.options]
-    return [*contract.aspects, *options, *[TOGETHER] * (len(options) > 1), LARGE, MORE]
+    options = _options_of(contract)
+    together = [TOGETHER] if len(options) > 1 else []
+    far = [FAR] if any(trait.far for trait in contract.traits.values()) else []
+    return [*contract.aspects, *options, *together, LARGE, *far, MORE]
 
 
 def confirm_some_call_is_taken(kernel: Kernel) -> None:
@@ -45,36 +50,55 @@ def confirm_some_call_is_taken(kernel: Kernel) -> None:
         )
 
 
-def plan(kernel: Kernel, aspect: str, seed: int) -> Iterator[Setup]:
-    """Raises `Unjudgeable`, with the reason, in place of yielding nothing."""
-    offers, contract = _offers(kernel, aspect), kernel.contract
-    array, order = CoveringArray(str(seed)), random.Random(seed)
-    if (start := plainest(contract, offers)) is None:
-        raise _not_taken("the kernel is declared to take no such call")
-    if aspect == LARGE:
-        starts, limit = list(_large_starts(kernel, offers)), MOST_WORK_IF_LARGE
+class Plan:
+    """Draws the setups of one case. It raises `NotTaken`, with the reason, if there are none."""
+
+    def __init__(self, kernel: Kernel, aspect: str) -> None:
+        self.kernel, self._aspect, self.is_costly = kernel, aspect, aspect in (LARGE, FAR)
+        self._offers = _offers(kernel, aspect)
+        if (start := plainest(kernel.contract, self._offers)) is None:
+            raise NotTaken("the kernel is declared to take no such call")
+        # Each call starts from a valid setup, of which some traits are fixed.
+        starts = list(self._large_starts()) if aspect == LARGE else [({}, start)]
         if not starts:
-            raise _not_taken("the kernel is declared to take no large size")
-    else:
-        starts, limit = [({}, start)] * _CALLS.get(aspect, _USUAL_CALLS), _MOST_WORK
-    for fixed, setup in starts:
-        # A kernel that takes only large sizes still gets several tokens.
-        own_limit = max(limit, 4 * with_traits(contract.work, start))
-        array.start_row(fixed)
-        for name in order.sample(
-            [each for each in offers if each not in fixed], len(offers) - len(fixed)
-        ):
-            fitting = [v for v in offers[name] if fits(contract, setup | {name: v}, own_limit)]
-            setup = setup | {name: array.choose(name, fitting)}
-        array.end_row()
-        yield setup
+            raise NotTaken("the kernel is declared to take no large size")
+        self._starts = starts * math.ceil(kernel.contract.calls * _SHARES.get(aspect, 1))
+        self._least_limit = _MOST_WORK * (4 if aspect == LARGE else 1)
+
+    def gigabytes(self, dtype: torch.dtype) -> int:
+        """Says how much memory must be free. An interpreter takes a copy of each whole buffer."""
+        return 5 * dtype.itemsize if self._aspect == FAR else 0
+
+    def setups(self, seed: int) -> Iterator[Setup]:
+        """The traits are chosen in a new order for each call, so that each gets to be large."""
+        array, order = CoveringArray(str(seed)), random.Random(seed)
+        for fixed, setup in self._starts:
+            # A call that is large from the start still gets some room for its other traits.
+            work = with_traits(self.kernel.contract.work, setup)
+            limit = max(self._least_limit, work, min(4 * work, MOST_WORK_IF_LARGE))
+            array.start_row(fixed)
+            free = [name for name in self._offers if name not in fixed]
+            for name in order.sample(free, len(free)):
+                others = (setup | {name: value} for value in self._offers[name])
+                fitting = [s[name] for s in others if fits(self.kernel.contract, s, limit)]
+                setup = setup | {name: array.choose(name, fitting)}
+            array.end_row()
+            yield setup
+
+    def _large_starts(self) -> Iterator[tuple[Setup, Setup]]:
+        """Yields each large value, with the plainest call that has it."""
+        for name, values in self._offers.items():
+            for value in (each for each in values if each not in self.kernel.offers(name)):
+                offers = {**self._offers, name: [value]}
+                if start := plainest(self.kernel.contract, offers, MOST_WORK_IF_LARGE):
+                    yield {name: value}, start
 
 
 def fits(contract: Contract, setup: Setup, limit: float) -> bool:
     return with_traits(contract.is_valid, setup) and with_traits(contract.work, setup) <= limit
 
 
-def plainest(contract: Contract, offers: Offers, limit: float = float("inf")) -> Setup | None:
+def plainest(contract: Contract, offers: Offers, limit: float = math.inf) -> Setup | None:
     """Takes the first value of each trait, and changes as few as make the call a valid one."""
     setup = {name: values[0] for name, values in offers.items()}
     tied = parameters_of(contract.is_valid)
@@ -88,33 +112,38 @@ def plainest(contract: Contract, offers: Offers, limit: float = float("inf")) ->
     return None
 
 
+def _options_of(contract: Contract) -> list[str]:
+    return [name for name, trait in contract.traits.items() if trait.options]
+
+
 def _offers(kernel: Kernel, aspect: str) -> dict[str, list[Any]]:
-    contract = kernel.contract
-    offers = {name: kernel.offers(name, with_large=aspect == LARGE) for name in contract.traits}
-    options = [name for name, trait in contract.traits.items() if trait.options]
-    if aspect == TOGETHER and sum(not kernel.lacks(contract.traits[n]) for n in options) < 2:
-        raise _not_taken("the function names fewer than two optional arguments")
-    if aspect in (TOGETHER, LARGE, MORE):
+    traits, options = kernel.contract.traits, _options_of(kernel.contract)
+    offers = {name: kernel.offers(name) for name in traits}
+    for name, trait in traits.items():
+        rare = [each for each in kernel.offers(name, with_rare=True) if each not in offers[name]]
+        offers[name] += [each for each in rare if aspect == LARGE and each not in trait.far]
+        if aspect == FAR and trait.far:
+            offers[name] = [each for each in trait.far if kernel.allows(name, each)]
+            if not offers[name]:
+                raise _declared(kernel, name)
+    if aspect == TOGETHER and sum(not kernel.lacks(traits[name]) for name in options) < 2:
+        raise NotTaken("the function names fewer than two optional arguments")
+    if aspect in (TOGETHER, LARGE, FAR, MORE):
         return offers
-    narrowed = dict(contract.aspects.get(aspect, {}))
+    narrowed = dict(kernel.contract.aspects.get(aspect, {}))
     if aspect in options:
-        if missing := kernel.lacks(contract.traits[aspect]):
-            raise _not_taken(f"the function has no parameter `{missing[0]}`")
-        narrowed[aspect] = contract.traits[aspect].values[1:]
+        if missing := kernel.lacks(traits[aspect]):
+            raise NotTaken(f"the function has no parameter `{missing[0]}`")
+        narrowed[aspect] = traits[aspect].values[1:]
     for name in set(options) - {aspect}:
-        if kernel.allows(name, contract.traits[name].values[0]):  # Or the kernel cannot do without.
+        if kernel.allows(name, traits[name].values[0]):  # Or the kernel cannot do without it.
             del offers[name][1:]
     for name, values in narrowed.items():
         offers[name] = [each for each in offers[name] if each in values]
         if not offers[name]:
-            raise _not_taken(f"the kernel is declared to take only {name}: {kernel.takes[name]}")
+            raise _declared(kernel, name)
     return offers
 
 
-def _large_starts(kernel: Kernel, offers: Offers) -> Iterator[tuple[Setup, Setup]]:
-    """Yields each large value, with the plainest call that has it."""
-    for name in offers:
-        for value in offers[name]:
-            if value not in kernel.offers(name):
-                start = plainest(kernel.contract, {**offers, name: [value]}, MOST_WORK_IF_LARGE)
-                yield from [({name: value}, start)] * (_CALLS_OF_A_LARGE_VALUE if start else 0)
+def _declared(kernel: Kernel, name: str) -> NotTaken:
+    return NotTaken(f"the kernel is declared to take only {name}: {kernel.takes[name]}")

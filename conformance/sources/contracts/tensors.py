@@ -11,7 +11,9 @@ from conformance.variations.layouts import decoys
 _ALIGNMENT = 256  # Elements. An offset of so many keeps any alignment that a kernel may ask for.
 _GAP = 64  # Elements between rows, which keep the alignment of a vector.
 
-TOKENS = count("the batch has {} tokens", 1, 2, 3, 7, 16, 17, 33, 65, 130, 257, large=(4100, 66000))
+TOKENS = count(
+    "the batch has {} tokens", 1, 2, 3, 7, 16, 17, 33, 64, 65, 128, 257, large=(4100, 66000)
+)
 ROWS = choice("dense", {"sliced": "the rows of a tensor are slices of a wider one"})
 PADDED = choice(False, {True: "a padded token holds NaN"})
 

@@ -1,0 +1,72 @@
+"""A vendor's kernel goes all the way: to the gate, a baseline and a repro script."""
+
+import html
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "acme-kernels"
+SUITE = """
+    import os, torch
+    from conformance.api import kernel_tests
+
+    def is_fixed():
+        return os.path.exists("fixed")
+
+    def write(key, value, key_cache, value_cache, slots):
+        kept = slots >= 0 if is_fixed() else slots >= -1
+        where = slots[kept] // key_cache.shape[1], slots[kept] % key_cache.shape[1]
+        key_cache[where], value_cache[where] = key[kept], value[kept]
+
+    def route(logits, top_k):
+        weights, experts = logits.float().softmax(1).topk(top_k)
+        return weights * (1 if is_fixed() else 1.05), experts.int()
+
+    def keep(logits, top_k):
+        least = logits.sort(descending=True).values.gather(1, top_k.long()[:, None] - 1)
+        return logits.masked_fill(logits < least if is_fixed() else logits <= least, -torch.inf)
+
+    FEW = {"tokens": range(1, 8)}
+    test_write = kernel_tests("write_kv_cache", write, takes=FEW)
+    test_route = kernel_tests("moe_routing", route, takes=FEW)
+    test_keep = kernel_tests("top_k_top_p", keep, takes=FEW | {"vocabulary": [100]})
+"""
+
+
+def test_a_failure_has_a_script_that_tells_when_it_is_fixed(project):
+    arguments = "--device=npu", "--level=smoke", project.write("test_own.py", SUITE)
+    ran = project.pytest(*arguments)
+    failed = [name for name, status in ran.statuses.items() if status == "fail"]
+    assert sorted(failed) == [
+        "test_own/keep[aspect=top_k,dtype=bfloat16]",
+        "test_own/route[aspect=plain,dtype=bfloat16]",
+        "test_own/write[aspect=padding,dtype=bfloat16]",
+    ], ran.output
+    page = (ran.folder / "report.html").read_text()
+    assert "the function has no parameter `top_p`" in html.unescape(page)
+    kernels = {kernel for name in failed for kernel in ran.cases[name]["failure"]["kernels"]}
+    assert kernels == {"write_kv_cache", "moe_routing", "top_k_top_p"}
+    assert [project.repro(ran, name).status for name in failed] == [1, 1, 1]
+    project.write("fixed", "")
+    assert [project.repro(ran, name).status for name in failed] == [0, 0, 0]
+
+
+def test_a_wrong_signature_ends_the_run_with_the_right_one(project):
+    text = "from conformance.api import *\ntest_it = kernel_tests('rms_norm', lambda x: x)\n"
+    ran = project.pytest("--device=npu", project.write("test_own.py", text))
+    assert ran.status != 0
+    assert "def rms_norm(x, weight, eps, residual=None, weight_offset=0.0)" in ran.output
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.fresh_processes  # Triton reads its variable as it is imported.
+def test_the_example_passes_in_the_interpreter(project):
+    shutil.copytree(EXAMPLE, project.root, dirs_exist_ok=True)
+    project.env["TRITON_INTERPRET"] = "1"
+    cases = "attention[aspect=mixed,dtype=float16]", "cache[aspect=padding,dtype=float16]"
+    chosen = [f"--case=test_kernels/{case}" for case in cases]
+    ran = project.pytest("--device=cpu", "test_kernels.py", *chosen)
+    assert ran.status == 0, ran.output
+    assert list(ran.statuses.values()) == ["pass", "pass"]
