@@ -160,6 +160,9 @@ def notes(results: Results, gate: Gate) -> list[Section]:
     ]
     sections = [
         *([] if is_of_a_model(results) else of_calls),  # Its own summary says all that.
+        Section(
+            "Never asked", [f"{n.subject}: {n.text}" for n in portability.never_asked(results)]
+        ),
         Section("Declared deviations", [f"{d.name}: {d.reason}" for d in declared.deviations]),
         Section(
             "Declared tolerances",

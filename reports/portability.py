@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from conformance.declarations import DTYPES
-from conformance.formats.results import Case, Results
+from conformance.formats.results import ONLY_TAKES, OPTIONS_LEFT_OUT, Case, Results
 from conformance.reports.features import explained, fallback_target
 from conformance.reports.text import counted, first
+
+_LIMITS_OF_A_KERNEL = OPTIONS_LEFT_OUT, ONLY_TAKES
 
 
 class Note(NamedTuple):
@@ -112,6 +114,16 @@ def _choices(results: Results) -> Iterator[Note]:
         (topic, "no single rule" if answer == "other" else answer, case)
         for case in results.cases
         for topic, answer in case.observed.items()
+        if topic not in _LIMITS_OF_A_KERNEL
+    )
+
+
+def never_asked(results: Results) -> Iterator[Note]:
+    return _grouped(
+        (case.id.partition("[")[0], f"{topic} {case.observed[topic]}", case)
+        for case in results.cases
+        for topic in _LIMITS_OF_A_KERNEL
+        if topic in case.observed
     )
 
 
@@ -230,6 +242,11 @@ TOPICS = (
         unchecked,
         is_ranked=True,
         elsewhere="not checked for another reason",
+    ),
+    Topic(
+        "Never asked",
+        "Parts of a contract that a kernel's test leaves out, so this run says nothing of them.",
+        never_asked,
     ),
     Topic(
         "Skipped",

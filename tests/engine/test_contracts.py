@@ -15,9 +15,9 @@ from conformance.api import kernel_tests
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import open_device
 from conformance.errors import SetupError
-from conformance.formats.results import Case
+from conformance.formats.results import ONLY_TAKES, OPTIONS_LEFT_OUT, Case
 from conformance.sources.contracts import CONTRACTS, planning
-from conformance.sources.contracts.kernel import DECLARED, LEFT_OUT, Kernel
+from conformance.sources.contracts.kernel import Kernel
 
 DOCS = Path(__file__).parents[2] / "docs"
 ATTENTION = USUAL["paged_attention"]
@@ -207,7 +207,7 @@ def test_a_size_that_a_kernel_refuses_fails_unless_it_is_declared():
     assert failure.diagnosis.startswith("only when the head size is at least 160;")
     case = run("paged_attention", up_to_128, "decode", takes={"dim": [72, 128]}).case
     assert case.status == "pass"
-    assert case.observed == {LEFT_OUT: "softcap, sinks", DECLARED: "dim: [72, 128]"}
+    assert case.observed == {OPTIONS_LEFT_OUT: "softcap, sinks", ONLY_TAKES: "dim: [72, 128]"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A vendor's kernel goes all the way: to the gate, a baseline and a repro script."""
 
-import html
 import importlib.util
 import shutil
 from pathlib import Path
@@ -45,7 +44,8 @@ def test_a_failure_has_a_script_that_tells_when_it_is_fixed(project):
         "test_own/write[aspect=padding,dtype=bfloat16]",
     ], ran.output
     page = (ran.folder / "report.html").read_text()
-    assert "the function has no parameter `top_p`" in html.unescape(page)
+    assert "its function does not name top_p" in page
+    assert "test_own/keep: it is declared to take only tokens: range(1, 8)" in ran.output
     kernels = {kernel for name in failed for kernel in ran.cases[name]["failure"]["kernels"]}
     assert kernels == {"write_kv_cache", "moe_routing", "top_k_top_p"}
     assert [project.repro(ran, name).status for name in failed] == [1, 1, 1]
@@ -65,8 +65,6 @@ def test_a_wrong_signature_ends_the_run_with_the_right_one(project):
 def test_the_example_passes_in_the_interpreter(project):
     shutil.copytree(EXAMPLE, project.root, dirs_exist_ok=True)
     project.env["TRITON_INTERPRET"] = "1"
-    cases = "attention[aspect=mixed,dtype=float16]", "cache[aspect=padding,dtype=float16]"
-    chosen = [f"--case=test_kernels/{case}" for case in cases]
-    ran = project.pytest("--device=cpu", "test_kernels.py", *chosen)
+    ran = project.pytest("--device=cpu", "--level=smoke", "-kmixed or padding", "test_kernels.py")
     assert ran.status == 0, ran.output
     assert list(ran.statuses.values()) == ["pass", "pass"]

@@ -160,7 +160,9 @@ class ContractCall(Call):
         if trait.values[0] in failing:
             return ""
         if len(failing) > _MOST_ALTERNATIVES:
-            return f"{trait.words[failing[0]]} (or `{name}` is {_one_of([*map(repr, failing[1:])])})"
+            return (
+                f"{trait.words[failing[0]]} (or `{name}` is {_one_of([*map(repr, failing[1:])])})"
+            )
         return _one_of([trait.words[each] for each in failing])
 
     def _plainer(self, name: str) -> Iterator[Call | None]:

@@ -6,12 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from conformance.errors import SetupError, unknown
+from conformance.formats.results import ONLY_TAKES, OPTIONS_LEFT_OUT
 from conformance.program.data import RESULT, Function, Node
 from conformance.program.printing import short_name_of
 from conformance.sources.contracts.contract import Arguments, Contract, Kind, Trait
 
-LEFT_OUT = "optional arguments that the kernel's function does not name"
-DECLARED = "all that the kernel is declared to take"
 _MOST_TIMES_OURS = 4  # A declared size may be so many times the largest of ours.
 _BY_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
@@ -40,7 +39,7 @@ class Kernel:
     def remarks(self) -> dict[str, str]:
         """Says for the report what was never asked of it."""
         declared = "; ".join(f"{name}: {values}" for name, values in self.takes.items())
-        remarks = {LEFT_OUT: ", ".join(self.left_out), DECLARED: declared}
+        remarks = {OPTIONS_LEFT_OUT: ", ".join(self.left_out), ONLY_TAKES: declared}
         return {topic: text for topic, text in remarks.items() if text}
 
     def lacks(self, trait: Trait) -> list[str]:
