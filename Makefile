@@ -3,7 +3,7 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test quick lint selfcheck seeds legal-compilers reach mechanical culprits models audits versions wheels bench
+.PHONY: run test quick lint selfcheck seeds legal-compilers legal-kernels reach mechanical culprits models audits versions wheels bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
@@ -34,6 +34,9 @@ seeds: $(SWEEP)
 # Nor may the legal compilers, on generated programs. Takes `make -j2`.
 legal-compilers:
 	$(MAKE) seeds DEVICES=legal SEEDS='0 1 2 3 4' OPTIONS='--suite=programs --compile=emulator'
+# Nor may the correct kernels of each contract. Takes `make -j2`.
+legal-kernels:
+	$(MAKE) seeds DEVICES=cpu SEEDS='0 1 2' OPTIONS=benchmarks/kernel_suite
 seed-%: $(READY)
 	$(BIN)/pytest -q $(OPTIONS) --emulate=always --seed=$(lastword $(subst -, ,$*)) --report-dir=build/$@ \
 		$(if $(filter legal-%,$*),--device=npu $(LEGAL:%=--fault=%),--device=$(firstword $(subst -, ,$*)))
@@ -90,7 +93,7 @@ wheels:
 	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
 # About twenty minutes, on an idle machine.
-BENCHMARKS ?= accuracy audit starting check opinfo scale suites report merge
+BENCHMARKS ?= accuracy audit kernels starting check opinfo scale suites report merge
 bench: .venv/.transformers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 

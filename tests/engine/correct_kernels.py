@@ -225,11 +225,10 @@ def quantizing_in(dtype):
     def quantize(x, target, group_size=None, power_of_two=False, scale=None):
         largest, own = 127 if target == torch.int8 else 448, dtype or x.dtype
         groups = x.float().unflatten(1, (-1, group_size or x.shape[1]))
+        span = 127.5 if target == torch.int8 and not (dtype or power_of_two) else largest
         scales = scale
         if scale is None:
-            scales = (
-                (groups.abs().amax(-1, keepdim=True) / largest).to(own).float().clamp(min=1e-10)
-            )
+            scales = (groups.abs().amax(-1, keepdim=True) / span).to(own).float().clamp(min=1e-10)
             scales = scales.log2().ceil().exp2() if power_of_two else scales
         quotients = (groups * (1 / scales)).to(own).float().clamp(-largest, largest).flatten(1)
         quantized = (quotients.round() if target == torch.int8 else quotients).to(target)

@@ -185,6 +185,14 @@ def test_what_a_kernel_must_leave_alone_is_checked(contract, spoil, kind):
     assert kind in run(contract, wrong).case.kinds
 
 
+def test_a_failure_by_chance_claims_no_threshold():
+    def rarely(result, x, **_):
+        return result + (x.view(torch.int16)[:, :1] % 16 == 0)
+
+    case = run("gated_activation", bent("gated_activation", after=rarely), "plain").case
+    assert case.failure.diagnosis.startswith("only when the values happen to show it;")
+
+
 def test_a_kernel_that_picks_one_expert_twice_fails():
     def twice(logits, top_k):
         weights, experts = USUAL["moe_routing"](logits, top_k)

@@ -108,7 +108,11 @@ def quantize(
     scales = groups.abs().amax(-1) / largest_of(target)
     is_zero, error = scales == 0, share * scales + underflow(x.dtype)
     if power_of_two:
-        scales, error = scales.log2().ceil().exp2(), FUNCTION * scales
+        scales = scales.log2().ceil().exp2()
+        error = FUNCTION * scales
+    elif target == torch.int8:  # Some divide by 127.5, so as to use -128 too.
+        half_the_range = scales * (1 - 127 / 127.5) / 2
+        scales, error = scales - half_the_range, error + half_the_range
     divisors = scales.masked_fill(is_zero, 1)
     shares = (share + error / divisors)[..., None].expand(groups.shape).flatten(1)
     quantized = _quantized((groups / divisors[..., None]).flatten(1), shares, target)

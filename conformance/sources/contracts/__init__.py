@@ -115,10 +115,22 @@ class ContractCall(Call):
     def diagnose(self, smallest: "ContractCall", attempt: Attempt) -> Diagnosis:
         kernel, setup = self.kernel, smallest.setup
         unusual = [n for n in kernel.contract.traits if setup[n] != kernel.offers(n)[0]]
-        conditions = [self._condition(smallest, name, attempt) for name in unusual]
-        for words, failing, passing in with_traits(kernel.contract.contrasts, setup):
-            if smallest._fails(failing, attempt) and smallest._passes(passing, attempt):
-                conditions.append(words)
+        again = (attempt(smallest._with({}, at + 1)) for at in range(_SEEDS))
+        if Outcome.PASSES in again:
+            # The smallest call fails by chance, and so a smaller one passes by chance.
+            is_steady = all(
+                attempt(self._with({}, at + 1)) is Outcome.FAILS for at in range(_SEEDS)
+            )
+            others = [
+                name for name in unusual if kernel.contract.traits[name].kind is not Kind.COUNT
+            ]
+            conditions = [self._condition(self, name, attempt) for name in others if is_steady]
+            conditions.append("the values happen to show it")
+        else:
+            conditions = [self._condition(smallest, name, attempt) for name in unusual]
+            for words, failing, passing in with_traits(kernel.contract.contrasts, setup):
+                if smallest._fails(failing, attempt) and smallest._passes(passing, attempt):
+                    conditions.append(words)
         values = ", ".join(f"{name}={setup[name]!r}" for name in unusual)
         text = (
             f"it fails with {values}, and all else plain" if values else "the plainest call fails"
