@@ -46,6 +46,10 @@ from conformance.sources.generated import generated_calls
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.triage.tracing import executions_in
 
+_SKIPPED_BY_A_KERNEL = (
+    "the kernel's function called `skip` or `xfail`, which would drop the rest of the case. "
+    "Declare what the kernel is meant for with `takes`"
+)
 _UNSAFE = "--skip-unsafe-calls leaves out the invalid calls that only a kernel can reject"
 
 
@@ -193,7 +197,10 @@ class Device:
                 pytest.skip(str(reason))
             self._require_memory(plan.gigabytes(dtype))
             for call in contract_calls(plan, dtype, self._adapter, self._origin.seed):
-                self._checker.check(call)
+                try:
+                    self._checker.check(call)
+                except (pytest.skip.Exception, pytest.xfail.Exception):
+                    raise ValueError(_SKIPPED_BY_A_KERNEL) from None
 
     def check_recorded(self, calls: Sequence[RecordedCall]) -> None:
         """Makes each of these calls of a workload once, at its own size, and judges it."""

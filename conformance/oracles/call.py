@@ -79,6 +79,7 @@ class Call:
     # A model needs each of its calls, so none can make up for another or be excused by its dtype.
     is_of_a_model: ClassVar[bool] = False
     is_private: ClassVar[bool] = False  # It holds a user's own data, which no report may show.
+    runs_in_a_script: ClassVar[int] = 1
     # A usual device uses up the attempts first, so a shrunk call is the same in each run.
     budget: ClassVar[Budget] = Budget(attempts=400, seconds=2, rounds=400)
 

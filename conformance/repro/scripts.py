@@ -11,7 +11,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import packages_distributions
 from pathlib import Path
 from types import CodeType
@@ -131,6 +131,8 @@ class Extract:
             module, attribute = home
             alias = f" as {name}" if name != attribute else ""
             self._import(f"from {module} import {attribute}{alias}", module)
+        elif isinstance(function, partial):
+            self._add_partial(name, function)
         elif inspect.isclass(function):
             self._add_class(name, function)
         elif inspect.isfunction(function := inspect.unwrap(function)):
@@ -139,6 +141,14 @@ class Extract:
         else:
             raise NoSource
         self._bound.add(name)
+
+    def _add_partial(self, name: str, function: "partial[Any]") -> None:
+        if not all(map(has_literal, (*function.args, *function.keywords.values()))):
+            raise NoSource
+        self.add_function(inner := f"unbound_{name}", function.func)
+        given = f"*{self.literal(function.args)}, **{self.literal(function.keywords)}"
+        self.imports.add("import functools")
+        self.definitions.append(f"{name} = functools.partial({inner}, {given})")
 
     def _paste_function(self, name: str, function: Any) -> None:
         path = function.__code__.co_filename
@@ -207,8 +217,12 @@ class Extract:
     def _import(self, statement: str, module: str) -> None:
         if module.partition(".")[0] in _NEED_NO_DEVICE:
             self.imports.add(statement)
-        elif statement not in self.definitions:  # These come once the device is ready.
-            self.definitions.append(statement)
+            return
+        # These come once the device is ready.
+        folder = _folder_if_loose(module)
+        for line in *([f"sys.path.append({folder!r})"] if folder else []), statement:
+            if line not in self.definitions:
+                self.definitions.append(line)
 
     def _add_name(self, name: str, scope: Scope) -> None:
         if name in self._bound or name not in scope or name.startswith("__"):
@@ -247,6 +261,16 @@ def _is_installed(module: str) -> bool:
     path = getattr(sys.modules[package], "__dict__", {}).get("__file__") or ""
     is_standard = package in sys.stdlib_module_names
     return is_standard or package in _installed_packages() or path.startswith(_STAND_INS)
+
+
+def _folder_if_loose(module: str) -> str:
+    """Finds where a module that is not installed comes from, such as the folder of a test."""
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    if not file or package == "conformance" or _is_installed(package):
+        return ""
+    path = Path(file).resolve()
+    return str(path.parents[path.stem == "__init__"])
 
 
 def _installed_home(function: Callable[..., Any]) -> tuple[str, str] | None:
@@ -333,14 +357,15 @@ class Frame:
     """Says how a script runs its `reproduce` function."""
 
     is_flaky: bool = False  # It makes many attempts.
+    runs: int = 1  # How many it makes otherwise.
     hang_limit: float = 0  # If the call may never return: how many seconds a child process gets.
     may_refuse_determinism: bool = False
 
     def around(self, heading: str, first: list[str], adapter: Adapter, extract: Extract) -> str:
         """`first` holds the definitions that show the bug, of which one is `reproduce`."""
         run = "reproduce()"
-        if self.is_flaky:
-            run = f"for _ in range({_FLAKY_RUNS}):\n        reproduce()"
+        if (runs := _FLAKY_RUNS if self.is_flaky else self.runs) > 1:
+            run = f"for _ in range({runs}):\n        reproduce()"
         if self.may_refuse_determinism:
             extract.add_helper("refuses_determinism")
         ending = _ENDING.format(run=run, refusal=_MAY_REFUSE if self.may_refuse_determinism else "")
@@ -428,7 +453,11 @@ class ScriptWriter:
             may_be_in_an_assertion = trial.seen.error and trial.seen.phase is Phase.BOOKKEEPING
             if trial.kind == "input changed" or may_be_in_an_assertion:
                 steps += map(renderer.expression, self._executor.assertions(program))
-        frame = Frame(is_flaky=is_flaky, may_refuse_determinism=DETERMINISTIC in trial.variation)
+        frame = Frame(
+            is_flaky=is_flaky,
+            runs=trial.call.runs_in_a_script,
+            may_refuse_determinism=DETERMINISTIC in trial.variation,
+        )
         return self.explanation(
             failure, _in_modes(steps, program, renderer), frame, renderer.extract
         )

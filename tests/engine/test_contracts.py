@@ -98,7 +98,7 @@ WRONG = [
         "slots that no sequence owns hold NaN, and a sequence ends inside a block",
     ),
     (
-        ("paged_attention", "window", lambda window, **_: {"window": window + 1}),
+        ("paged_attention", "window", lambda window, **_: {"window": window and window + 1}),
         "`window` is given, and a sequence has at least 1 keys before its queries",
     ),
     (
@@ -191,6 +191,56 @@ def test_a_failure_by_chance_claims_no_threshold():
 
     case = run("gated_activation", bent("gated_activation", after=rarely), "plain").case
     assert case.failure.diagnosis.startswith("only when the values happen to show it;")
+
+
+def with_a_naive_tanh(result, x, gate_up, experts, **_):
+    gates = (gate_up[experts.long()].float() @ x[:, None, :, None].float()).flatten(1)
+    return result.masked_fill((gates > 10).any(1, keepdim=True), torch.nan)
+
+
+def with_a_floor(x, target):
+    return USUAL["quantize"](x, target)[0], x.float().abs().amax(1, True).clamp(min=0.01) / 127
+
+
+def one_power_too_high(x, target, power_of_two=False):
+    quantized, scales = USUAL["quantize"](x, target, None, power_of_two)
+    is_exact = (scales == USUAL["quantize"](x, target)[1]) & power_of_two
+    return quantized, scales * (1 + is_exact)
+
+
+def into_one_buffer(x, buffers={}):  # noqa: B006
+    result = USUAL["gated_activation"](x)
+    return buffers.setdefault((result.shape, result.dtype), result).copy_(result)
+
+
+@pytest.mark.parametrize(
+    ("contract", "function", "aspect", "words"),
+    [
+        ("moe_experts", bent("moe_experts", after=with_a_naive_tanh), "plain", "gates reach 20"),
+        ("quantize", with_a_floor, "int8", "below 0.03"),
+        ("quantize", one_power_too_high, "power_of_two", "exactly a power of two"),
+        ("gated_activation", into_one_buffer, "plain", "other values come before and after"),
+    ],
+)
+def test_rare_values_and_later_calls_are_tried(contract, function, aspect, words):
+    assert words in run(contract, function, aspect, calls=32).case.failure.diagnosis
+
+
+@pytest.mark.parametrize("leave", [pytest.skip, pytest.xfail])
+def test_a_function_cannot_end_its_case_early(leave):
+    def some_sizes(x):
+        return USUAL["gated_activation"](x) if x.shape[1] % 16 == 0 else leave("an odd size")
+
+    with pytest.raises(ValueError, match="with `takes`"):
+        run("gated_activation", some_sizes, "plain", calls=32)
+
+
+def test_a_module_gets_the_options_that_its_forward_names():
+    class Gate(torch.nn.Module):
+        def forward(self, x, limit=None):
+            return USUAL["gated_activation"](x, limit=limit)
+
+    assert run("gated_activation", Gate(), "limit", takes={"limit": [3]}).case.status == "pass"
 
 
 def test_a_kernel_that_picks_one_expert_twice_fails():

@@ -8,20 +8,22 @@ import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "acme-kernels"
 SUITE = """
-    import os, torch
+    import functools, torch
+    from beside_the_test import is_fixed
     from conformance.api import kernel_tests
 
-    def is_fixed():
-        return os.path.exists("fixed")
+    SCRATCH = torch.zeros(())
 
     def write(key, value, key_cache, value_cache, slots):
         kept = slots >= 0 if is_fixed() else slots >= -1
         where = slots[kept] // key_cache.shape[1], slots[kept] % key_cache.shape[1]
         key_cache[where], value_cache[where] = key[kept], value[kept]
 
-    def route(logits, top_k):
+    def route(logits, top_k, step):
         weights, experts = logits.float().softmax(1).topk(top_k)
-        return weights * (1 if is_fixed() else 1.05), experts.int()
+        factor = 1 if is_fixed() else 1 + float(SCRATCH)
+        SCRATCH.fill_(step)
+        return weights * factor, experts.int()
 
     def keep(logits, top_k):
         least = logits.sort(descending=True).values.gather(1, top_k.long()[:, None] - 1)
@@ -29,12 +31,13 @@ SUITE = """
 
     FEW = {"tokens": range(1, 8)}
     test_write = kernel_tests("write_kv_cache", write, takes=FEW)
-    test_route = kernel_tests("moe_routing", route, takes=FEW)
+    test_route = kernel_tests("moe_routing", functools.partial(route, step=0.05), takes=FEW)
     test_keep = kernel_tests("top_k_top_p", keep, takes=FEW | {"vocabulary": [100]})
 """
 
 
 def test_a_failure_has_a_script_that_tells_when_it_is_fixed(project):
+    project.write("beside_the_test.py", "import os\nis_fixed = lambda: os.path.exists('fixed')")
     arguments = "--device=npu", "--level=smoke", project.write("test_own.py", SUITE)
     ran = project.pytest(*arguments)
     failed = [name for name, status in ran.statuses.items() if status == "fail"]
@@ -48,6 +51,7 @@ def test_a_failure_has_a_script_that_tells_when_it_is_fixed(project):
     assert "test_own/keep: it is declared to take only tokens: range(1, 8)" in ran.output
     kernels = {kernel for name in failed for kernel in ran.cases[name]["failure"]["kernels"]}
     assert kernels == {"write_kv_cache", "moe_routing", "top_k_top_p"}
+    del project.env["PYTHONPATH"]
     assert [project.repro(ran, name).status for name in failed] == [1, 1, 1]
     project.write("fixed", "")
     assert [project.repro(ran, name).status for name in failed] == [0, 0, 0]

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from conformance.errors import InvalidCall
 from conformance.oracles.contracts.bounds import (
     FLOAT32,
     FUNCTION,
@@ -40,7 +41,9 @@ def paged_attention(
     *,
     operand_error: float,
 ) -> Expected:
-    _, heads, dim = query.shape
+    tokens, heads, dim = query.shape
+    if query_start[-1] != tokens:
+        raise InvalidCall("each row of `query` must belong to a sequence")
     kv_heads, dtype = key_cache.shape[2], query.dtype
     rounding = max(roundoff(dtype), operand_error)
     low, high = (torch.empty(query.shape, dtype=torch.float64) for _ in range(2))

@@ -103,7 +103,7 @@ def quantize(
     # multiply by a reciprocal.
     share = roundoff(x.dtype) + 4 * FLOAT32
     if scale is not None:
-        return Expected((_quantized(x.double() / scale.double(), 2 * share, target),))
+        return Expected((_quantized(x.double() / scale.double(), (1 + share) ** 2 - 1, target),))
     groups = x.double().unflatten(1, (-1, group_size or x.shape[1]))
     scales = groups.abs().amax(-1) / largest_of(target)
     is_zero, error = scales == 0, share * scales + underflow(x.dtype)
@@ -114,7 +114,8 @@ def quantize(
         half_the_range = scales * (1 - 127 / 127.5) / 2
         scales, error = scales - half_the_range, error + half_the_range
     divisors = scales.masked_fill(is_zero, 1)
-    shares = (share + error / divisors)[..., None].expand(groups.shape).flatten(1)
+    shares = (1 + share) * divisors / (divisors - error) - 1
+    shares = shares[..., None].expand(groups.shape).flatten(1)
     quantized = _quantized((groups / divisors[..., None]).flatten(1), shares, target)
     low, high = (scales - error).masked_fill(is_zero, 0), (scales + error).masked_fill(is_zero, 1)
     return Expected((quantized, between(low, high, torch.float32)), returned=2)

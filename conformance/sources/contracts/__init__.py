@@ -80,6 +80,7 @@ def _made(kernel: Kernel, setup: Setup, seed: int, operand_error: float) -> "Con
 class ContractCall(Call):
     """Calls a vendor's function with the inputs of one setup."""
 
+    runs_in_a_script = 3  # Scratch memory that a kernel keeps is clean only the first time.
     budget = Budget(attempts=400, seconds=30, rounds=3)  # An interpreter may be what runs it.
 
     kernel: Kernel
@@ -93,8 +94,8 @@ class ContractCall(Call):
         return self.kernel.remarks
 
     def allows(self, subject: str, value: str) -> bool:
-        """A kernel must work again, and on any stream. No contract says more of its state."""
-        states = ["side_stream"] if self.program.written else ["side_stream", "again"]
+        """A kernel must work among other calls, and on any stream. No contract asks for more."""
+        states = ["side_stream", *(() if self.program.written else ("again", "among_others"))]
         return self.meets_states and subject == "state" and value in states
 
     def simplest(self) -> Call | None:
@@ -121,9 +122,7 @@ class ContractCall(Call):
             is_steady = all(
                 attempt(self._with({}, at + 1)) is Outcome.FAILS for at in range(_SEEDS)
             )
-            others = [
-                name for name in unusual if kernel.contract.traits[name].kind is not Kind.COUNT
-            ]
+            others = [name for name in unusual if kernel.contract.traits[name].kind is Kind.CHOICE]
             conditions = [self._condition(self, name, attempt) for name in others if is_steady]
             conditions.append("the values happen to show it")
         else:

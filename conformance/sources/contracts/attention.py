@@ -232,7 +232,7 @@ PAGED_ATTENTION = Contract(
             },
         ),
         "scale": choice("usual", {"other": "`scale` is not 1 / sqrt(dim)"}),
-        "window": option("window", None, 1, 2, 5, 16, 17, 64, 100, 256, large=(1024, 4096)),
+        "window": option("window", None, 1, 2, 5, 16, 17, 64, 100, 128, large=(1024, 4096)),
         "softcap": option("softcap", None, 5.0, 1.0, 30.0, 50.0),
         "sinks": option("sinks", False, True),
         "sequences": count("the batch has {} sequences", 1, 2, 3, 5, 8, 33, large=(64, 260, 520)),

@@ -111,7 +111,10 @@ MOE_ROUTING = Contract(
 
 def _matrices(experts: int, rows: int, columns: int, values: str) -> torch.Tensor:
     """Each gives results of about the size of its inputs."""
-    if values == "sparse":  # With two terms in a sum, one that is dropped or misplaced shows.
+    if values in (
+        "sparse",
+        "large",
+    ):  # With two terms in a sum, one that is dropped or misplaced shows.
         terms = uniform(experts, rows, 2, low=0.5, high=1.5)
         at = torch.randint(columns, terms.shape)
         at[:, 0, 0] = columns - 1
@@ -147,7 +150,8 @@ def _routed_tokens(
     picked = liking.topk(top_k).indices.int()
     if remote != "none":
         picked[picked % 2 == 0 if remote == "some" else picked >= 0] = -1
-    x = uniform(tokens, hidden, low=0 if values == "positive" else -1).to(dtype)
+    x = uniform(tokens, hidden, low=0 if values == "positive" else -1)
+    x = (8 * x if values == "large" else x).to(dtype)
     biases = [uniform(experts, width, low=0).to(dtype) for width in (2 * inner, hidden)]
     return {
         "x": placed(with_padding(x, padded), rows, is_writable=True),
@@ -174,7 +178,12 @@ MOE_EXPERTS = Contract(
         ),
         "remote": choice("none", {"some": "some experts are -1", "all": "all experts are -1"}),
         "values": choice(
-            "sparse", {"positive": "all values are positive", "dense": "the matrices have no zeros"}
+            "sparse",
+            {
+                "positive": "all values are positive",
+                "dense": "the matrices have no zeros",
+                "large": "the gates reach 20",
+            },
         ),
         "rows": ROWS,
         "padded": PADDED,

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from conformance.errors import SetupError, unknown
 from conformance.formats.results import ONLY_TAKES, OPTIONS_LEFT_OUT
 from conformance.program.data import RESULT, Function, Node
@@ -25,7 +27,9 @@ class Kernel:
         if not callable(function):
             raise self._misfit(f"{function!r} is no function")
         try:
-            self._signature = inspect.signature(function)
+            self._signature = inspect.signature(
+                function.forward if isinstance(function, torch.nn.Module) else function
+            )
         except ValueError:
             raise self._misfit("the function has no signature that Python can read") from None
         parameters = self._signature.parameters.values()
@@ -128,7 +132,7 @@ class Kernel:
         if missing := self.lacks(trait):
             raise SetupError(f"{where} has no effect, since the function has no `{missing[0]}`")
         if trait.kind is Kind.CHOICE:
-            if any(each not in trait.every_value for each in values):
+            if not all(each in trait.every_value or _is_like(trait, each) for each in values):
                 known = ", ".join(map(repr, trait.every_value))
                 raise SetupError(f"{where} is {values!r}. Choose from: {known}.")
             return
@@ -136,6 +140,15 @@ class Kernel:
         numbers = values[:1] if isinstance(values, range) else values
         if not all(type(each) is int and least <= each <= most for each in numbers):
             raise SetupError(f"{where} must hold whole numbers from {least} to {most}: {values!r}")
+
+
+def _is_like(trait: Trait, value: Any) -> bool:
+    """Tells whether it is another number for an option that takes one, such as a window."""
+    kind = type(trait.values[-1])
+    is_numeric = (
+        isinstance(trait.words, str) and kind in (int, float) and type(value) in (int, kind)
+    )
+    return is_numeric and 0 < value <= _MOST_TIMES_OURS * max(trait.every_value[1:])
 
 
 def _largest(trait: Trait) -> int:

@@ -204,14 +204,18 @@ def _to_quantize(
         groups = -groups.abs()
     elif values == "zero":
         groups.flatten(0, 1)[::2] = 0
+    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9)
     # Kernels put a floor under their scales, each at another height. These lie above all of them.
-    groups *= 10 ** uniform(*shape, 1, low=-1, high=3.5 if values == "huge" else 1.5)
+    low, high = {"small": (-7.3, -5), "huge": (0, 12)}.get(values, (-3, 5))
+    sizes = uniform(*shape, 1, low=low, high=high)  # The logarithm of each group's peak.
+    exponents = sizes - math.log2(largest)
     if power_of_two:  # Rounding must not decide which power it is.
-        exponents = (groups.abs().amax(-1, keepdim=True) / largest).log2()
-        groups = groups.where(~((exponents - exponents.round()).abs() < 0.05), groups * 0.75)
+        sizes += 0.2 * ((exponents - exponents.round()).abs() < 0.05)
+    wanted = largest * exponents.round().exp2() if values == "exact" else sizes.exp2()
+    groups = groups / peaks * wanted
     x = groups.flatten(1).to(dtype)
     # Some values are then too large for the target.
-    fixed = (0.6 * x.float().abs().max().clamp(min=1) / largest).reshape(1)
+    fixed = (0.6 * x.float().abs().max().clamp(min=0.01) / largest).reshape(1)
     return {
         "x": placed(with_padding(x, padded), rows),
         "target": target,
@@ -232,6 +236,8 @@ QUANTIZE = Contract(
                 "spiked": "one element outweighs the rest of its group",
                 "negative": "all values are negative",
                 "zero": "a group is all zeros",
+                "small": "a group's values are below 0.03",
+                "exact": "a scale is exactly a power of two",
                 "huge": "the values are in the thousands",
             },
         ),

@@ -134,7 +134,7 @@ def _offers(kernel: Kernel, aspect: str) -> dict[str, list[Any]]:
     if aspect in options:
         if missing := kernel.lacks(traits[aspect]):
             raise NotTaken(f"the function has no parameter `{missing[0]}`")
-        narrowed[aspect] = traits[aspect].values[1:]
+        narrowed[aspect] = [each for each in offers[aspect] if each != traits[aspect].values[0]]
     for name in set(options) - {aspect}:
         if kernel.allows(name, traits[name].values[0]):  # Or the kernel cannot do without it.
             del offers[name][1:]
