@@ -18,6 +18,7 @@ from conformance.inputs import (
 from conformance.oracles.references import register_reference
 from conformance.program.helpers import assert_same, home_of, rejected
 from conformance.program.printing import function_named
+from conformance.sources.products import Product
 from conformance.sources.recorded.workloads import workload_cases
 from conformance.torchapi.dtypes import (
     ALL_DTYPES,
@@ -42,6 +43,7 @@ __all__ = [
     "CastPolicy",
     "Device",
     "InvalidCall",
+    "Product",
     "assert_same",
     "custom_op_tests",
     "edge_values",

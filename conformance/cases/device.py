@@ -26,6 +26,7 @@ from conformance.engine.trial import (
 from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief, unknown
 from conformance.formats.results import Where
 from conformance.formats.workload import RecordedCall
+from conformance.oracles import quantized
 from conformance.oracles.call import Call, call_of, gradient_call_of
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.building import Misplaced, ProgramBuilder
@@ -40,6 +41,7 @@ from conformance.program.data import (
 )
 from conformance.program.helpers import results_in
 from conformance.sources.generated import generated_calls
+from conformance.sources.products import Product, product_call
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.triage.tracing import executions_in
 
@@ -162,6 +164,7 @@ class Device:
         with checking(self._checker):
             oracle, builder = self._oracle(reference, None), self._builder()
             call = gradient_call_of(function, args, kwargs, self._op, oracle, builder)
+            call = call if reference else self._with_quantized_oracle(call)
             self._check(call, self._checker.check_soon)
 
     def check_call(self, call: Call) -> None:
@@ -169,6 +172,17 @@ class Device:
         __tracebackhide__ = True
         with checking(self._checker, is_of_a_model=call.is_of_a_model):
             self._checker.check(call)
+
+    def check_product(self, product: Product) -> None:
+        """Draws the arguments of a low-precision product from the case's seed, and judges it."""
+        __tracebackhide__ = True
+        if self._records_lack_of("graph_layouts"):
+            return
+        if product.gradients and self._records_lack_of("graph_gradients"):
+            return
+        with checking(self._checker):
+            seeded = replace(product, seed=product.seed + int(torch.randint(2**31, ())))
+            self._checker.check(product_call(seeded, quantized.backend_of(self._adapter)))
 
     def check_programs(self, theme: str, dtype: torch.dtype, count: int) -> None:
         """Draws this many short programs on a theme, from the case's seed, and judges each."""
@@ -354,7 +368,15 @@ class Device:
         canonical: Function | None = None,
     ) -> Call:
         oracle = self._oracle(reference, canonical)
-        return call_of(function, args, kwargs, self._op, oracle, self._builder())
+        call = call_of(function, args, kwargs, self._op, oracle, self._builder())
+        return call if reference or canonical else self._with_quantized_oracle(call)
+
+    def _with_quantized_oracle(self, call: Call) -> Call:
+        """Changes only a call of an op that has that oracle. A product keeps its strides."""
+        oracle = quantized.oracle_for(call.function, quantized.backend_of(self._adapter))
+        if oracle is None:
+            return call
+        return replace(call.as_given() if call.spec.needs_its_strides else call, oracle=oracle)
 
     def _check(self, call: Call, check: Callable[[Call], Trial | None]) -> Trial | None:
         __tracebackhide__ = True

@@ -28,10 +28,18 @@ DeviationName = Literal[
 # What autocast does to an op's float arguments.
 CastPolicy = Literal["lower-precision", "float32", "widest", "none", "forbidden", "by-parts"]
 Float8Name = Literal["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+MICROSCALING_DTYPES = ("float8_e8m0fnu", "float4_e2m1fn_x2")
+# A declaration names these ways to scale a product among its dtypes.
+RECIPES = (
+    *("per-tensor", "per-row", "1x128", "128x128", "mxfp8", "mxfp4", "nvfp4"),
+    *("swizzled", "unswizzled"),
+)
+SCALED_PRODUCTS = ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
     *get_args(Float8Name),
+    *MICROSCALING_DTYPES,
 )
 UNSUPPORTED = "unsupported: "
 _ALIASES = {  # Torch's own.
@@ -57,7 +65,9 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "ops", tuple(map(_op, self.ops)))
-        force_setattr(self, "dtypes", tuple(map(dtype_named, self.dtypes)))
+        force_setattr(
+            self, "dtypes", tuple(n if n in RECIPES else dtype_named(n) for n in self.dtypes)
+        )
 
     def covers(self, op: str, dtypes: Set[str]) -> bool:
         """Tells whether this speaks of a call of `op` that involves these dtypes."""
@@ -72,6 +82,12 @@ class _Scoped(_Declared, frozen=True, kw_only=True):
 
 class Unsupported(_Scoped, frozen=True, kw_only=True):
     """Declares calls that the device refuses with a clean error."""
+
+    except_ops: tuple[str, ...] = ()  # These do take the dtypes.
+
+    def covers(self, op: str, dtypes: Set[str]) -> bool:
+        is_excepted = short_name(op) in (short_name(_op(each)) for each in self.except_ops)
+        return not is_excepted and super().covers(op, dtypes)
 
     @property
     def key(self) -> str:

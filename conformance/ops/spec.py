@@ -142,4 +142,5 @@ class OpSpec:
     # How it is varied.
     forms: Forms = usual_forms
     is_transfer: bool = False  # It moves data between devices, so copies are its own business.
+    needs_its_strides: bool = False  # PyTorch takes it only with certain strides and alignments.
     reads_storage: bool = False  # Its result rightly depends on its input's layout.

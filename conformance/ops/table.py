@@ -30,7 +30,7 @@ from conformance.ops.spec import (
     Cancellation,
     OpSpec,
 )
-from conformance.program.building import bucketize_forms, cast_forms
+from conformance.program.building import bucketize_forms, cast_forms, out_form
 
 
 def _exact_if_same_dtype(call: AtenCall) -> Accuracy | None:
@@ -396,7 +396,13 @@ _ROWS = {
     "_log_softmax_backward_data _softmax_backward_data": OpSpec(
         terms=terms.along_dim, splits=independence.beside_dim
     ),
-    "_grouped_mm": OpSpec(precision_switch="matmul", open_choice=open_choices.rows_of_no_group),
+    # `oracles/quantized` judges these. The rest of the row serves a function that calls one.
+    "_grouped_mm": OpSpec(
+        precision_switch="matmul", open_choice=open_choices.rows_of_no_group, needs_its_strides=True
+    ),
+    "_int_mm _scaled_mm _scaled_mm_v2": OpSpec(forms=out_form, needs_its_strides=True),
+    """_scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int4pack_mm _weight_int4pack_mm_for_cpu
+    _weight_int8pack_mm fused_moving_avg_obs_fake_quant""": OpSpec(needs_its_strides=True),
     "renorm": OpSpec(terms=terms.across_dim),
     "avg_pool2d_backward": OpSpec(terms=terms.window, splits=independence.planes),
     """binary_cross_entropy_backward huber_loss huber_loss_backward mse_loss mse_loss_backward

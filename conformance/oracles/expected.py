@@ -11,7 +11,7 @@ import torch
 from conformance.errors import Gap, InvalidCall
 from conformance.formats.results import Element, Kind
 from conformance.program.data import Node, Program, Ref
-from conformance.torchapi.dtypes import Array, from_numbers, is_inexact
+from conformance.torchapi.dtypes import Array, from_numbers, is_inexact, numpy_dtype
 
 
 class Ranges(NamedTuple):
@@ -172,7 +172,8 @@ class ExpectedTensor:
 def _ends_of(dtype: torch.dtype) -> tuple[float, float]:
     if is_inexact(dtype):
         return -np.inf, np.inf
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    limits = np.iinfo(numpy_dtype(dtype))
+    return (0, 1) if dtype == torch.bool else (limits.min, limits.max)
 
 
 @dataclass(frozen=True)

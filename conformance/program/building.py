@@ -207,6 +207,11 @@ def _takes_out(function: Function) -> bool:
     return inspect.isbuiltin(function) and bool(torch_private.out_overloads(function.__name__))
 
 
+def out_form(program: Program) -> dict[str, Node]:
+    """Serves a private op whose `out` must have the right shape already."""
+    return {"out": replace(program.call, kwargs={**program.call.kwargs, "out": OUT})}
+
+
 def bucketize_forms(program: Program) -> dict[str, Node]:
     """It takes no `out` when its input is a number."""
     return usual_forms(program) if isinstance(program.call.args[0], Ref) else {}

@@ -60,7 +60,7 @@ class TensorSpec(NamedTuple):
     @classmethod
     def contiguous(cls, values: torch.Tensor, place: Place = Place.CARD) -> "TensorSpec":
         # Detaching makes a new object, so a tensor that is given twice goes up twice.
-        storage = values.resolve_conj().resolve_neg().contiguous().detach()
+        storage = helpers.dense_copy(values).detach()
         if 1 in storage.shape:  # Such an axis may have any stride, and a script gives it the usual.
             storage = storage.reshape(-1).view(storage.shape)
         return cls(values, storage, place=place)

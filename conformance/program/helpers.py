@@ -34,10 +34,17 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
         dense = [t.permute(order) for t in dense] if order != sorted(order) else dense
     # This is quickest for a small tensor, and makes no call that a backend's modes could break.
     if first.numel() <= 2**16 and all(t.is_cpu and t.data_ptr() for t in dense):
-        dense = [t.contiguous() for t in dense]
+        dense = list(map(dense_copy, dense))
         ours, theirs = (ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense)
         return ours == theirs or not differences(*dense).any()
     return torch.equal(*map(as_integers, dense)) or not differences(*dense).any()
+
+
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes it contiguous, with no lazy bit. PyTorch can transpose float4 only as bytes."""
+    if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
+        return tensor.view(torch.uint8).contiguous().view(tensor.dtype)
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,6 +61,8 @@ def differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         return differences(torch.view_as_real(first), torch.view_as_real(second)).any(-1)
     if first.dtype == torch.bool:
         return (as_integers(first) != 0) != (as_integers(second) != 0)
+    if first.dtype == getattr(torch, "float4_e2m1fn_x2", None):  # It has no NaN, and no casts.
+        return as_integers(first) != as_integers(second)
     are_nan = first.float().isnan() & second.float().isnan()
     return (as_integers(first) != as_integers(second)) & ~are_nan
 
@@ -338,6 +347,8 @@ def made_up(
 ) -> torch.Tensor:
     """Draws numbers from `low` to `high`. If there is a `fill`, a quarter of them are that."""
     generator = torch.Generator().manual_seed(seed)
+    if dtype == getattr(torch, "float4_e2m1fn_x2", None):  # Any byte is a valid pair.
+        return torch.randint(256, (count,), generator=generator).byte().view(dtype)
     if dtype.is_floating_point or dtype.is_complex:
         drawn = torch.complex128 if dtype.is_complex else dtype if dtype.itemsize > 2 else None
         values = torch.empty(count, dtype=drawn or torch.float32)
@@ -347,6 +358,14 @@ def made_up(
     if fill is not None:
         values.masked_fill_(torch.rand(count, generator=generator) < 0.25, fill)
     return values.to(dtype)
+
+
+def made_up_offsets(count: int, total: int, step: int, *, seed: int) -> torch.Tensor:
+    """Draws where each of some groups ends: at a multiple of `step`, and the last at `total`."""
+    generator = torch.Generator().manual_seed(seed)
+    ends = torch.randint(total // step + 1, (count,), generator=generator).sort().values * step
+    ends[-1:] = total
+    return ends.int()
 
 
 def saved_input(path: str, name: str) -> torch.Tensor:

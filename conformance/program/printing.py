@@ -24,7 +24,7 @@ from conformance.program.data import (
     Subprogram,
     define,
 )
-from conformance.torchapi.dtypes import name_of, raw_bytes
+from conformance.torchapi.dtypes import FLOAT4, name_of, raw_bytes
 
 _NAMESPACES = (
     *("", "special", "linalg", "fft", "nn.functional", "masked", "signal.windows", "Tensor"),
@@ -117,7 +117,7 @@ def has_literal(value: Any) -> bool:
 
 def can_be_spelled_out(tensor: torch.Tensor) -> bool:
     """Tells whether it is small, and digits give its bits. They give no NaN's sign or payload."""
-    if tensor.numel() > _SPELLED_OUT:
+    if tensor.numel() > _SPELLED_OUT or tensor.dtype == FLOAT4:
         return False
     numbers = [_with_plain_nan(number) for number in tensor.reshape(-1).tolist()]
     return np.array_equal(raw_bytes(torch.tensor(numbers, dtype=tensor.dtype)), raw_bytes(tensor))
@@ -142,10 +142,11 @@ def _packed(tensor: torch.Tensor) -> str:
 
 def describe(tensor: torch.Tensor) -> str:
     """Puts a tensor in words, as in "int64[3] = [1, 2, 2]"."""
+    shown = tensor.view(torch.uint8) if tensor.dtype == FLOAT4 else tensor
     if tensor.numel() <= _SHOWN:
-        values = repr(tensor.tolist())
+        values = repr(shown.tolist())
     else:
-        values = repr(tensor.reshape(-1)[:_SHOWN].tolist()).removesuffix("]") + ", ...]"
+        values = repr(shown.reshape(-1)[:_SHOWN].tolist()).removesuffix("]") + ", ...]"
     return f"{name_of(tensor.dtype)}{list(tensor.shape)} = {values}"
 
 

@@ -24,6 +24,9 @@ STANDARD_DTYPES = (torch.bool, *REAL_DTYPES, *COMPLEX_DTYPES)
 LIMITED_DTYPES = (torch.uint16, torch.uint32, torch.uint64, torch.complex32)
 FLOAT8_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, n) for n in get_args(Float8Name))
 ALL_DTYPES = STANDARD_DTYPES + LIMITED_DTYPES + FLOAT8_DTYPES
+# Older versions of torch lack these two. The first holds only powers of two, and serves as a scale.
+E8M0: torch.dtype | None = getattr(torch, "float8_e8m0fnu", None)
+FLOAT4: torch.dtype | None = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -36,7 +39,8 @@ def part_of(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    """An element of float4 holds two numbers, so all but a product take it for a byte."""
+    return (dtype.is_floating_point and dtype != FLOAT4) or dtype.is_complex
 
 
 # These cross in one step, which is several times as fast.
@@ -46,7 +50,7 @@ _IN_NUMPY = {dtype: np.dtype(name_of(dtype)) for dtype in REAL_DTYPES if dtype !
 @cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     """A bool is read as its byte, so that a kernel that leaves a 2 there is seen."""
-    name = "uint8" if dtype == torch.bool else name_of(part_of(dtype))
+    name = "uint8" if dtype in (torch.bool, FLOAT4) else name_of(part_of(dtype))
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # Late, since it takes a second.
 
@@ -60,7 +64,8 @@ def raw_bytes(tensor: torch.Tensor) -> Array:
         return np.empty(0, np.uint8)
     if tensor.dtype in _IN_NUMPY:
         return np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1).view(np.uint8)
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    dense = tensor.view(torch.uint8) if tensor.dtype == FLOAT4 else tensor
+    dense = dense.resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy(force=True)
 
 
@@ -132,6 +137,8 @@ class Format:
 
 @cache
 def format_of(dtype: torch.dtype) -> Format:
+    if dtype == E8M0:
+        return Format(1, 2.0**-127, 2.0**127, has_infinity=False, has_negative_zero=False)
     name, info = name_of(part_of(dtype)), torch.finfo(part_of(dtype))
     # `finfo` gives float8_e5m2fnuz one bit too many. A float8 dtype's name has the right count.
     is_float8 = dtype in FLOAT8_DTYPES

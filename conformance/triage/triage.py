@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from conformance.declarations import MICROSCALING_DTYPES
 from conformance.devices import Adapter, CannotCompile
 from conformance.engine.executors import Phase
 from conformance.engine.trial import (
@@ -314,7 +315,7 @@ class Refusals:
         call, dtypes = trial.call, _all_dtypes(trial)
         if call.is_of_a_model:
             return ""
-        limited = set(map(name_of, LIMITED_DTYPES + FLOAT8_DTYPES))
+        limited = {*map(name_of, LIMITED_DTYPES + FLOAT8_DTYPES), *MICROSCALING_DTYPES}
         if not dtypes.isdisjoint(limited.difference(self._adapter.declarations.float8)):
             return "PyTorch's own support for this dtype is partial"
         if call.oracle.is_exact and not ReferenceOracle().accepts(call.program):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
+from conformance.declarations import MICROSCALING_DTYPES
 from conformance.devices import Adapter, Feature
 from conformance.devices.precision import switched
 from conformance.errors import Gap, Unjudgeable
@@ -237,6 +238,7 @@ class LayoutAxis(Axis):
             if name not in VIEWS
             and all(trait.fits(*tensor) for tensor in tensors)
             and not (name == "neg" and may_cast)
+            and (name == "offset" or not call.spec.needs_its_strides)
         ]
 
     def changes_values(self, choice: Choice) -> bool:
@@ -361,7 +363,8 @@ class StateAxis(Axis):
         is_possible = {
             "again": can_repeat,
             "among_others": can_repeat and call.expected.takes_any_values,
-            "deterministic": can_repeat,
+            # That mode fills new memory, which PyTorch cannot do for these dtypes.
+            "deterministic": can_repeat and call.dtypes.isdisjoint(MICROSCALING_DTYPES),
             "other_card": has_two_cards,
             "other_card_current": has_two_cards and "current_card" in adapter.features,
             "side_stream": "streams" in adapter.features,
@@ -425,6 +428,10 @@ def _among_others(program: Program, call: Call) -> Program:
     for name, spec in program.inputs.items():
         values = torch.zeros_like(spec.values) if name in zeroed else spec.values
         others[name] = Node(Method("to"), (values.contiguous(), spec.place), {"copy": True})
+        if call.spec.needs_its_strides and spec.view:
+            data = torch.zeros_like(spec.storage) if name in zeroed else spec.storage
+            storage = Node(Method("to"), (data, spec.place), {"copy": True})
+            others[name] = Node(Method("as_strided"), (storage, *spec.view))
     unnamed = _renamed(program.nodes, "")
     nodes = (*clear, *unnamed, *restore, *program.nodes, *substituted(unnamed, others))
     return program._replace(nodes=nodes, needs_fresh_inputs=True)

@@ -6,10 +6,21 @@ from pathlib import Path
 
 import torch
 
+from conformance.declarations import SCALED_PRODUCTS, Declarations, Unsupported
 from conformance.devices import precision, probe
 from conformance.devices.adapter import Adapter
 from conformance.devices.cuda.declarations import DECLARATIONS
 from conformance.devices.eager import EagerAdapter, open_backend
+
+_ON_NVIDIA = Declarations(
+    unsupported=(
+        Unsupported(
+            ops=SCALED_PRODUCTS,
+            dtypes=("float8_e4m3fnuz", "float8_e5m2fnuz"),
+            reason="only AMD's cards multiply the fnuz dtypes",
+        ),
+    )
+)
 
 
 def find_stack() -> tuple[bool, str]:
@@ -27,7 +38,7 @@ def find_stack() -> tuple[bool, str]:
 def open_real(index: int) -> Adapter:
     remedy = "Check that the driver is new enough for this torch, and that the card is free."
     adapter = open_backend(EagerAdapter, "cuda", index, remedy)
-    adapter.declarations = DECLARATIONS
+    adapter.declarations = DECLARATIONS if torch.version.hip else DECLARATIONS + _ON_NVIDIA
     adapter.precision_switches = dict(precision.CUDA_SWITCHES)
     adapter.unvaried_switches = dict(precision.CUDA_UNVARIED_SWITCHES)
     adapter.pytorch_backend = "rocm" if torch.version.hip else "cuda"

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from conformance.devices.emulation.dtypes import COMPLEX32, NUMPY, TORCH, Array
+from conformance.devices.emulation.dtypes import COMPLEX32, NAMES, NUMPY, TORCH, Array
 
 
 def convert(values: Array, dtype: torch.dtype, *, saturate: bool = False) -> Array:
@@ -11,6 +11,8 @@ def convert(values: Array, dtype: torch.dtype, *, saturate: bool = False) -> Arr
     target = NUMPY[dtype]
     if values.dtype == target:
         return values
+    if "float4_e2m1fn_x2" in (NAMES[dtype], NAMES[TORCH[values.dtype]]):
+        raise NotImplementedError("float4_e2m1fn_x2 has no casts")
     with np.errstate(all="ignore"):
         values = widen(values)
         if dtype == torch.bool:
@@ -41,7 +43,16 @@ def to_float(values: Array, dtype: torch.dtype) -> Array:
         values = values.astype(np.float32)  # Hardware has narrowing instructions from float32.
     if dtype == torch.float8_e4m3fn:  # It has no infinity, and torch saturates.
         values = np.asarray(values.clip(-448, 448))
+    if NAMES[dtype] == "float8_e8m0fnu":
+        return to_power_of_two(values).view(NUMPY[dtype])
     return values.astype(NUMPY[dtype])
+
+
+def to_power_of_two(values: Array) -> Array:
+    """Keep the exponent of each float32, and add one from halfway up."""
+    bits = np.abs(values).view(np.uint32)
+    rounded = (bits + np.where(bits >> 23, 0x400000, 0x3FFFFF)) >> 23
+    return np.asarray(np.minimum(rounded, 255), np.uint8)
 
 
 def to_complex(values: Array, dtype: torch.dtype) -> Array:

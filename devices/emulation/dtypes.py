@@ -15,7 +15,10 @@ _NATIVE = (
 )
 _EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
-NAMES = {getattr(torch, name): name for name in (*_NATIVE, *_EXTENDED, "complex32")}
+_RECENT = [name for name in ("float8_e8m0fnu", "float4_e2m1fn_x2") if hasattr(torch, name)]
+_FLOAT4_PAIR = np.dtype([("pair", np.uint8)])
+
+NAMES = {getattr(torch, name): name for name in (*_NATIVE, *_EXTENDED, *_RECENT, "complex32")}
 TORCH: dict[np.dtype[Any], torch.dtype] = {COMPLEX32: torch.complex32}
 TORCH |= {np.dtype(name): getattr(torch, name) for name in _NATIVE}
 
@@ -24,7 +27,8 @@ class _NumpyTypes(dict[torch.dtype, np.dtype[Any]]):
     def __missing__(self, dtype: torch.dtype) -> np.dtype[Any]:
         import ml_dtypes  # Late, since it takes a second.
 
-        self[dtype] = np.dtype(getattr(ml_dtypes, NAMES[dtype]))
+        name = NAMES[dtype]
+        self[dtype] = _FLOAT4_PAIR if name.endswith("x2") else np.dtype(getattr(ml_dtypes, name))
         TORCH[self[dtype]] = dtype
         return self[dtype]
 

@@ -18,6 +18,7 @@ from conformance.devices.emulation import (
     fallback,
     histc,
     memory,
+    quantized,
     recurrent,
     search,
     views,
@@ -35,6 +36,7 @@ KERNELS: dict[str, tuple[ModuleType, str]] = {
     "bincount": (bincount, "kernel"),
     "histc": (histc, "kernel"),
     "histc.out": (histc, "kernel"),
+    **{name: (quantized, step) for name, step in quantized.KERNELS.items()},
     **{
         f"{op}.{overload}": (search, op)
         for op in ("bucketize", "searchsorted")

@@ -2,7 +2,13 @@
 
 from typing import get_args
 
-from conformance.declarations import Declarations, Deviation, Float8Name, Unsupported
+from conformance.declarations import (
+    MICROSCALING_DTYPES,
+    Declarations,
+    Deviation,
+    Float8Name,
+    Unsupported,
+)
 
 DECLARATIONS = Declarations(
     unsupported=(
@@ -34,6 +40,7 @@ DECLARATIONS = Declarations(
             ),
             reason="PopTorch cannot move this dtype to or from an IPU",
         ),
+        Unsupported(dtypes=MICROSCALING_DTYPES, reason="an IPU has no microscaling formats"),
     ),
     deviations=(
         Deviation(

@@ -2,7 +2,13 @@
 
 from typing import get_args
 
-from conformance.declarations import Declarations, Deviation, Float8Name, Unsupported
+from conformance.declarations import (
+    MICROSCALING_DTYPES,
+    Declarations,
+    Deviation,
+    Float8Name,
+    Unsupported,
+)
 
 DECLARATIONS = Declarations(
     unsupported=(
@@ -10,6 +16,7 @@ DECLARATIONS = Declarations(
             dtypes=("uint16", "uint32", "uint64", "complex32", *get_args(Float8Name)),
             reason="the NPU has no float8, complex32, or unsigned type wider than 8 bits",
         ),
+        Unsupported(dtypes=MICROSCALING_DTYPES, reason="the NPU has no microscaling formats"),
         Unsupported(
             ops=("histc",),
             dtypes=("bfloat16", "float64", "uint8", "int8", "int16", "int32", "int64"),

@@ -3,15 +3,23 @@
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
+from conformance.declarations import SCALED_PRODUCTS
 from conformance.devices.emulation import adapter, runtime
 from conformance.devices.emulation.chips import Chip
 from conformance.devices.npu.declarations import DECLARATIONS
+
+# The emulator runs the scaled products all the same, so that they can be tried with no card.
+_UNSUPPORTED = tuple(
+    gap if gap.ops else replace(gap, except_ops=SCALED_PRODUCTS) for gap in DECLARATIONS.unsupported
+)
 
 CHIP = Chip(
     name="npu",
     type="npu",
     model="emulated Ascend NPU",
-    declarations=DECLARATIONS,
+    declarations=replace(DECLARATIONS, unsupported=_UNSUPPORTED),
     holds_any_dtype=True,
 )
 

@@ -238,12 +238,6 @@ def products(r):
     given = named([*tensors[:2], upstream], "self weight grad_output")
     yield aten.linear_backward, given | {"output_mask": ALL}, grads
 
-    ends = torch.tensor([4, 4, 8], dtype=torch.int32)
-    for shapes in [(8, 4), (3, 4, 4)], [(4, 8), (8, 4)], [(3, 4, 4), (4, 8)]:
-        factors = [r(*shape) for shape in shapes]
-        result = aten._grouped_mm(*(each.float() for each in factors), ends).double()
-        yield aten._grouped_mm, named([*factors, ends], "self mat2 offs"), [result]
-
     for form in ("none", "tanh"):
         given = {"self": added, "mat1": left[0], "mat2": right[0], "use_gelu": True}
         result = functional.gelu(added + left[0] @ right[0], approximate=form)

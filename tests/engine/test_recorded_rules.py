@@ -269,19 +269,3 @@ def test_the_kernels_of_gradient_scaling_are_judged_though_they_lack_float64(las
     snapshot = snapshot_of(aten._amp_update_scale_.default, scale, steps, flag, 2.0, 0.5, 3)
     assert verdict(snapshot) == "right"
     assert verdict(snapshot, "self", lambda _: torch.tensor([1024.0])) == "wrong"
-
-
-def test_a_grouped_product_is_judged_unless_some_rows_are_in_no_group():
-    def product(*ends):
-        offsets = torch.tensor(ends, dtype=torch.int32)
-        return snapshot_of(aten._grouped_mm.default, r(16, 16), r(2, 16, 16), offsets)
-
-    assert verdict(product(8, 16)) == "right"
-    ragged = r(16, 8)[:, :5], r(5, 16), torch.tensor([2, 2, 5], dtype=torch.int32)
-    assert verdict(snapshot_of(aten._grouped_mm.default, *ragged)) == "right"
-    assert verdict(snapshot_of(aten._grouped_mm.default, *ragged), 0, torch.neg) == "wrong"
-    assert verdict(product(8, 16), 0, lambda result: result * 1.01) == "wrong"
-    assert (
-        verdict(product(4, 8), 0, lambda result: result.index_fill(0, torch.tensor(9), 5))
-        == "unjudged"
-    )

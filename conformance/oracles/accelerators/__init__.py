@@ -1,6 +1,7 @@
 """Lists the ops that CUDA, XPU or MPS runs and the CPU does not, or runs otherwise.
 
-Each has a reference, or a reason why it has none. A reference is a function of the CPU's ops. It
+`oracles/quantized` judges the low-precision products among them. Each of the others has a
+reference, or a reason why it has none. A reference is a function of the CPU's ops. It
 names those of the op's parameters that it needs, and gets them by name. It returns the op's
 results in their order, as far as they have one meaning: for a result that was not asked for, or
 that a backend keeps for itself, it gives None or nothing.
@@ -53,7 +54,6 @@ _ROWS: dict[str, Reference | list[Reference]] = {
     "mm.dtype bmm.dtype": layers.product,
     "addmm.dtype": layers.addmm,
     "baddbmm.dtype": layers.baddbmm,
-    "_grouped_mm": layers.grouped_product,  # The CPU's own takes only strides of 16 bytes.
     "linear_backward": layers.linear_gradients,
     "_addmm_activation": _with_either_gelu(layers.addmm_activation),
     "_transformer_encoder_layer_fwd": _with_either_gelu(layers.encoder_layer),
@@ -89,9 +89,8 @@ _REASONS = {
     _sparse_semi_structured_apply _sparse_semi_structured_apply_dense _sparse_semi_structured_linear
     _sparse_semi_structured_mm _sparse_semi_structured_tile
     _to_sparse_semi_structured""": "it works on a sparse format of the backend's own",
-    """_convert_weight_to_int4pack _flash_attention_forward.quantized _mixed_dtypes_linear
-    _scaled_dot_product_flash_attention.quantized _scaled_grouped_mm _scaled_grouped_mm_v2
-    _weight_int4pack_mm _weight_int4pack_mm_with_scales_and_zeros""": (
+    """_flash_attention_forward.quantized _mixed_dtypes_linear
+    _scaled_dot_product_flash_attention.quantized _weight_int4pack_mm_with_scales_and_zeros""": (
         "it works on quantized values, and the harness has no reference for those"
     ),
     """_fill_mem_eff_dropout_mask _philox_key_fold_in _philox_key_split _philox_normal
@@ -126,8 +125,6 @@ def references_of(op: Op, arguments: Mapping[str, Any]) -> list[Reference]:
     if row is None:
         return []
     if "input_dtype" in arguments and arguments["input_dtype"] == arguments["output"].dtype:
-        return []
-    if row is layers.grouped_product and not layers.is_all_in_groups(arguments):
         return []
     return row if isinstance(row, list) else [row]
 

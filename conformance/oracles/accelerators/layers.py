@@ -1,8 +1,7 @@
 """Gives the products, convolutions, norms and losses that only an accelerator has kernels for."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -340,27 +339,3 @@ def copy_from(self: Tensor, dst: Tensor) -> Tensor:
 def flatten_weights() -> Results:
     """It moves the weights into a buffer of cuDNN's own layout, and must leave their values."""
     return ()
-
-
-def grouped_product(
-    self: torch.Tensor, mat2: torch.Tensor, offs: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`offs` holds where each group ends, along the one dimension that a matrix is cut in."""
-    if offs is None:
-        return self @ mat2
-    groups = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
-    if self.ndim == mat2.ndim:
-        return torch.stack([self[:, group] @ mat2[group] for group in groups])
-    if self.ndim == 2:
-        return torch.cat([self[group] @ mat2[at] for at, group in enumerate(groups)])
-    return torch.cat([self[at] @ mat2[:, group] for at, group in enumerate(groups)], dim=1)
-
-
-def is_all_in_groups(arguments: Mapping[str, Any]) -> bool:
-    """Tells whether `grouped_product` gives the whole result of this call."""
-    left, right, ends = arguments["self"], arguments["mat2"], arguments.get("offs")
-    if arguments.get("bias") is not None or arguments.get("out_dtype") not in (None, left.dtype):
-        return False
-    if ends is None or left.ndim == right.ndim:
-        return True
-    return bool(len(ends) and ends[-1] == (len(left) if left.ndim == 2 else right.shape[1]))

@@ -5,6 +5,7 @@ import torch
 
 from conformance.oracles.expected import Bounds, ExpectedTensor, Freedom
 from conformance.torchapi.dtypes import (
+    E8M0,
     Array,
     format_of,
     is_inexact,
@@ -24,7 +25,9 @@ def cast(input: torch.Tensor, dtype: torch.dtype) -> ExpectedTensor:
         return ExpectedTensor(dtype, tuple(input.shape), Bounds(truth, truth))
     if input.is_complex() and not dtype.is_complex:
         values = values[::2]
-    if is_inexact(dtype):
+    if dtype == E8M0:
+        bounds = _to_power_of_two(values.astype(np.float64))
+    elif is_inexact(dtype):
         bounds, freedoms = _to_float(values, dtype)
     elif is_inexact(input.dtype):
         bounds, freedoms = _truncate(values, dtype)
@@ -61,6 +64,22 @@ def _to_float(values: Array, dtype: torch.dtype) -> _Converted:
         lambda: {"saturates": high[overflow], "gives NaN": high[overflow] * np.nan},
     )
     return Bounds(low, high, or_nan=overflow), (rounding, overflowing)
+
+
+def _to_power_of_two(values: Array) -> Bounds:
+    """A tie goes up. The dtype has no zero, no sign and no infinity."""
+    least, most = 2.0**-127, 2.0**127
+    once, twice = (
+        np.where(np.isfinite(sizes), np.ldexp(0.5, exponent + (fraction >= 0.75)), sizes)
+        for sizes in (np.abs(values), format_of(torch.float32).round(np.abs(values)))
+        for fraction, exponent in [np.frexp(np.maximum(sizes, least))]
+    )
+    low, high = np.minimum(once, twice), np.maximum(once, twice)
+    # PyTorch rounds by float32's bits, so all that lies just above the least value goes up.
+    high = np.where((np.abs(values) > least) & (high == least), 2 * least, high)
+    # PyTorch drops a sign and takes zero to the least value, where other libraries give NaN.
+    or_nan = (high > most) | (values <= 0)
+    return Bounds(np.minimum(low, most), np.minimum(high, most), or_nan)
 
 
 def _truncate(values: Array, dtype: torch.dtype) -> _Converted:

@@ -18,7 +18,7 @@ from conformance.errors import Gap, InvalidCall, Unjudgeable, in_brief, says_an_
 from conformance.ops.open_choices import UNINITIALISED, order_or_ties, ties, ties_in_windows
 from conformance.ops.spec import ROUNDED, AtenCall, OpSpec
 from conformance.ops.table import accuracy_of, is_random, works_on_lists, writable_names
-from conformance.oracles import accelerators, custom_ops
+from conformance.oracles import accelerators, custom_ops, quantized
 from conformance.oracles.call import Call
 from conformance.oracles.exact import EXACT_ORACLES
 from conformance.oracles.expected import (
@@ -47,6 +47,7 @@ from conformance.oracles.kernel.differences import (
     wrong_outline,
 )
 from conformance.oracles.kernel.parts import Part, part_by_trial, parts_of
+from conformance.oracles.kernel.quantized import must_be_taken, quantized_pieces
 from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu
 from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.references import reference_for
@@ -135,6 +136,10 @@ class KernelOracle(Oracle):
                 raise reason
             custom_ops.confirm_usable(self.op, evaluate(dict(self.arguments), host_scope(program)))
             return
+        if quantized.covers(self.op):
+            given = evaluate(dict(self.arguments), host_scope(program))
+            if must_be_taken(self.op, given, self.adapter):
+                return
         try:
             with torch.random.fork_rng([]):
                 run_nodes(program.nodes[:-1], scope := host_scope(program))
@@ -164,7 +169,10 @@ class KernelOracle(Oracle):
             )
         else:
             snapshot = self._snapshot(program, returned, [copy for _, copy in new])
-            found = pieces_of(snapshot, self._operand_bits())
+            if quantized.covers(self.op):
+                found = quantized_pieces(snapshot, self.adapter)
+            else:
+                found = pieces_of(snapshot, self._operand_bits())
         return map(self._in_the_program, found)
 
     def _operand_bits(self) -> dict[str, int]:

@@ -13,6 +13,10 @@ def pattern_of(call: Snapshot, key: str | int) -> str:
     """Describes one output. It quotes no element's value, since those may be a customer's."""
     actual = call.outputs[key][0]
     reference = on_the_cpu(call, in_float64=is_inexact(actual.dtype))[key][0]
+    return pattern_between(actual, reference)
+
+
+def pattern_between(actual: torch.Tensor, reference: torch.Tensor) -> str:
     actual, reference = (_as_real(each) for each in (actual, reference.reshape(actual.shape)))
     error, size = errors_and_sizes(actual, reference)
     roundoff = torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0

@@ -21,7 +21,7 @@ from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, 
 from conformance.oracles.expected import Difference
 from conformance.program import helpers
 from conformance.program.data import Node, TensorSpec, View
-from conformance.sources.recorded import sizes
+from conformance.sources.recorded import quantized, sizes
 from conformance.sources.recorded.description import (
     LAUNCHES,
     brief,
@@ -33,7 +33,11 @@ from conformance.sources.recorded.description import (
     with_ranges,
 )
 from conformance.sources.recorded.making import with_made_up_values, with_valid_ranges
-from conformance.sources.recorded.workloads import confirm_a_custom_op_may_run, outline_of
+from conformance.sources.recorded.workloads import (
+    confirm_a_custom_op_may_run,
+    meta_arguments,
+    outline_of,
+)
 
 _SEEDS = 3  # Sets of made-up values that are tried, before a script's own are said to be needed.
 _MOST_COPIES_TRIED = 8  # An op on lists has hundreds of tensors.
@@ -68,13 +72,15 @@ class ModelCall(Call):
 
     @cached_property
     def dtypes(self) -> frozenset[str]:
-        return frozenset(
-            {tensor.dtype for tensor in self.recorded.tensors} or {self.recorded.dtype}
-        )
+        names = {tensor.dtype for tensor in self.recorded.tensors} or {self.recorded.dtype}
+        if quantized.is_a_product(self.recorded):
+            with suppress(InvalidCall, Unjudgeable):
+                names |= quantized.recipes_of(self.recorded, meta_arguments(self.recorded))
+        return frozenset(names)
 
     @property
     def size(self) -> int:
-        with suppress(InvalidCall):
+        with suppress(InvalidCall, Unjudgeable):
             return outline_of(self.recorded).size
         return self.program.nbytes
 
@@ -82,7 +88,8 @@ class ModelCall(Call):
         return call_in_words(self.recorded, self.origin.where)
 
     def simplest(self) -> Call | None:
-        if sizes.is_rigid(self.recorded):
+        # A backend may refuse a smaller quantized product for its sizes or its strides alone.
+        if sizes.is_rigid(self.recorded) or quantized.is_a_product(self.recorded):
             return self._made_up(self.recorded)
         simplest = map_tensors(self.recorded, lambda t: Tensor(t.dtype, t.shape, place=t.place))
         for size in sizes.sizes_of(simplest):

@@ -22,7 +22,7 @@ from conformance.formats.workload import (
 )
 from conformance.program.data import Place, View
 from conformance.program.printing import literal
-from conformance.torchapi.dtypes import name_of
+from conformance.torchapi.dtypes import FLOAT4, name_of
 
 _ALIGNMENT = 64  # Elements. Offsets that differ by a multiple of this are alike to a kernel.
 _LARGEST_ORDINARY = 1e30  # Beyond this, or half of what the dtype holds, a value is a mask's fill.
@@ -131,7 +131,12 @@ def with_ranges(call: RecordedCall, tensors: list[torch.Tensor]) -> RecordedCall
 
 
 def with_range(described: Tensor, tensor: torch.Tensor) -> Tensor:
-    if tensor.is_meta or tensor.is_complex() or tensor.dtype == torch.bool or not tensor.numel():
+    if (
+        tensor.is_meta
+        or tensor.is_complex()
+        or tensor.dtype in (torch.bool, FLOAT4)
+        or not tensor.numel()
+    ):
         return described
     if not tensor.is_floating_point():
         least, most = map(int, tensor.long().aminmax())

@@ -30,6 +30,7 @@ from conformance.program.data import (
     differentiated,
     evaluate,
 )
+from conformance.sources.recorded import quantized
 from conformance.sources.recorded.description import (
     describe_tensor,
     dtype_of,
@@ -69,6 +70,10 @@ def with_made_up_values(
     guarded = writable_names(op).difference(resized)
 
     def input_for(name: str, tensor: Tensor) -> Ref:
+        if name == "offs" and quantized.is_a_product(call):
+            maker = quantized.offsets_maker(meta_arguments(call), seed)
+            offsets = evaluate(maker, {})
+            return builder.add(name, TensorSpec(offsets, offsets, maker=maker))
         guard = _GUARD if name in guarded else 0
         return builder.add(name, made_up_input(name, tensor, seed + len(builder.inputs), guard))
 
@@ -200,6 +205,8 @@ def with_valid_ranges(call: RecordedCall) -> RecordedCall:
 
 
 def _valid(call: RecordedCall, name: str, tensor: Tensor, limits: Iterator[int]) -> Tensor:
+    if quantized.is_quantized(call):
+        return quantized.with_valid_range(call, name, tensor)
     if "int" not in tensor.dtype:
         must_be_positive = not tensor.range and not _NEED_POSITIVE.isdisjoint([name, call.name])
         return replace(tensor, range=_POSITIVE) if must_be_positive else tensor

@@ -23,6 +23,7 @@ from conformance.formats.workload import RecordedCall, Tensor, Workload, read_wo
 from conformance.oracles.kernel.conventions import why_not_judged
 from conformance.oracles.references import missing_reference, parameter_names, reference_for
 from conformance.program.data import Place, View
+from conformance.sources.recorded import quantized
 from conformance.sources.recorded.description import (
     LAUNCHES,
     brief,
@@ -220,6 +221,14 @@ def outline_of(call: RecordedCall) -> Outline:
     too_large = InvalidCall(f"the recorded call {brief(call)} needs more memory than {_LIMIT}")
     if _broadcast_bytes(call, arguments) > MOST_BYTES:
         raise too_large
+    if quantized.is_a_product(call):
+        try:
+            results = quantized.result_bytes(call, arguments)
+        except InvalidCall as error:
+            raise InvalidCall(f"PyTorch rejects the recorded call {brief(call)}: {error}") from None
+        if results > MOST_BYTES:
+            raise too_large
+        return Outline(size + results, set(torch_private.out_names(op)))
     try:
         tensors = tensors_in(torch_private.call_by_name(op, arguments))
     except Exception as error:

@@ -1,0 +1,154 @@
+"""Makes the call of a `Product`. It shrinks by being drawn again, so its scales always fit."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from conformance.devices import torch_private
+from conformance.ops.table import spec_of
+from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
+from conformance.oracles.quantized import QuantizedOracle, answers_of, packing
+from conformance.oracles.quantized.answers import Backend
+from conformance.oracles.quantized.products import recipe_names
+from conformance.program.building import ProgramBuilder
+from conformance.program.data import RESULT, Node, Program, Ref, differentiated, given_layouts
+from conformance.sources.products.arguments import Arguments, Product
+from conformance.torchapi.dtypes import name_of
+
+_PACKED = Ref("packed")
+_SIZE_NAMES = {
+    "rows": "the number of rows",
+    "inner": "the inner size",
+    "columns": "the number of columns",
+}
+_VALUES = {
+    "random": "the values are not small whole numbers",
+    "positive": "all values are positive",
+    "extreme": "the values span the dtype's range",
+    "nan": "a value is NaN",
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProductCall(Call):
+    budget = Budget(attempts=200, seconds=10, rounds=2)
+
+    product: Product
+    backend: Backend
+    recipes: frozenset[str]
+
+    @cached_property
+    def dtypes(self) -> frozenset[str]:
+        """A device may lack a recipe or a result's dtype, just as it may lack a factor's."""
+        held = [values.dtype for values in self.program.values.values()]
+        return self.recipes.union(map(name_of, filter(None, [*held, self.product.out_dtype])))
+
+    def simplest(self) -> Call:
+        groups = (1, 1) if self.product.groups else ()
+        return self._like(replace(self.product, rows=1, inner=1, columns=1, groups=groups, spare=0))
+
+    def stages(self) -> list[Stage]:
+        changes = [_plainer, _with_smaller_groups, *(partial(_shorter, n) for n in _SIZE_NAMES)]
+        return [partial(self._changed, change) for change in changes]
+
+    def diagnose(self, smallest: "ProductCall", attempt: Attempt) -> Diagnosis:
+        product = smallest.product
+
+        def passes(other: Product) -> bool:
+            return attempt(self._like(other)) is Outcome.PASSES
+
+        needs = [words for words, other in _traits(product) if passes(other)]
+        for name, words in _SIZE_NAMES.items():
+            if (size := product.sizes[name]) > product.steps[name] and not _is_cut(product, name):
+                # The other sizes are as they were, since a small call may pass by luck.
+                shorter = replace(self.product, **{name: size - product.steps[name]})  # type: ignore[arg-type]
+                if shorter.sizes[name] < size and passes(shorter):
+                    needs.append(f"{words} is {size}, and not {shorter.sizes[name]}")
+        shape = " x ".join(map(str, product.sizes.values()))
+        groups = f", in groups of {product.group_sizes}" if product.cut != "batch" else ""
+        text = f"it fails for rows x inner x columns = {shape}{groups if product.groups else ''}"
+        return Diagnosis(f"only when {' and '.join(needs)}; {text}" if needs else text)
+
+    def _changed(self, change: Any, call: "ProductCall") -> Iterable[Call]:
+        return map(self._like, change(call.product))
+
+    def _like(self, product: Product) -> Call:
+        return product_call(product, self.backend)
+
+
+class _WithUnwrittenPart(ProductCall):
+    """What lies past the last group is uninitialised, so two runs need not agree."""
+
+    is_varied = False
+
+
+def _traits(product: Product) -> Iterator[tuple[str, Product]]:
+    """Takes each trait away in turn, and says in words what that trait is."""
+    for option in product.options:
+        others = tuple(each for each in product.options if each != option)
+        yield f"`{option}` is given", replace(product, options=others)
+    if product.layout != "usual":
+        yield f"the factors are {product.layout}", replace(product, layout="usual")
+    if product.values != "exact":
+        yield _VALUES[product.values], replace(product, values="exact")
+    if product.spare:
+        yield "a part lies after the last group", replace(product, spare=0)
+    if 0 in product.groups:
+        yield "a group is empty", replace(product, groups=tuple(n or 1 for n in product.groups))
+
+
+def _plainer(product: Product) -> Iterator[Product]:
+    return (other for _, other in _traits(product))
+
+
+def _with_smaller_groups(product: Product) -> Iterator[Product]:
+    groups, half = product.groups, len(product.groups) // 2
+    fewer = [groups[:half], groups[half:], *(groups[:at] + groups[at + 1 :] for at in range(8))]
+    for other in dict.fromkeys([*fewer, tuple(min(size, 1) for size in groups)]):
+        if any(other) and other != groups:
+            yield replace(product, groups=other)
+
+
+def _is_cut(product: Product, name: str) -> bool:
+    return bool(product.groups) and product.cut == name
+
+
+def _shorter(name: str, product: Product) -> Iterator[Product]:
+    step, size = product.steps[name], product.sizes[name]
+    count = 0 if _is_cut(product, name) else size // step
+    cuts = (count - (count >> shift) for shift in range(1, count.bit_length()))
+    for shorter in dict.fromkeys([1, *cuts]) if count > 1 else ():
+        other = replace(product, **{name: shorter * step})  # type: ignore[arg-type]
+        if other.sizes[name] < size:
+            yield other
+
+
+def product_call(product: Product, backend: Backend) -> ProductCall:
+    name, drawing, builder = product.op, Arguments(product), ProgramBuilder()
+    if name in packing.PACKERS and backend.name == "cpu":  # It has a pair of ops of its own.
+        name = f"{name}_for_cpu"
+    function, op = getattr(torch, name), getattr(torch.ops.aten, name).default
+    given, nodes = drawing.by_name(), []
+    (answer,) = answers_of(op, given, backend)
+    recipes = frozenset(recipe_names(dict.fromkeys(torch_private.required_names(op)) | given))
+    if packer := packing.PACKERS.get(name):
+        weights = builder.argument(
+            "weights", packing.packer_input(given["mat2"], packer, backend.name)
+        )
+        nodes.append(Node(getattr(torch, packer), (weights, product.tiles), name=_PACKED.name))
+        del given["mat2"]
+    named = {n: builder.argument("mat1" if n == "self" else n, each) for n, each in given.items()}
+    named.setdefault("mat2", _PACKED)
+    required = torch_private.required_names(op)
+    args = tuple(named.pop(each) for each in required if required[each])
+    program = Program(builder.inputs, (*nodes, Node(function, args, named, RESULT)))
+    if product.gradients:
+        upstream = builder.argument("grad", drawing.upstream(answer.shape))
+        program = differentiated(program, ["mat1", "mat2"], [upstream])
+    program = program.with_inputs(given_layouts(program))
+    kind = _WithUnwrittenPart if product.spare else ProductCall
+    known = product.op, function, spec_of(name), program, QuantizedOracle(op, backend)
+    return kind(*known, product=product, backend=backend, recipes=recipes)

@@ -1,0 +1,1 @@
+"""Low-precision products, quantizers and casts."""
