@@ -17,6 +17,7 @@ from conformance.devices.faults import (  # noqa: F401  (Importing registers the
     matmul,
     narrowing_casts,
     normalization,
+    quantized,
     random,
     recurrent,
     reductions,

@@ -12,7 +12,9 @@ from conformance.devices import torch_private
 from conformance.errors import SetupError, unknown
 
 Step = Callable[..., Any]
-Suite = Literal["bincount", "cast", "histc", "bucketize", "device", "training", "programs", "all"]
+Suite = Literal[
+    "bincount", "cast", "histc", "bucketize", "device", "training", "programs", "lowp", "all"
+]
 
 PYTORCH = "https://github.com/pytorch/pytorch"
 FLAGGEMS = "https://github.com/flagos-ai/FlagGems"

@@ -18,7 +18,7 @@ from conformance.engine.judge import judge, judge_pieces
 from conformance.engine.live import live_call
 from conformance.errors import Gap, Unjudgeable
 from conformance.ops.table import is_random, spec_for, writable_names
-from conformance.oracles import accelerators
+from conformance.oracles import accelerators, quantized
 from conformance.oracles.kernel import conventions, pieces_of
 from conformance.oracles.kernel.conventions import why_not_judged
 from conformance.oracles.kernel.snapshot import Snapshot
@@ -106,7 +106,7 @@ def test_each_op_that_the_cpu_lacks_has_a_reference_or_a_reason():
     forgotten = [
         str(op)
         for op in ops
-        if not (why_not_judged(op) or accelerators.has_a_reference(op))
+        if not (why_not_judged(op) or accelerators.has_a_reference(op) or quantized.covers(op))
         and torch_private.name_of(op) not in conventions._RESTATED
         and not (spec_for(op).rule and is_random(op, {}))
     ]

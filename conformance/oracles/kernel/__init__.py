@@ -46,8 +46,8 @@ from conformance.oracles.kernel.differences import (
     wrong_index,
     wrong_outline,
 )
+from conformance.oracles.kernel.low_precision import must_be_taken, quantized_pieces
 from conformance.oracles.kernel.parts import Part, part_by_trial, parts_of
-from conformance.oracles.kernel.quantized import must_be_taken, quantized_pieces
 from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu
 from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.references import reference_for

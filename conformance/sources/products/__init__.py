@@ -19,6 +19,7 @@ from conformance.sources.products.arguments import Arguments, Product
 from conformance.torchapi.dtypes import name_of
 
 _PACKED = Ref("packed")
+_TILE = 128
 _SIZE_NAMES = {
     "rows": "the number of rows",
     "inner": "the inner size",
@@ -47,8 +48,10 @@ class ProductCall(Call):
         return self.recipes.union(map(name_of, filter(None, [*held, self.product.out_dtype])))
 
     def simplest(self) -> Call:
-        groups = (1, 1) if self.product.groups else ()
-        return self._like(replace(self.product, rows=1, inner=1, columns=1, groups=groups, spare=0))
+        """Makes one of whole tiles, so that to refuse only ragged sizes counts as a failure."""
+        sizes: dict[str, Any] = dict.fromkeys(_SIZE_NAMES, _TILE)
+        groups = (_TILE, _TILE) if self.product.groups else ()
+        return self._like(replace(self.product, **sizes, groups=groups, spare=0, values="exact"))
 
     def stages(self) -> list[Stage]:
         changes = [_plainer, _with_smaller_groups, *(partial(_shorter, n) for n in _SIZE_NAMES)]

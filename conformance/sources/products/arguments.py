@@ -90,6 +90,8 @@ class Product:
             sizes[self.cut] = sum(self.group_sizes) + spare
         if self.op == "_int_mm":  # CUDA takes no fewer.
             sizes["rows"] = max(sizes["rows"], factors.round_up(17, self.steps["rows"]))
+        if self.op == "_scaled_mm" and "128" in self.recipe:  # One block would count as a row.
+            sizes["inner"] = max(sizes["inner"], 256)
         return sizes
 
 

@@ -16,7 +16,7 @@ from conformance.devices import Adapter, torch_private
 from conformance.errors import InvalidCall, SetupError, Unjudgeable
 from conformance.files import write_atomically
 from conformance.formats.results import Failure, Where
-from conformance.formats.workload import HOST, RecordedCall, Tensor
+from conformance.formats.workload import HOST, Constant, RecordedCall, Tensor
 from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.expected import Difference
 from conformance.program import helpers
@@ -73,6 +73,8 @@ class ModelCall(Call):
     @cached_property
     def dtypes(self) -> frozenset[str]:
         names = {tensor.dtype for tensor in self.recorded.tensors} or {self.recorded.dtype}
+        asked = map(self.recorded.arguments.get, ("dtype", "out_dtype"))
+        names |= {each.name for each in asked if isinstance(each, Constant)}
         if quantized.is_a_product(self.recorded):
             with suppress(InvalidCall, Unjudgeable):
                 names |= quantized.recipes_of(self.recorded, meta_arguments(self.recorded))

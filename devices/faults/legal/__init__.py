@@ -4,6 +4,7 @@ from conformance.devices.faults.legal import (  # noqa: F401  (Importing registe
     compilers,
     core_ops,
     matmuls,
+    quantized,
     rounding,
     sums,
     ties,
