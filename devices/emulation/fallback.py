@@ -61,6 +61,8 @@ def _wrap_numbers(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     def wrap(number: complex) -> torch.Tensor:
         dtype = torch.result_type(tensors_in(args)[0], number)
+        if type(number) is int and not (dtype.is_floating_point or dtype.is_complex):
+            return torch.tensor(number, device=memory.CPU).to(dtype)  # It wraps, as in `x & 2**31`.
         return torch.tensor(number, dtype=dtype, device=memory.CPU)
 
     return tuple(

@@ -1,10 +1,10 @@
 """Lists the ops that CUDA, XPU or MPS runs and the CPU does not, or runs otherwise.
 
 `oracles/quantized` judges the low-precision products among them. Each of the others has a
-reference, or a reason why it has none. A reference is a function of the CPU's ops. It
-names those of the op's parameters that it needs, and gets them by name. It returns the op's
-results in their order, as far as they have one meaning: for a result that was not asked for, or
-that a backend keeps for itself, it gives None or nothing.
+reference, or a reason why it has none. A reference is a function of the CPU's ops. It names those
+of the op's parameters that it needs, and gets them by name. It returns the op's results in their
+order, as far as they have one meaning: for a result that was not asked for, or that a backend keeps
+for itself, it gives None or nothing.
 """
 
 import inspect

@@ -1,7 +1,7 @@
 """This oracle judges low-precision products and fake quantization, with no kernel of the CPU's.
 
-A *rule* takes an op's arguments by name, and gives an `Answer` for each result and for each argument
-that is written to. Suites bound all of an answer, and audits and workloads its worst elements.
+A *rule* takes an op's arguments by name, and gives an `Answer` for each result and for each
+argument that is written to. A suite bounds all of an answer, and an audit its worst elements.
 """
 
 from collections.abc import Callable, Mapping
