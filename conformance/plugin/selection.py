@@ -11,7 +11,7 @@ import torch
 from conformance.declarations import short_name
 from conformance.devices import torch_private
 from conformance.errors import SetupError, unknown
-from conformance.formats.results import LEVELS, Case, Level
+from conformance.formats.results import LEVELS, MODEL_SUITES, Case, Level
 from conformance.formats.settings import meanings_of, ops_with_main_kernel
 from conformance.plugin.assignment import Assignment, suite_of
 from conformance.torchapi.dtypes import FLOAT8_DTYPES, name_of
@@ -63,10 +63,12 @@ def choose(items: list[pytest.Item], assignment: Assignment, float8: Set[str]) -
         case = item.stash[CASE]
         if settings.case:
             return case.id in settings.case
+        # A model needs its float8 calls, whether or not the device can cast to that dtype.
+        is_needed = suite_of(item.path) in (None, *MODEL_SUITES)
         return (
             LEVELS.index(case.level) <= LEVELS.index(settings.level)
             and (not ops or not ops.isdisjoint(ops_of[item]))
-            and (suite_of(item.path) is None or lacking.isdisjoint(case.params.values()))
+            and (is_needed or lacking.isdisjoint(case.params.values()))
             and (shard is None or _shard_of(case.id, shard[1]) == shard[0])
         )
 

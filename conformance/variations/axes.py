@@ -480,6 +480,8 @@ class ReuseAxis(Axis):
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        if call.spec.needs_its_strides:  # The other calls would have contiguous tensors.
+            return []
         is_possible = {
             "other_values": call.program.inputs and call.expected.takes_any_values,
             "other_shapes": reuse.can_be_shortened(call.program),

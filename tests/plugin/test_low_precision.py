@@ -11,6 +11,14 @@ SCALED = {"_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"}
 OTHERS = {"_grouped_mm", "_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm"}
 OTHERS |= {"_convert_weight_to_int4pack", "_fused_moving_avg_obs_fq_helper"}
 OTHERS |= {"fake_quantize_per_channel_affine_cachemask"}
+RECORD_ON_NPU = """
+import sys
+from conformance.cli import main
+from conformance.devices.npu import emulator
+
+emulator.install()
+sys.exit(main())
+"""
 
 
 @pytest.fixture
@@ -41,11 +49,11 @@ def test_an_audit_sees_5_percent(project, script):
 
 
 def test_a_workload_sees_5_percent(project, script):
-    text = (project.root / script).read_text()
-    project.write(
-        script, f"from conformance.devices.npu import emulator\nemulator.install()\n{text}"
+    recorder = project.write("record_on_npu.py", RECORD_ON_NPU)
+    ran = project.python(
+        recorder, "record", "--output=model.json", script, "npu", imports="harness"
     )
-    assert project.conformance("record", "--output=model.json", script, "npu").status == 0
+    assert ran.status == 0, ran.output
     assert_only_the_scaled_products_fail(
         project, project.pytest(*NPU, HIGH, "--workload=model.json")
     )
@@ -58,8 +66,13 @@ def test_the_suite_says_what_a_failure_needs(project):
     )
     right = "lowp/int4_weights[dtype=bfloat16,group_size=32,tiles=2]"
     faults = "grouped-mm-skips-empty-group,scaled-mm-drops-tail,legal-quantized-split-k-in-16-bits"
-    ran = project.pytest(*NPU, f"--fault={faults}", *(f"--case={c}" for c in (empty, tail, right)))
+    ran = project.pytest(
+        *NPU, "--suite=lowp", f"--fault={faults}", *(f"--case={c}" for c in (empty, tail, right))
+    )
     assert ran.statuses == {empty: "fail", tail: "fail", right: "pass"}, ran.output
     assert "only when a group is empty" in ran.cases[empty]["failure"]["diagnosis"]
-    assert "= 1 x 160 x 16" in ran.cases[tail]["failure"]["diagnosis"]
+    assert (
+        "= 1 x 160 x 16, and passes if the inner size is 128"
+        in ran.cases[tail]["failure"]["diagnosis"]
+    )
     assert_the_script_shows_it(project, ran, tail)

@@ -120,7 +120,7 @@ class QuantizedOracle(Oracle):
             aten=frozenset([name]),
             # A grid has no scale of zero, and PyTorch cannot fill a float4 tensor.
             takes_any_values=name in PRODUCTS and arguments["self"].dtype != FLOAT4,
-            alternative=other and Expected((other.whole(),)),
+            alternative=Expected((other.whole(),)) if other else None,
         )
 
     def accepts(self, program: Program) -> bool:

@@ -77,12 +77,12 @@ class Factor:
         return replace(self, codes=self.codes.mT)
 
     def values(self, rows: Rows) -> Array:
-        values = (decoded(self.codes, rows) - self.middle) * self._scale(rows)
+        values: Array = (decoded(self.codes, rows) - self.middle) * self._scale(rows)
         return values if self.zeros is None else values + self._spread(self.zeros, rows)
 
     def sizes(self, rows: Rows) -> Array:
         """Gives the magnitudes that rounding errors are relative to."""
-        sizes = np.abs(decoded(self.codes, rows) - self.middle)
+        sizes: Array = np.abs(decoded(self.codes, rows) - self.middle)
         if self.codes.dtype in FLOAT8_DTYPES:  # An adder aligns a subnormal as the least normal.
             least = format_of(self.codes.dtype).smallest_normal
             sizes = np.where(sizes > 0, np.maximum(sizes, least), sizes)

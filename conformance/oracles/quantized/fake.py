@@ -37,7 +37,8 @@ class _Grid:
     slack: float = _FEW_ROUNDINGS  # How far off a scale may be, relatively.
 
     def channels(self, at: Array) -> Array:
-        return at // self.run % len(self.scales)
+        channels: Array = at // self.run % len(self.scales)
+        return channels
 
     def readings(self, at: Array) -> list[tuple[Array, Array, Array]]:
         """Lists the right ways to quantize these elements, each before it is clamped.

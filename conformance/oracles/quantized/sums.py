@@ -102,7 +102,7 @@ class Sums(Answer):
 
     def _tiles(self, group: Group) -> Iterator[tuple[slice, slice, Array]]:
         """Works the product out quickly, a part at a time. Only integers need float64 for that."""
-        quick = np.float32 if is_inexact(self.dtype) else np.float64
+        quick: Any = np.float32 if is_inexact(self.dtype) else np.float64
         step = min(max(_TILE // max(group.left.inner, 1), 1), math.isqrt(_TILE))
         for first_column in range(0, group.right.rows, step):
             columns = slice(first_column, first_column + step)

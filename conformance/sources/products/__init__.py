@@ -64,15 +64,16 @@ class ProductCall(Call):
             return attempt(self._like(other)) is Outcome.PASSES
 
         needs = [words for words, other in _traits(product) if passes(other)]
-        for name, words in _SIZE_NAMES.items():
-            if (size := product.sizes[name]) > product.steps[name] and not _is_cut(product, name):
-                # The other sizes are as they were, since a small call may pass by luck.
-                shorter = replace(self.product, **{name: size - product.steps[name]})  # type: ignore[arg-type]
-                if shorter.sizes[name] < size and passes(shorter):
-                    needs.append(f"{words} is {size}, and not {shorter.sizes[name]}")
         shape = " x ".join(map(str, product.sizes.values()))
-        groups = f", in groups of {product.group_sizes}" if product.cut != "batch" else ""
-        text = f"it fails for rows x inner x columns = {shape}{groups if product.groups else ''}"
+        text = f"it fails for rows x inner x columns = {shape}"
+        if product.groups and product.cut != "batch":
+            text += f", with groups of {product.group_sizes} along `{product.cut}`"
+        for name, words in _SIZE_NAMES.items():
+            size = product.sizes[name] - product.steps[name]
+            if size > 0 and not _is_cut(product, name):
+                shorter = _resized(product, name, size)
+                if shorter.sizes[name] == size and passes(shorter):
+                    text += f", and passes if {words} is {size}"
         return Diagnosis(f"only when {' and '.join(needs)}; {text}" if needs else text)
 
     def _changed(self, change: Any, call: "ProductCall") -> Iterable[Call]:
@@ -119,12 +120,16 @@ def _is_cut(product: Product, name: str) -> bool:
     return bool(product.groups) and product.cut == name
 
 
+def _resized(product: Product, name: str, size: Any) -> Product:
+    return replace(product, **{name: size})
+
+
 def _shorter(name: str, product: Product) -> Iterator[Product]:
     step, size = product.steps[name], product.sizes[name]
     count = 0 if _is_cut(product, name) else size // step
     cuts = (count - (count >> shift) for shift in range(1, count.bit_length()))
     for shorter in dict.fromkeys([1, *cuts]) if count > 1 else ():
-        other = replace(product, **{name: shorter * step})  # type: ignore[arg-type]
+        other = _resized(product, name, shorter * step)
         if other.sizes[name] < size:
             yield other
 

@@ -171,7 +171,8 @@ class Arguments:
         product = self._product
         bits = 12 if product.recipe else format_of(product.dtype).precision
         length = max(product.sizes.values()) if product.gradients else self._inner
-        return torch.rand(shape, generator=self._random) < 2**bits / (mean_term * max(length, 1))
+        share: float = 2**bits / (mean_term * max(length, 1))
+        return torch.rand(shape, generator=self._random) < share
 
     def _matrix(self, shape: tuple[int, ...], dtype: torch.dtype, is_sparse: bool = True) -> Tensor:
         kind = self._product.values
