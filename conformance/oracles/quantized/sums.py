@@ -4,8 +4,9 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +71,11 @@ class Sums(Answer):
         return None if self.result_scale is None else replace(self, divides=not self.divides)
 
     def whole(self) -> ExpectedTensor:
-        every_row = slice(None)
-        positions, errors = self._errors([(g, every_row, every_row) for g in self.groups])
+        positions, errors = self._errors(
+            (group, rows, columns)
+            for group in self.groups
+            for rows, columns in product(_slices(group.left), _slices(group.right))
+        )
         in_order = np.zeros((len(errors), math.prod(self.shape)))
         in_order[:, positions] = errors
         is_unwritten = np.ones(in_order.shape[1], bool)
@@ -87,8 +91,12 @@ class Sums(Answer):
             height, width = group.left.rows, group.right.rows
             if height and width:
                 rows, columns = self._suspects(group, actual[group.place])
-                rows += list(generator.permutation(height)[: max(side, side**2 // width)])
-                columns += list(generator.permutation(width)[: max(side, side**2 // height)])
+                # One row alone needs more columns, for enough errors to be counted.
+                most = max(_TILE // max(group.left.inner, 1), side)
+                for kept, count, across in (rows, height, width), (columns, width, height):
+                    kept += list(
+                        generator.permutation(count)[:most][: max(side, side**2 // across)]
+                    )
                 chosen.append((group, np.unique(rows), np.unique(columns)))
         positions, errors = self._errors(chosen)
         return positions, self._bounded(positions, _Errors(*errors), positions.shape)
@@ -103,13 +111,10 @@ class Sums(Answer):
     def _tiles(self, group: Group) -> Iterator[tuple[slice, slice, Array]]:
         """Works the product out quickly, a part at a time. Only integers need float64 for that."""
         quick: Any = np.float32 if is_inexact(self.dtype) else np.float64
-        step = min(max(_TILE // max(group.left.inner, 1), 1), math.isqrt(_TILE))
-        for first_column in range(0, group.right.rows, step):
-            columns = slice(first_column, first_column + step)
+        for columns in _slices(group.right):
             with np.errstate(all="ignore"):
                 right = group.right.values(columns).astype(quick).T
-            for first_row in range(0, group.left.rows, step):
-                rows = slice(first_row, first_row + step)
+            for rows in _slices(group.left):
                 with np.errstate(all="ignore"):
                     sums = group.left.values(rows).astype(quick) @ right
                     values = (sums + self._bias(np.arange(group.right.rows)[columns])) * self._scale
@@ -138,7 +143,7 @@ class Sums(Answer):
         suspects = [each for worst in found for each in sorted(worst)[-_SUSPECTS:]]
         return [row for _, row, _ in suspects], [column for _, _, column in suspects]
 
-    def _errors(self, chosen: list[tuple[Group, Rows, Rows]]) -> tuple[Array, Array]:
+    def _errors(self, chosen: Iterable[tuple[Group, Rows, Rows]]) -> tuple[Array, Array]:
         """Gives the flat positions of some elements, and a row for each field of `_Errors`."""
         positions, errors = [np.zeros(0, np.int64)], [np.zeros((len(_Errors._fields), 0))]
         blank = torch.empty(self.shape, device="meta")
@@ -208,6 +213,12 @@ class Sums(Answer):
     def _scale(self) -> float:
         scale = np.float64(1 if self.result_scale is None else float(self.result_scale))
         return float(1 / scale if self.divides else scale)
+
+
+def _slices(factor: Factor) -> list[slice]:
+    """Cuts its rows into runs that are small enough to decode at once."""
+    step = min(max(_TILE // max(factor.inner, 1), 1), math.isqrt(_TILE))
+    return [slice(start, start + step) for start in range(0, factor.rows, step)]
 
 
 def _perhaps_rounded(low: Array, high: Array, dtype: torch.dtype) -> tuple[Array, Array]:
