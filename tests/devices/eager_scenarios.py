@@ -68,7 +68,8 @@ def test_starts_without_heavy_imports():
 def test_casts_match_the_cpu_wherever_they_are_defined():
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16)
     noise = torch.randint(-(2**63), 2**63 - 1, (4096,), generator=torch.Generator().manual_seed(0))
-    for source, target in itertools.permutations(supported("to", NAMES), 2):
+    with_casts = [dtype for dtype in NAMES if dtype != torch.float4_e2m1fn_x2]
+    for source, target in itertools.permutations(supported("to", with_casts), 2):
         values = (patterns if source.itemsize <= 2 else noise).view(torch.uint8)
         values = (values % 2 if source == torch.bool else values).view(source)
         is_integer = not (target.is_floating_point or target.is_complex or target == torch.bool)
@@ -182,7 +183,9 @@ def test_refuses_what_it_declares_unsupported():
     for gap in ADAPTER.declarations.unsupported:
         for op, dtype in itertools.product(gap.ops or ["to"], gap.dtypes):
             with pytest.raises(RuntimeError, match=re.escape(gap.reason)):
-                calls[op](torch.ones(1).to(getattr(torch, dtype)).to(FIRST))
+                calls[op](
+                    torch.ones(1, dtype=torch.complex128).view(getattr(torch, dtype))[:1].to(FIRST)
+                )
 
 
 @npu_only

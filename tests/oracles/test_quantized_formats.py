@@ -1,5 +1,8 @@
 """Holds our reading of each low-precision format against libraries that we did not write."""
 
+import sys
+from types import ModuleType
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -147,7 +150,9 @@ def test_int4_weights_mean_what_they_do_to_torchao():
 
 
 @pytest.mark.parametrize("name", ["e4m3", "e5m2"])
-def test_the_13_bit_accumulator_gives_the_bits_of_mmasims_hopper(name):
+def test_the_13_bit_accumulator_gives_the_bits_of_mmasims_hopper(name, monkeypatch):
+    # That module compiles C++ as it is imported, and serves only float64.
+    monkeypatch.setitem(sys.modules, "mmasim.arithmetic.fma", ModuleType("fma"))
     from mmasim.nv_ptx import WGMMA
 
     dtype = torch.float8_e4m3fn if name == "e4m3" else torch.float8_e5m2

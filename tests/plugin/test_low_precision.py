@@ -67,8 +67,12 @@ def test_the_suite_says_what_a_failure_needs(project):
     right = "lowp/int4_weights[dtype=bfloat16,group_size=32,tiles=2]"
     faults = "grouped-mm-skips-empty-group,scaled-mm-drops-tail,legal-quantized-split-k-in-16-bits"
     ran = project.pytest(
-        *NPU, "--suite=lowp", f"--fault={faults}", *(f"--case={c}" for c in (empty, tail, right))
+        *NPU,
+        "--report-dir=conformance-report",
+        f"--fault={faults}",
+        *(f"--case={c}" for c in (empty, tail, right)),
     )
+    assert ran.status == 1, ran.output
     assert ran.statuses == {empty: "fail", tail: "fail", right: "pass"}, ran.output
     assert "only when a group is empty" in ran.cases[empty]["failure"]["diagnosis"]
     assert (
