@@ -33,7 +33,7 @@ def per_tensor_calls(dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, float, 
     ties = (torch.arange(-80, 80) / 16).to(dtype)
     yield ties, 0.25, 0, -8, 7
     yield ties, 0.25, 3, 0, 15
-    yield torch.tensor([0, -0.0, 1e-7, 6e4, -6e4, math.inf, -math.inf]).to(dtype), 0.1, 2, 0, 255
+    yield torch.tensor([0, -0.0, 1e-7, 6e4, -6e4]).to(dtype), 0.1, 2, 0, 255
 
 
 @pytest.mark.op("fake_quantize_per_tensor_affine")
@@ -46,6 +46,19 @@ def test_fake_per_tensor(device: Device, dtype: torch.dtype, given_as: str) -> N
         rest = *(tensors if given_as == "tensors" else (scale, zero)), first, last
         device.check(torch.fake_quantize_per_tensor_affine, x, *rest)
         device.check_gradients(torch.fake_quantize_per_tensor_affine, x.requires_grad_(), *rest)
+
+
+@pytest.mark.op("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
+@pytest.mark.parametrize("per", ["tensor", "channel"])
+@pytest.mark.level("standard")
+def test_fake_clamps_huge_values(device: Device, per: str) -> None:
+    """A kernel that casts to an integer before it clamps takes these to the wrong end."""
+    x = torch.tensor([[1e10, -1e10, 1e30, -1e30, math.inf, -math.inf]])
+    if per == "tensor":
+        device.check(torch.fake_quantize_per_tensor_affine, x, 0.1, 2, 0, 255)
+    else:
+        grid = torch.tensor([0.1]), torch.tensor([2], dtype=torch.int32)
+        device.check(torch.fake_quantize_per_channel_affine, x, *grid, 0, 0, 255)
 
 
 def per_channel_calls(
