@@ -90,6 +90,15 @@ def _resized_as_a_row(
     return op.overloadpacket.default(image.mT, size[::-1], align_corners, scale_across, scale_down)
 
 
+def _within_int64(input: torch.Tensor, scales: torch.Tensor, axis: int) -> torch.Tensor:
+    """The CPU casts each level to int64 before it clamps, so a huge one goes to the wrong end."""
+    if not 0 <= axis < input.ndim or scales.shape != (input.shape[axis],):
+        return input  # The kernel will say what is wrong.
+    limits = (scales.abs().float() * 2.0**40).view(-1, *[1] * (input.ndim - axis - 1))
+    largest = limits.clamp(max=torch.finfo(input.dtype).max).to(input.dtype)
+    return input.clamp(-largest, largest)
+
+
 class _Call:
     """One call, with a CPU stand-in for each of its device tensors."""
 
@@ -140,6 +149,8 @@ class _Call:
         if "device" in kwargs:
             kwargs["device"] = memory.CPU
         args = map_leaves(self.to_host, self.args)
+        if name_of(self.op) == "fake_quantize_per_channel_affine_cachemask":
+            args = (_within_int64(args[0], args[1], args[3]), *args[1:])
         result = self.op(*args, **kwargs)
         if name_of(self.op) in _ANTIALIASED and result.shape[-1] == 1:
             result.copy_(_resized_as_a_row(self.op, *args).mT)

@@ -101,7 +101,7 @@ def test_learnable_per_channel(device: Device, grad_factor: float) -> None:
     function = torch._fake_quantize_learnable_per_channel_affine
     for x, scales, zeros, *sizes in per_channel_calls(torch.float32):
         device.check(function, x, scales, zeros, *sizes, grad_factor)
-        if x.ndim > 1:  # For a vector, the backward pass that PyTorch's backends share raises.
+        if x.ndim > 1:  # For a vector, PyTorch's own backward pass raises (docs/findings.md).
             leaves = (each.clone().requires_grad_() for each in (x, scales, zeros))
             device.check_gradients(function, *leaves, *sizes, grad_factor)
 
