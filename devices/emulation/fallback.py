@@ -94,7 +94,7 @@ def _within_int64(input: torch.Tensor, scales: torch.Tensor, axis: int) -> torch
     """The CPU casts each level to int64 before it clamps, so a huge one goes to the wrong end."""
     if not 0 <= axis < input.ndim or scales.shape != (input.shape[axis],):
         return input  # The kernel will say what is wrong.
-    limits = (scales.abs().float() * 2.0**40).view(-1, *[1] * (input.ndim - axis - 1))
+    limits = (scales.abs().double() * 2.0**40).view(-1, *[1] * (input.ndim - axis - 1))
     largest = limits.clamp(max=torch.finfo(input.dtype).max).to(input.dtype)
     return input.clamp(-largest, largest)
 

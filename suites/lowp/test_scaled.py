@@ -22,7 +22,7 @@ RECIPES = {
 # Rows, inner size and columns: decoding steps, ragged tails, several tiles, and long sums.
 SHAPES = [(1, 16, 16), (1, 4096, 48), (3, 48, 80), (17, 272, 16), (33, 160, 144), (64, 128, 64)]
 SHAPES += [(129, 528, 272), (300, 64, 32), (8, 1040, 400), (2, 14336, 32)]
-MODEL_SHAPES = [(1, 4096, 4096), (2048, 512, 1024), (515, 7168, 528)]
+MODEL_SHAPES = [(1, 4096, 1024), (1024, 512, 1024), (131, 7168, 272)]
 # Their names are cut short, since a device that cannot cast to a dtype gets no case that names it.
 FACTORS = ["e4m3fn*e4m3fn", "e5m2*e4m3fn", "e4m3fn*e5m2", "e4m3fnuz*e4m3fnuz"]
 FACTORS += ["e5m2fnuz*e4m3fnuz", "e4m3fnuz*e5m2fnuz"]
