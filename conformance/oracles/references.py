@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from conformance.devices import torch_private
+from conformance.devices import Adapter, torch_private
 from conformance.errors import NO_REFERENCE, Gap, Unjudgeable
 
 Reference = Callable[..., Any]
 
 _NAME = re.compile(r"\w+::\w+(\.\w+)?")
+_TF32_BITS = 11
 _REFERENCES: dict[str, Reference] = {}
 
 
@@ -50,6 +51,12 @@ def reference_for(op: Any) -> Reference | None:
 
 def has_references() -> bool:
     return bool(_REFERENCES)
+
+
+def operand_bits_of_triton(adapter: Adapter) -> dict[str, int]:
+    """On NVIDIA's cards, Triton's `dot` uses TF32 by default, whatever torch's switches say."""
+    usual = {"matmul": _TF32_BITS} if adapter.pytorch_backend == "cuda" else {}
+    return usual | adapter.operand_bits()
 
 
 def key_of(op: Any) -> str:

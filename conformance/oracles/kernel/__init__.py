@@ -50,7 +50,7 @@ from conformance.oracles.kernel.low_precision import must_be_taken, quantized_pi
 from conformance.oracles.kernel.parts import Part, part_by_trial, parts_of
 from conformance.oracles.kernel.snapshot import Outputs, Snapshot, on_the_cpu
 from conformance.oracles.reference import ReferenceOracle
-from conformance.oracles.references import reference_for
+from conformance.oracles.references import operand_bits_of_triton, reference_for
 from conformance.program import helpers
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import (
@@ -71,7 +71,6 @@ from conformance.program.data import (
 )
 from conformance.torchapi.dtypes import is_inexact
 
-_TF32_BITS = 11
 _SOME_ROWS = "of a huge product, most rows are compared only by a random sum of their elements"
 _BY_A_RULE = "a result that is random or not unique is judged by the rules that it must obey"
 
@@ -176,9 +175,8 @@ class KernelOracle(Oracle):
         return map(self._in_the_program, found)
 
     def _operand_bits(self) -> dict[str, int]:
-        """On NVIDIA's cards, Triton's `dot` uses TF32 by default, whatever torch's switches say."""
-        uses_tf32 = (self.op.namespace, self.adapter.pytorch_backend) == ("triton", "cuda")
-        return ({"matmul": _TF32_BITS} if uses_tf32 else {}) | self.adapter.operand_bits()
+        is_triton = self.op.namespace == "triton"
+        return operand_bits_of_triton(self.adapter) if is_triton else self.adapter.operand_bits()
 
     def _snapshot(
         self, program: Program, returned: Returned, results: list[torch.Tensor | None]

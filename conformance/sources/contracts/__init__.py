@@ -15,8 +15,10 @@ from conformance.devices import Adapter
 from conformance.ops.spec import OpSpec
 from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.contracts import ContractOracle
+from conformance.oracles.references import operand_bits_of_triton
 from conformance.program.data import RESULT, Place, Program, Ref, TensorSpec
 from conformance.sources.contracts import attention, caches, experts, layers, planning, sampling
+from conformance.sources.contracts.conditions import Conditions
 from conformance.sources.contracts.contract import Kind, Setup, with_traits
 from conformance.sources.contracts.kernel import Kernel
 
@@ -35,18 +37,14 @@ CONTRACTS = {
         layers.QUANTIZE,
     )
 }
-_TF32_BITS = 11
 _VARIED_EVERY = 8  # Calls. The state that a kernel meets has little to do with its sizes.
-_MOST_ALTERNATIVES = 2  # That a condition puts in words.
-_SEEDS = 2  # A call is said to pass only if it does with so many sets of values.
 
 
 def contract_calls(
     plan: planning.Plan, dtype: torch.dtype, adapter: Adapter, seed: int
 ) -> Iterator["ContractCall"]:
     """Makes the calls of one case."""
-    # On NVIDIA's cards, Triton's `dot` uses TF32 by default, whatever torch's switches say.
-    bits = _TF32_BITS if adapter.pytorch_backend == "cuda" else adapter.operand_bits().get("matmul")
+    bits = operand_bits_of_triton(adapter).get("matmul")  # Any kernel may be written in it.
     operand_error = 2.0 ** (1 - bits) if bits and dtype == torch.float32 else 0
     for at, setup in enumerate(plan.setups(seed)):
         call = _made(plan.kernel, setup | {"dtype": dtype}, seed + at, operand_error)
@@ -101,7 +99,7 @@ class ContractCall(Call):
     def simplest(self) -> Call | None:
         offers = {name: self.kernel.offers(name) for name in self.kernel.contract.traits}
         offers |= {n: [self.setup[n]] for n in offers if isinstance(self.setup[n], torch.dtype)}
-        return self._with(planning.plainest(self.kernel.contract, offers) or {})
+        return self.changed(planning.plainest(self.kernel.contract, offers) or {})
 
     def stages(self) -> list[Stage]:
         """The counts go last, since a call that is too small hides a bug from the other traits."""
@@ -114,79 +112,13 @@ class ContractCall(Call):
         ]
 
     def diagnose(self, smallest: "ContractCall", attempt: Attempt) -> Diagnosis:
-        kernel, setup = self.kernel, smallest.setup
-        unusual = [n for n in kernel.contract.traits if setup[n] != kernel.offers(n)[0]]
-        again = (attempt(smallest._with({}, at + 1)) for at in range(_SEEDS))
-        if Outcome.PASSES in again:
-            # The smallest call fails by chance, and so a smaller one passes by chance.
-            is_steady = all(
-                attempt(self._with({}, at + 1)) is Outcome.FAILS for at in range(_SEEDS)
-            )
-            others = [name for name in unusual if kernel.contract.traits[name].kind is Kind.CHOICE]
-            conditions = [self._condition(self, name, attempt) for name in others if is_steady]
-            conditions.append("the values happen to show it")
-        else:
-            conditions = [self._condition(smallest, name, attempt) for name in unusual]
-            for words, failing, passing in with_traits(kernel.contract.contrasts, setup):
-                if smallest._fails(failing, attempt) and smallest._passes(passing, attempt):
-                    conditions.append(words)
-        values = ", ".join(f"{name}={setup[name]!r}" for name in unusual)
-        text = (
-            f"it fails with {values}, and all else plain" if values else "the plainest call fails"
-        )
-        if needed := ", and ".join(filter(None, conditions)):
-            text = f"only when {needed}; {text}"
-        return Diagnosis(text)
-
-    def _condition(self, smallest: "ContractCall", name: str, attempt: Attempt) -> str:
-        """Says what the failure needs of one trait, or gives "" if that is not shown."""
-        trait, offers = self.kernel.contract.traits[name], self.kernel.offers(name)
-        value = smallest.setup[name]
-        if trait.kind is Kind.COUNT:
-            if not smallest._passes({name: value - 1}, attempt):
-                return ""
-            larger = [each for each in (value + 1, 2 * value) if self.kernel.allows(name, each)]
-            is_a_threshold = all(smallest._fails({name: each}, attempt) for each in larger)
-            if is_a_threshold:
-                return str(trait.words).format(f"at least {value}")
-            return f"{str(trait.words).format(value)} (it passes with {value - 1})"
-        # The smallest call may pass with another value just for being too small to show the bug.
-        failing = [
-            each
-            for each in dict.fromkeys([*offers, value])
-            if each in (value, self.setup[name])
-            or any(call._fails({name: each}, attempt) for call in (smallest, self))
-        ]
-        passing = [each for each in offers if each not in failing]
-        if not any(smallest._passes({name: each}, attempt) for each in passing):
-            return ""
-        if trait.kind is Kind.SIZE:
-            is_a_threshold = len(failing) > 1 and min(failing) > max(passing)
-            sizes = f"at least {min(failing)}" if is_a_threshold else _one_of(sorted(failing))
-            return str(trait.words).format(sizes)
-        if isinstance(trait.words, str):
-            return trait.words
-        if trait.options and trait.values[0] in passing and len(failing) >= max(len(passing), 2):
-            return f"`{trait.options[0]}` is given"
-        if trait.values[0] in failing:
-            return ""
-        if len(failing) > _MOST_ALTERNATIVES:
-            return (
-                f"{trait.words[failing[0]]} (or `{name}` is {_one_of([*map(repr, failing[1:])])})"
-            )
-        return _one_of([trait.words[each] for each in failing])
+        return Diagnosis(Conditions(self, smallest, attempt).in_words())
 
     def _plainer(self, name: str) -> Iterator[Call | None]:
         offers = self.kernel.offers(name, with_rare=True)
-        return (self._with({name: each}) for each in offers[: offers.index(self.setup[name])])
+        return (self.changed({name: each}) for each in offers[: offers.index(self.setup[name])])
 
-    def _fails(self, changes: Setup, attempt: Attempt) -> bool:
-        return attempt(self._with(changes)) is Outcome.FAILS
-
-    def _passes(self, changes: Setup, attempt: Attempt) -> bool:
-        return all(attempt(self._with(changes, at)) is Outcome.PASSES for at in range(_SEEDS))
-
-    def _with(self, changes: Setup, other_seed: int = 0) -> "ContractCall | None":
+    def changed(self, changes: Setup, other_seed: int = 0) -> "ContractCall | None":
         """Makes the call with some traits changed, if the kernel takes that."""
         kernel, setup = self.kernel, self.setup | changes
         limit = max(planning.MOST_WORK_IF_LARGE, with_traits(kernel.contract.work, self.setup))
@@ -210,11 +142,6 @@ class _Bisection:
         ]
         while self._tried < len(smaller):
             at = (self._tried + len(smaller)) // 2 if self._tried else 0
-            yield call._with({self._name: smaller[at]})
+            yield call.changed({self._name: smaller[at]})
             self._tried = at + 1
         self._tried = 0
-
-
-def _one_of(items: list[Any]) -> str:
-    *others, last = map(str, items)
-    return f"{', '.join(others)} or {last}" if others else last
