@@ -15,8 +15,8 @@ Handler = Callable[[Op, dict[str, Any], Callable[[], Any]], Any]
 
 
 class _Interceptor:
-    def __init__(self, handler: Handler, device_types: set[str], *, wraps_tensors: bool) -> None:
-        self._handler, self._device_types = handler, device_types
+    def __init__(self, handler: Handler, device_type: str, *, wraps_tensors: bool) -> None:
+        self._handler, self._device_type = handler, device_type
         self._wraps_tensors = wraps_tensors
         self.is_on = True
 
@@ -27,7 +27,8 @@ class _Interceptor:
         if not self._wraps_tensors and any(map(torch_private.takes_ops_itself, tensors)):
             return NotImplemented  # The subclass goes first, and the calls that it makes come here.
         types, target = [tensor.device.type for tensor in tensors], kwargs.get("device")
-        ours = (each for each in (*types, target and target.type) if each in self._device_types)
+        every = (*types, target.type) if target else types
+        ours = (each for each in every if self._device_type in ("", each))
         if not (self.is_on and (device_type := next(ours, ""))):
             return op(*args, **kwargs)
         if kernel := torch_private.composite_kernel(op, device_type):
@@ -41,9 +42,10 @@ class _Interceptor:
 
 @contextmanager
 def intercepting(
-    handler: Handler, device_types: set[str], *, wraps_tensors: bool = False
+    handler: Handler, device_type: str = "", *, wraps_tensors: bool = False
 ) -> Iterator[None]:
-    interceptor = _Interceptor(handler, device_types, wraps_tensors=wraps_tensors)
+    """With no type, it takes the calls on every device, even one that the script loads later."""
+    interceptor = _Interceptor(handler, device_type, wraps_tensors=wraps_tensors)
     torch_private.usual_dispatch_keys()  # It starts a thread, which must not be intercepted.
     try:
         with in_every_thread(following_private.Follow(interceptor)):

@@ -82,7 +82,7 @@ class Recorder:
             self._routing_as_on_an_accelerator(),
             following_triton(self._on_call, device_type=""),
             self._scalars.watching_reads(),
-            intercepting(self._on_call, {"cpu", "meta", *_accelerators()}),
+            intercepting(self._on_call),
         ):
             yield
 
@@ -211,16 +211,6 @@ class _WholeAttention(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             self._note(_ATTENTION, torch_private.by_name(_ATTENTION, args, kwargs or {}))
         return func(*args, **(kwargs or {}))
-
-
-def _accelerators() -> list[str]:
-    return [
-        "cuda",
-        "mps",
-        "xpu",
-        "privateuseone",
-        *filter(None, [torch_private.custom_backend_name()]),
-    ]
 
 
 def _is_initialising() -> bool:

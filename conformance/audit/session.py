@@ -90,7 +90,7 @@ class Session:
         self._stack.callback(after_import(_DYNAMO_PRIVATE, self._follow_compilers))
         enter(handling_signals(self._between_calls))
         enter(following_triton(self.on_call, job.type))
-        enter(intercepting(self.on_call, {job.type}, wraps_tensors=job.wraps_tensors))
+        enter(intercepting(self.on_call, job.type, wraps_tensors=job.wraps_tensors))
 
     def stop(self) -> None:
         self._is_on = False

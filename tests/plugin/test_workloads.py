@@ -87,6 +87,19 @@ def test_the_models_suite_catches_a_bug_at_one_size(project):
     assert "only when the inner size is 3072" in ran.output
 
 
+def test_calls_on_a_backend_that_the_script_loads_are_recorded(project):
+    script = """
+        import torch
+        from conformance.devices.npu import emulator
+
+        emulator.install()
+        torch.ones(2, 3).to("npu").tanh()
+    """
+    ran = project.conformance("record", "--output=net.json", project.write("loads.py", script))
+    assert ran.status == 0, ran.output
+    assert '"tanh.default"' in (project.root / "net.json").read_text()
+
+
 def test_a_call_that_raised_is_not_recorded(project):
     project.write(
         "tries.py",

@@ -7,13 +7,12 @@ taking plainer values, and the traits that stay are the conditions of the failur
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from conformance.devices import Adapter
 from conformance.ops.spec import OpSpec
-from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
+from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Stage
 from conformance.oracles.contracts import ContractOracle
 from conformance.oracles.references import operand_bits_of_triton
 from conformance.program.data import RESULT, Place, Program, Ref, TensorSpec
