@@ -93,7 +93,7 @@ wheels:
 	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
 # About twenty minutes, on an idle machine.
-BENCHMARKS ?= accuracy audit kernels starting check opinfo scale suites report merge
+BENCHMARKS ?= accuracy audit serving starting check opinfo scale suites report merge
 bench: .venv/.transformers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
