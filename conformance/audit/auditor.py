@@ -38,6 +38,7 @@ from conformance.oracles.kernel.conventions import why_not_judged
 from conformance.program.helpers import is_out_of_memory
 from conformance.sources.recorded import Origin, OwnCall, made_up_call, try_to_make_up
 from conformance.sources.recorded.description import call_in_words, describe, signature_of, view_of
+from conformance.sources.recorded.quantized import can_be_exact
 from conformance.variations.variation import PLAIN
 
 _MOST_SIGNATURES = 20_000  # The one that was used longest ago is forgotten, and starts afresh.
@@ -79,6 +80,7 @@ class Auditor:
         self._signatures: OrderedDict[Hashable, _Signature] = OrderedDict()
         self._lines: OrderedDict[Hashable, Line] = OrderedDict()
         self._schedules: dict[Op, Schedule] = defaultdict(Schedule)
+        self._made_exact: OrderedDict[Hashable, bool] = OrderedDict()
         self._guarded: dict[str, set[Hashable]] = defaultdict(set)  # Layouts, by case.
         self._running: dict[_Current, int] = {}  # With the thread of each.
 
@@ -216,7 +218,11 @@ class Auditor:
                         tally, [_unexplained(call, trial.difference)]
                     )
             elif not seen.error:
-                trial = self._stray_write(call, self._guarded[tally.id]) or trial
+                trial = (
+                    self._stray_write(call, self._guarded[tally.id])
+                    or self._wrong_sums(call)
+                    or trial
+                )
             checker.conclude(trial)
 
     def _judge_one_like(self, entry: Entry, recorded: RecordedCall) -> None:
@@ -244,6 +250,15 @@ class Auditor:
         with torch.random.fork_rng(cards, enabled=call.expected.draws, device_type=adapter.type):
             trial = self._ledger.runner.try_to_run(try_to_make_up(call.recorded, call.origin))
         return trial if trial and trial.kind == "write out of bounds" else None
+
+    def _wrong_sums(self, call: OwnCall) -> Trial | None:
+        """Makes a low-precision product again with exact values, once for each set of shapes."""
+        key = call.recorded.op, *((each.dtype, each.shape) for each in call.recorded.tensors)
+        if not can_be_exact(call.recorded) or key in self._made_exact:
+            return None
+        _remembered(self._made_exact, key, lambda: True)
+        trial = self._ledger.runner.try_to_run(call.with_exact_values())
+        return trial if trial and trial.kind == "value" else None
 
     def _signature(self, op: Op, arguments: dict[str, Any], where: Where) -> _Signature:
         key = op, where.source, tuple(arguments), signature_of(list(arguments.values()))

@@ -232,7 +232,9 @@ class Device:
                 except InvalidCall as error:
                     self._checker.record(Errored(str(error)))
                 else:
-                    self._checker.check(call)
+                    plain = self._checker.check(call)
+                    if plain and not plain.has_failed and (exact := call.with_exact_values()):
+                        self._checker.check(exact)
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Checks a call, and returns its result on the CPU. With no right one, the test ends."""

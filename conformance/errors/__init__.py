@@ -20,6 +20,11 @@ _NO_SUCH_OP = re.compile(
     r"( (on|for|by) (the |this )?(\S+ )?(device|backend))?(\.( |$)|$)",
     re.IGNORECASE,
 )
+_FAULT_OF_A_CARD = re.compile(
+    r"illegal (memory access|instruction|address)|misaligned address|device-side assert"
+    r"|launch fail|memory access fault|aicore (error|exception)",
+    re.IGNORECASE,
+)
 
 
 class SetupError(Exception):
@@ -99,3 +104,9 @@ def says_an_op_is_missing(error: BaseException) -> bool:
     """Tells by the error's type or its words, since a backend may have errors of its own."""
     opening = in_brief(error).partition(f" {CUT}")[0]
     return isinstance(error, NotImplementedError) or bool(_NO_SUCH_OP.search(opening))
+
+
+def is_a_crash(error: BaseException) -> bool:
+    """Tells whether a kernel went wrong on its way, and did not just decline the call."""
+    is_a_slip = isinstance(error, IndexError | ArithmeticError)
+    return is_a_slip or bool(_FAULT_OF_A_CARD.search(str(error)))

@@ -360,6 +360,12 @@ def made_up(
     return values.to(dtype)
 
 
+def made_up_signs(count: int, dtype: torch.dtype, share: float, *, seed: int) -> torch.Tensor:
+    """Draws -1 or 1 for this share of the numbers. The others are 0."""
+    drawn = torch.empty(count).uniform_(-1, 1, generator=torch.Generator().manual_seed(seed))
+    return (drawn.sign() * (drawn.abs() <= share)).to(dtype)
+
+
 def made_up_offsets(count: int, total: int, step: int, *, seed: int) -> torch.Tensor:
     """Draws where each of some groups ends: at a multiple of `step`, and the last at `total`."""
     generator = torch.Generator().manual_seed(seed)

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import chain
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from hypothesis import settings
@@ -55,9 +56,17 @@ def ops_that_autocast() -> set[str]:
 @cache
 def _imported(name: str) -> ModuleType:
     profile = settings.get_current_profile_name()
-    with warnings.catch_warnings(), torch.random.fork_rng([]):
+    # The emulated cuda's stand-ins claim a card, about which PyTorch's tests would ask too much.
+    is_available = torch.cuda.is_available if torch.backends.cuda.is_built() else lambda: False
+    with (
+        warnings.catch_warnings(),
+        torch.random.fork_rng([]),
+        mock.patch("torch.cuda.is_available", is_available),
+    ):
         warnings.simplefilter("ignore")
-        if tuple(map(int, torch.__version__.split(".")[:2])) in _NEED_ONLY_A_LIST:
+        # With a GPU, those tests ask the compiler whether Triton works on it.
+        has_a_gpu = torch.cuda.is_available() or torch.xpu.is_available()
+        if tuple(map(int, torch.__version__.split(".")[:2])) in _NEED_ONLY_A_LIST and not has_a_gpu:
             _import_without_the_compiler("torch.testing._internal.common_device_type")
         module = importlib.import_module(f"torch.testing._internal.{name}")
     # The import replaces Hypothesis's settings, and freezes the flags of `torch.backends`.

@@ -20,7 +20,7 @@ from conformance.engine.trial import (
     Trial,
     TrialRunner,
 )
-from conformance.errors import Gap, says_an_op_is_missing
+from conformance.errors import Gap, is_a_crash, says_an_op_is_missing
 from conformance.formats.results import MISSING_SPELLING, Kind
 from conformance.oracles.call import Call
 from conformance.oracles.expected import Expected
@@ -313,7 +313,7 @@ class Refusals:
 
     def _excuse_by_pytorch(self, trial: Trial) -> str:
         call, dtypes = trial.call, _all_dtypes(trial)
-        if call.is_of_a_model:
+        if call.is_of_a_model or (trial.seen.error and is_a_crash(trial.seen.error)):
             return ""
         limited = {*map(name_of, LIMITED_DTYPES + FLOAT8_DTYPES), *MICROSCALING_DTYPES}
         if not dtypes.isdisjoint(limited.difference(self._adapter.declarations.float8)):

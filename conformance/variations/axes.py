@@ -232,13 +232,16 @@ class LayoutAxis(Axis):
     def _traits_for(call: Call, tensors: list[tuple[tuple[int, ...], torch.dtype]]) -> list[str]:
         # The CPU's `copy_` negates after it casts, so only a copy in one dtype is settled.
         may_cast = (call.spec.is_transfer or not call.oracle.is_exact) and len(call.dtypes) > 1
+        # A function may hand its arguments on to an op that takes only some strides.
+        inside = call.expected.aten if call.is_valid else ()
+        is_fussy = any(spec.needs_its_strides for spec in (call.spec, *map(spec_of, inside)))
         return [
             name
             for name, trait in TRAITS.items()
             if name not in VIEWS
             and all(trait.fits(*tensor) for tensor in tensors)
             and not (name == "neg" and may_cast)
-            and (name == "offset" or not call.spec.needs_its_strides)
+            and (name == "offset" or not is_fussy)
         ]
 
     def changes_values(self, choice: Choice) -> bool:

@@ -1,6 +1,7 @@
 """Judges low-precision results that a test has made or bent, as a suite and as an audit would."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from conformance.devices.faults.legal.quantized import sums_in_13_bits
 from conformance.engine.executors import Observation, Output
 from conformance.engine.judge import judge
 from conformance.engine.live import downloaded, live_call, observe
-from conformance.errors import InvalidCall
+from conformance.errors import InvalidCall, Unjudgeable
 from conformance.formats.workload import RecordedCall, Tensor
+from conformance.oracles.quantized import packing
 from conformance.oracles.quantized.answers import Backend
 from conformance.sources.products import product_call
 from conformance.sources.products.arguments import RECIPES
@@ -173,3 +175,22 @@ def test_a_declaration_can_name_a_recipe():
     calls = {each.recipe: product_call(each, Backend()) for each in PRODUCTS[: len(RECIPES)]}
     covered = [name for name, call in calls.items() if lacking.covers(call.op, call.dtypes)]
     assert covered == ["1x128+1x128", "1x128+128x128", "128x128+1x128"]
+
+
+@pytest.mark.parametrize(
+    ("recode", "verdict"), [(lambda c: c ^ 8, "right"), (lambda c: c ^ c >> 1, "unjudged")]
+)
+def test_a_packer_may_store_its_weights_with_a_sign(recode, verdict):
+    packer, product = aten._convert_weight_to_int4pack_for_cpu, aten._weight_int4pack_mm_for_cpu
+    codes, x, pairs = (r(64, 64) * 4 + 8).clamp(0, 15).int(), r(3, 64).bfloat16(), r(2, 64, 2)
+    right = product(x, packer(codes, 2), 32, pairs.bfloat16())
+    args = x, packer(recode(codes), 2), 32, pairs.bfloat16()
+    packing._layout.cache_clear()
+    recoding = mock.patch.object(aten, packer.__name__, lambda c, tiles: packer(recode(c), tiles))
+    try:
+        with recoding:
+            assert audited(product, *args, result=right) == verdict
+    except Unjudgeable:
+        assert verdict == "unjudged"
+    finally:
+        packing._layout.cache_clear()

@@ -1,6 +1,7 @@
 """`--suite=all`, as a user runs it."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,19 @@ def test_the_whole_public_api_is_listed():
     listed = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     methods = [name for name in vars(api.Device) if not name.startswith("_")]
     assert [name for name in (*api.__all__, *methods) if f"`{name}" not in listed] == []
+
+
+def test_opinfo_loads_while_the_stand_ins_claim_a_gpu(project):
+    script = """
+        from conformance.devices import standins
+        from conformance.devices.cuda import emulator
+        from conformance.torchapi import opinfo
+
+        emulator.install()
+        standins.install("cuda")
+        import torch
+
+        print(torch.cuda.is_available(), len(opinfo.database()) > 600)
+    """
+    ran = project.run(sys.executable, project.write("loads.py", script))
+    assert ran.output.endswith("True True\n"), ran.output

@@ -80,3 +80,84 @@ def test_the_suite_says_what_a_failure_needs(project):
         in ran.cases[tail]["failure"]["diagnosis"]
     )
     assert_the_script_shows_it(project, ran, tail)
+
+
+LONG_SUMS = """
+    from conformance.devices.emulation import quantized
+
+    right = quantized.accumulate
+
+    def high(left, other, dtypes):
+        return right(left, other, dtypes) * (1.03 if left.shape[1] >= 4096 else 1)
+
+    quantized.accumulate = high
+"""
+DECODE = """
+    import sys, torch
+
+    torch.manual_seed(0)
+    x, weights = torch.randn(1, 14336), torch.randn(64, 14336) * 40
+    one, to = torch.tensor(0.01), lambda *tensors: [each.to(sys.argv[1]) for each in tensors]
+    left, right = (each.to(torch.float8_e4m3fn) for each in (x * 40, weights))
+    left, right, one = to(left, right, one)
+    torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.bfloat16)
+    scales = torch.rand(64).bfloat16()
+    torch._weight_int8pack_mm(*to(x.bfloat16(), weights.clamp(-127, 127).char(), scales))
+"""
+
+
+@pytest.mark.parametrize("is_high", [False, True])
+def test_3_percent_in_one_long_row_shows_with_exact_values(project, is_high):
+    script, options = project.write("decode.py", DECODE), ["--device=cuda", "--emulate=always"]
+    project.write("long_sums.py", LONG_SUMS)
+    options += ["--device-import=long_sums" if is_high else "--fault=legal-float8-sums-in-13-bits"]
+    assert project.conformance("record", "--output=decode.json", script, "cpu").status == 0
+    audit = project.conformance("audit", *options, script, "cuda_emu").cases
+    for cases in audit, project.pytest(*options, "--workload=decode.json").cases:
+        statuses = {c["op"]: c["status"] for c in cases.values() if c["op"].endswith("_mm")}
+        assert statuses == dict.fromkeys(
+            ["_scaled_mm", "_weight_int8pack_mm"], "fail" if is_high else "pass"
+        )
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        ("RuntimeError('block scales are not supported')", 0),
+        ("RuntimeError('CUDA error: an illegal memory access was encountered')", 1),
+        ("IndexError('list index out of range')", 1),
+    ],
+)
+def test_a_crash_is_not_excused_as_a_recipe_that_the_device_lacks(project, error, status):
+    raising = f"""
+        from conformance.devices.emulation import quantized
+
+        right = quantized.operands
+
+        def operands(matrices, scales):
+            if scales.kinds[0] > 1:
+                raise {error}
+            return right(matrices, scales)
+
+        quantized.operands = operands
+    """
+    project.write("raising.py", raising)
+    chosen = "--suite=lowp", "--level=smoke", "--op=_scaled_mm", "--device-import=raising"
+    ran = project.pytest(*NPU, *chosen)
+    assert ran.status == status, ran.output
+
+
+def test_a_function_that_holds_a_scaled_product_blames_nobody(project):
+    suite = """
+        import torch
+
+        def layer(x, weight, scale):
+            return torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.float32) + 1
+
+        def test_layer(device):
+            x, weight = (torch.randn(16, 64).to(torch.float8_e4m3fn) for _ in range(2))
+            device.check(layer, x, weight, torch.tensor(0.5))
+    """
+    ran = project.pytest("--device=cuda", "--emulate=always", project.write("test_own.py", suite))
+    assert ran.statuses == {"test_own/layer": "skipped"}, ran.output
+    assert "INCONCLUSIVE" in ran.output

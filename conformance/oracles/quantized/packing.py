@@ -6,7 +6,7 @@ positions. So a product is right if it agrees with the packer, whatever the layo
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,19 +57,19 @@ def unpacked(given: Mapping[str, Any], packer: str, card: str, backend: str) -> 
     """Gives the codes of a product's weights."""
     packed, shape = given["mat2"], shape_of_weights(given)
     tiles = packed.shape[3] * 2 if packed.ndim == 4 else _USUAL_TILES
-    order, like = _layout(packer, shape, tiles, card, backend)
+    order, flips, like = _layout(packer, shape, tiles, card, backend)
     if (packed.dtype, packed.shape) != (like.dtype, like.shape):
         raise Unjudgeable("its weights were not packed by this device's packer")
     codes = np.empty(order.size, np.uint8)
-    codes[order] = _nibbles(packed)
+    codes[order] = _nibbles(packed) ^ flips
     return torch.from_numpy(codes).reshape(shape)
 
 
 def packed(given: Mapping[str, Any], packer: str, card: str, backend: str) -> list[Answer]:
     """A packer must put these weights where it puts any others of their shape."""
     codes = codes_in(given["self"], packer, backend)
-    order, like = _layout(packer, tuple(codes.shape), given["innerKTiles"], card, backend)
-    nibbles = raw_bytes(codes)[order]
+    order, flips, like = _layout(packer, tuple(codes.shape), given["innerKTiles"], card, backend)
+    nibbles = raw_bytes(codes)[order] ^ flips
     right = numbers(from_bytes(nibbles[::2] | nibbles[1::2] << 4, like.dtype, tuple(like.shape)))
     return [Elementwise(like.dtype, tuple(like.shape), lambda at: Bounds(right[at], right[at]))]
 
@@ -79,26 +79,41 @@ def _nibbles(tensor: torch.Tensor) -> Array:
     return np.stack([data & 15, data >> 4], axis=1).ravel()
 
 
+class _Layout(NamedTuple):
+    order: Array  # Which weight each packed nibble holds.
+    flips: Array  # Which of its bits are flipped, as the top one is to store it with a sign.
+    like: torch.Tensor  # A meta tensor of the packed dtype and shape.
+
+
 @lru_cache(maxsize=4)  # A model's layers have few shapes.
-def _layout(
-    packer: str, shape: tuple[int, int], tiles: int, card: str, backend: str
-) -> tuple[Array, torch.Tensor]:
-    """Finds which weight each packed nibble holds. It also gives a meta tensor like the result."""
+def _layout(packer: str, shape: tuple[int, int], tiles: int, card: str, backend: str) -> _Layout:
     count = shape[0] * shape[1]
-    positions, order = np.arange(count, dtype=np.uint32), np.zeros(count, np.uint32)
-    for shift in range(0, max(count - 1, 1).bit_length(), 4):
-        digits = torch.from_numpy((positions >> shift & 15).astype(np.uint8)).reshape(shape)
-        weights = packer_input(digits, packer, backend)
+
+    def pack(codes: Array) -> torch.Tensor:
+        weights = packer_input(
+            torch.from_numpy(codes.astype(np.uint8)).reshape(shape), packer, backend
+        )
         try:
             with python_overrides(enabled=True):
-                result = getattr(torch.ops.aten, packer)(weights.to(card), tiles).cpu()
+                result: torch.Tensor = getattr(torch.ops.aten, packer)(
+                    weights.to(card), tiles
+                ).cpu()
         except RuntimeError:
             raise PackerFailed("its packer raises, so the layout cannot be learnt") from None
         if result.nbytes * 2 != count:
             raise Unjudgeable("its packer pads the weights, so the layout cannot be learnt")
-        order |= _nibbles(result).astype(np.uint32) << shift
+        return result
+
+    positions, order = np.arange(count, dtype=np.uint32), np.zeros(count, np.uint32)
+    flips = _nibbles(zeros := pack(order))
+    for shift in range(0, max(count - 1, 1).bit_length(), 4):
+        order |= (_nibbles(pack(positions >> shift & 15)) ^ flips).astype(np.uint32) << shift
     is_held = np.zeros(count + 1, bool)
     is_held[np.minimum(order, count)] = True
-    if not is_held[:count].all():
+    # A packer that recodes each weight would seem only to move them, but for other weights.
+    others = np.random.default_rng(0).integers(16, size=count, dtype=np.uint8)
+    if not (
+        is_held[:count].all() and np.array_equal(_nibbles(pack(others)) ^ flips, others[order])
+    ):
         raise Unjudgeable("its packer does more than move weights, so the layout cannot be learnt")
-    return order, result.to("meta")
+    return _Layout(order, flips, zeros.to("meta"))

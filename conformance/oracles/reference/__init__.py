@@ -258,7 +258,7 @@ class _Replayer:
             with torch.random.fork_rng([]) if self.tape.draws else nullcontext():
                 held = replay(self.tape, self.program.inputs, edit, dtype)
             results = _apply_canonical([held[slot] for slot in self.slots], self.canonical)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             raise NoReplay from None
         if [result.shape for result in results] != [tensor.shape for tensor in self.native]:
             raise NoReplay

@@ -52,6 +52,7 @@ class Origin(NamedTuple):
     seed: int
     where: Where | None = None
     inputs_file: Path | None = None  # A script's own inputs go there, if a failure needs them.
+    wants_exact_values: bool = False  # For a low-precision product.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -99,6 +100,15 @@ class ModelCall(Call):
                 outline_of(smaller := sizes.resized(simplest, size, 1))
                 simplest = smaller
         return self._made_up(simplest)
+
+    def with_exact_values(self) -> Call | None:
+        """Makes a low-precision product again, with values that have one right answer.
+
+        On real values, a narrow accumulator may be off by as much as a plain bug is.
+        """
+        if not quantized.can_be_exact(self.recorded):
+            return None
+        return self._made_up(self.recorded, self.origin._replace(wants_exact_values=True))
 
     def stand_ins(self, difference: Difference) -> Iterator[Call | None]:
         """Offers the wrong position of a list alone, and made-up values for private ones."""
@@ -226,7 +236,9 @@ def made_up_call(recorded: RecordedCall, origin: Origin) -> ModelCall:
     elif torch_private.overload_named(recorded.op) is None:
         raise Unjudgeable(f"torch {torch.__version__} has no such op")
     with_valid_ranges(recorded)  # A meta kernel may reject what a real one has taken.
-    call = with_made_up_values(recorded, origin.adapter, origin.seed, outline_of(recorded).resized)
+    is_exact = origin.wants_exact_values and quantized.can_be_exact(recorded)
+    resized = outline_of(recorded).resized
+    call = with_made_up_values(recorded, origin.adapter, origin.seed, resized, is_exact=is_exact)
     return ModelCall.of(call, recorded, origin)
 
 

@@ -61,7 +61,7 @@ _ALONG_DIM = {
 
 
 def with_made_up_values(
-    call: RecordedCall, adapter: Adapter, seed: int, resized: Collection[str]
+    call: RecordedCall, adapter: Adapter, seed: int, resized: Collection[str], *, is_exact: bool
 ) -> Call:
     """Raises `Unjudgeable` if valid values cannot be made up. What is `resized` gets no guard."""
     if call.namespace == "aten" and "attention" in call.name and call.name.endswith("backward"):
@@ -75,7 +75,9 @@ def with_made_up_values(
             offsets = evaluate(maker, {})
             return builder.add(name, TensorSpec(offsets, offsets, maker=maker))
         guard = _GUARD if name in guarded else 0
-        return builder.add(name, made_up_input(name, tensor, seed + len(builder.inputs), guard))
+        own_seed, count = seed + len(builder.inputs), view_of(tensor).span + guard
+        exact = quantized.exact_maker(call, name, tensor, count, own_seed) if is_exact else None
+        return builder.add(name, made_up_input(name, tensor, own_seed, guard, exact))
 
     arguments: dict[str, Any] = {}
     for name, argument in with_valid_ranges(call).arguments.items():
@@ -122,7 +124,9 @@ def _recurrent_call(
     return Call(call.name, op, OpSpec(), program, oracle)
 
 
-def made_up_input(name: str, tensor: Tensor, seed: int, guard: int) -> TensorSpec:
+def made_up_input(
+    name: str, tensor: Tensor, seed: int, guard: int, maker: Node | None = None
+) -> TensorSpec:
     dtype, view = dtype_of(tensor), view_of(tensor)
     low, high = tensor.range or ((-1, 1) if is_inexact(dtype) else (0, 1))
     options: dict[str, Any] = {"seed": seed}
@@ -130,7 +134,7 @@ def made_up_input(name: str, tensor: Tensor, seed: int, guard: int) -> TensorSpe
         options["fill"] = value_of(tensor.fill, dtype_of)
     if not is_inexact(dtype):  # `randint` takes one more than the highest.
         high = min(high, 2**63 - 2)
-    maker = Node(helpers.made_up, (view.span + guard, dtype, low, high), options)
+    maker = maker or Node(helpers.made_up, (view.span + guard, dtype, low, high), options)
     try:
         storage = evaluate(maker, {})
     except (RuntimeError, OverflowError) as error:

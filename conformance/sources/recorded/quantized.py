@@ -23,6 +23,7 @@ _FIXED_RANGES: dict[str, tuple[float, float]] = {
     "running_min": (-2.0, -1.0),
     "running_max": (1.0, 2.0),
 }
+_EXACT_TERMS = 64  # In a sum. Even bfloat16 holds each partial sum of so many signs.
 _WIDEST_SCALES = 2**8  # The padding of swizzled scales makes their recorded range far too wide.
 
 
@@ -56,6 +57,27 @@ def with_valid_range(call: RecordedCall, name: str, tensor: Tensor) -> Tensor:
         largest = torch.finfo(dtype_of(tensor)).max
         return replace(tensor, range=(-largest, largest), fill=None)
     return tensor
+
+
+def can_be_exact(call: RecordedCall) -> bool:
+    """Tells whether it is a product whose bounds would be far tighter with exact values."""
+    left = call.arguments.get("self")
+    is_narrow = isinstance(left, Tensor) and ("float8" in left.dtype or "weight" in call.name)
+    return is_a_product(call) and is_narrow
+
+
+def exact_maker(
+    call: RecordedCall, name: str, tensor: Tensor, count: int, seed: int
+) -> Node | None:
+    """Gives the call that draws values whose sums no accumulator rounds, or None if any will do."""
+    dtype = dtype_of(tensor)
+    if name.startswith("scale"):
+        return Node(helpers.made_up, (count, dtype, 1, 1), {"seed": seed})
+    if name == "mat2" and call.name in packing.PACKERS:
+        return None
+    terms = _EXACT_TERMS // (4 if call.name in packing.PACKERS else 1)  # Those codes reach 8.
+    share = terms / max(tensor.shape[-1], terms) if name == "self" else 1
+    return Node(helpers.made_up_signs, (count, dtype, share), {"seed": seed})
 
 
 def offsets_maker(given: Mapping[str, Any], seed: int) -> Node:
