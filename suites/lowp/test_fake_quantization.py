@@ -129,3 +129,55 @@ def test_observer(device: Device, per_row: bool, symmetric: bool) -> None:
         if not observes and not quantizes:
             continue
         device.check_gradients(function, x.requires_grad_(), *rest)
+
+
+def offset(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives the same values, which start 64 elements into their storage."""
+    return torch.cat([tensor.new_full((64,), 3), tensor.flatten()])[64:].view(tensor.shape)
+
+
+# Each has a shape, whose rows are the channels, and a scale.
+SERVED = [((4099, 5), 0.04), ((3, 14336), 0.04), ((5, 33), 2.0**-30), ((5, 33), 2.0**30)]
+FORMS = {
+    "numbers": "fake_quantize_per_tensor_affine",
+    "tensors": "fake_quantize_per_tensor_affine",
+    "channels": "fake_quantize_per_channel_affine",
+    "learnt-tensor": "_fake_quantize_learnable_per_tensor_affine",
+    "learnt-channels": "_fake_quantize_learnable_per_channel_affine",
+}
+
+
+@pytest.mark.parametrize(
+    "form", [pytest.param(form, marks=pytest.mark.op(op)) for form, op in FORMS.items()]
+)
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_fake_serving(device: Device, form: str) -> None:
+    """These have a layer's sizes or far scales, and each tensor is a part of a larger one."""
+    function, is_learnt = getattr(torch, FORMS[form]), form.startswith("learnt")
+    for shape, scale in SERVED:
+        count, axis = (shape[0], [0]) if form.endswith("channels") else (1, [])
+        x = offset(around(shape, scale, GRIDS[0], torch.float32))
+        scales = offset(scale * random_tensor(count, torch.float32, 0.5, 1.5))
+        zeros = random_tensor(count, torch.int32, -2, 2)
+        zeros = offset(zeros.float() if is_learnt else zeros)
+        grid = (scale, 2) if form == "numbers" else (scales, zeros)
+        device.check(function, x, *grid, *axis, *GRIDS[0][:2])
+        for leaf in (x, scales, zeros) if is_learnt else (x,):
+            leaf.requires_grad_()
+        device.check_gradients(function, x, *grid, *axis, *GRIDS[0][:2])
+
+
+@pytest.mark.op("fused_moving_avg_obs_fake_quant")
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_observer_serving(device: Device, per_row: bool) -> None:
+    for shape, scale in SERVED:
+        # PyTorch's backends differ on a scale below 6.1e-5.
+        count, reach = shape[0] if per_row else 1, 128 * max(scale, 2.0**-12)
+        x = random_tensor(shape, torch.float32, -reach, reach)
+        least, most = (reach * random_tensor(count, torch.float32, n, n + 0.5) for n in (-1, 0.5))
+        state = least, most, torch.ones(count), torch.zeros(count, dtype=torch.int32)
+        tensors = map(offset, (x, torch.tensor([1]), torch.tensor([1]), *state))
+        device.check(torch.fused_moving_avg_obs_fake_quant, *tensors, 0.1, 0, 255, 0, per_row)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from conformance.api import Device, Product
+from conformance.suites.lowp.serving import OPPOSED, at_serving_sizes, with_far_scales
 
 SINGLE = ["per-tensor", "per-row", "1x128+1x128", "1x128+128x128", "128x128+1x128"]
 SINGLE += ["mxfp8", "mxfp4", "nvfp4"]
@@ -85,6 +86,23 @@ def test_scaled_model_sizes(device: Device, op: str, recipe: str) -> None:
 def test_scaled_slices(device: Device, op: str, recipe: str) -> None:
     """Each factor is a part of a wider matrix, as one of several fused projections is."""
     device.check_product(replace(usual(op, recipe), layout="padded"))
+    device.check_product(replace(usual(op, recipe), is_offset=True))
+
+
+@each_recipe
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_scaled_serving_sizes(device: Device, op: str, recipe: str) -> None:
+    for product in at_serving_sizes(usual(op, recipe)):
+        device.check_product(product)
+
+
+@each_recipe
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_scaled_far_scales(device: Device, op: str, recipe: str) -> None:
+    for product in with_far_scales(usual(op, recipe)):
+        device.check_product(product)
 
 
 @pytest.mark.parametrize(
@@ -135,13 +153,34 @@ def option_choices(op: str, recipe: str) -> list[tuple[str, str]]:
     return found
 
 
-@pytest.mark.parametrize(
+each_option = pytest.mark.parametrize(
     ("op", "recipe", "options", "result"),
     [case(*pair, *choice) for pair in pairs() for choice in option_choices(*pair)],
 )
+
+
+@each_option
 @pytest.mark.level("standard", smoke={"recipe": ["per-tensor"]})
 @pytest.mark.sweep
 def test_scaled_options(device: Device, op: str, recipe: str, options: str, result: str) -> None:
     product = replace(usual(op, recipe), options=(*options.split("+"),), out_dtype=RESULTS[result])
     device.check_product(product)
     device.check_product(replace(product, rows=1, inner=1024, columns=144, values="random"))
+
+
+@each_option
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_scaled_serving_options(
+    device: Device, op: str, recipe: str, options: str, result: str
+) -> None:
+    """An option often selects another kernel, which has tiles and pointers of its own."""
+    product = replace(usual(op, recipe), options=(*options.split("+"),), out_dtype=RESULTS[result])
+    # Large calls are costly, so the options meet them all together, which is the last choice.
+    if (options, result) == option_choices(op, recipe)[-1] or (
+        recipe.startswith("per-") and (options, result) == ("bias", "bfloat16")
+    ):
+        for sized in at_serving_sizes(product):
+            device.check_product(sized)
+    for magnitudes in OPPOSED:  # These cancel, so the bias and the sums both show.
+        device.check_product(replace(product, magnitudes=magnitudes, is_offset=True))

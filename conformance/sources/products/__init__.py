@@ -15,11 +15,12 @@ from conformance.oracles.quantized.answers import Backend
 from conformance.oracles.quantized.products import recipe_names
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import RESULT, Node, Program, Ref, differentiated, given_layouts
-from conformance.sources.products.arguments import Arguments, Product
+from conformance.sources.products.arguments import Arguments, Product, offset
 from conformance.torchapi.dtypes import name_of
 
 _PACKED = Ref("packed")
 _TILE = 128
+_MOST_LISTED = 16  # Of the sizes of groups, in a diagnosis.
 _SIZE_NAMES = {
     "rows": "the number of rows",
     "inner": "the inner size",
@@ -67,7 +68,7 @@ class ProductCall(Call):
         shape = " x ".join(map(str, product.sizes.values()))
         text = f"it fails for rows x inner x columns = {shape}"
         if product.groups and product.cut != "batch":
-            text += f", with groups of {product.group_sizes} along `{product.cut}`"
+            text += f", with {_groups_in_words(product)} along `{product.cut}`"
         for name, words in _SIZE_NAMES.items():
             size = product.sizes[name] - product.steps[name]
             if size > 0 and not _is_cut(product, name):
@@ -83,10 +84,17 @@ class ProductCall(Call):
         return product_call(product, self.backend)
 
 
-class _WithUnwrittenPart(ProductCall):
-    """What lies past the last group is uninitialised, so two runs need not agree."""
+class _Unvaried(ProductCall):
+    """It is made only once."""
 
     is_varied = False
+
+
+def _groups_in_words(product: Product) -> str:
+    sizes = product.group_sizes
+    if len(sizes) > _MOST_LISTED:
+        return f"{len(sizes)} groups of up to {max(sizes)}"
+    return f"groups of {sizes}"
 
 
 def _traits(product: Product) -> Iterator[tuple[str, Product]]:
@@ -98,6 +106,13 @@ def _traits(product: Product) -> Iterator[tuple[str, Product]]:
         yield f"the factors are {product.layout}", replace(product, layout="usual")
     if product.values != "exact":
         yield _VALUES[product.values], replace(product, values="exact")
+    if product.is_offset:
+        yield "the tensors have storage offsets", replace(product, is_offset=False)
+    left, right = product.magnitudes
+    if left != "usual":
+        yield f"the left scales are {left}", replace(product, magnitudes=("usual", right))
+    if right != "usual":
+        yield f"the right scales are {right}", replace(product, magnitudes=(left, "usual"))
     if product.spare:
         yield "a part lies after the last group", replace(product, spare=0)
     if 0 in product.groups:
@@ -111,7 +126,10 @@ def _plainer(product: Product) -> Iterator[Product]:
 def _with_smaller_groups(product: Product) -> Iterator[Product]:
     groups, half = product.groups, len(product.groups) // 2
     fewer = [groups[:half], groups[half:], *(groups[:at] + groups[at + 1 :] for at in range(8))]
-    for other in dict.fromkeys([*fewer, tuple(min(size, 1) for size in groups)]):
+    fewer += [groups[: -(half >> shift)] for shift in range(1, half.bit_length())]
+    smaller = [tuple(min(size, 1) for size in groups)]
+    smaller += [tuple(size - (size >> shift) for size in groups) for shift in range(1, 5)]
+    for other in dict.fromkeys([*fewer, *smaller]):
         if any(other) and other != groups:
             yield replace(product, groups=other)
 
@@ -143,20 +161,23 @@ def product_call(product: Product, backend: Backend) -> ProductCall:
     (answer,) = answers_of(op, given, backend)
     recipes = frozenset(recipe_names(dict.fromkeys(torch_private.required_names(op)) | given))
     if packer := packing.PACKERS.get(name):
-        weights = builder.argument(
-            "weights", packing.packer_input(given["mat2"], packer, backend.name)
-        )
+        given["mat2"] = packing.packer_input(given["mat2"], packer, backend.name)
+    if product.is_offset:
+        given = {n: offset(each) for n, each in given.items()}
+    if packer:
+        weights = builder.argument("weights", given.pop("mat2"))
         nodes.append(Node(getattr(torch, packer), (weights, product.tiles), name=_PACKED.name))
-        del given["mat2"]
     named = {n: builder.argument("mat1" if n == "self" else n, each) for n, each in given.items()}
     named.setdefault("mat2", _PACKED)
     required = torch_private.required_names(op)
     args = tuple(named.pop(each) for each in required if required[each])
     program = Program(builder.inputs, (*nodes, Node(function, args, named, RESULT)))
     if product.gradients:
-        upstream = builder.argument("grad", drawing.upstream(answer.shape))
+        drawn = drawing.upstream(answer.shape)
+        upstream = builder.argument("grad", offset(drawn) if product.is_offset else drawn)
         program = differentiated(program, ["mat1", "mat2"], [upstream])
     program = program.with_inputs(given_layouts(program))
-    kind = _WithUnwrittenPart if product.spare else ProductCall
+    # What lies past the last group is uninitialised, so two runs need not agree.
+    kind = ProductCall if product.is_varied and not product.spare else _Unvaried
     known = product.op, function, spec_of(name), program, QuantizedOracle(op, backend)
     return kind(*known, product=product, backend=backend, recipes=recipes)

@@ -13,6 +13,7 @@ from conformance.torchapi.dtypes import E8M0, FLOAT4, format_of
 Tensor = torch.Tensor
 Values = Literal["exact", "random", "positive", "extreme", "nan"]
 Layout = Literal["usual", "padded", "row-major", "column-major"]
+Magnitude = Literal["usual", "tiny", "huge"]
 Cut = Literal["rows", "inner", "columns", "batch"]
 
 # For each recipe, the kind of scaling of the left factor and of the right one.
@@ -27,6 +28,8 @@ RECIPES = {
     **dict.fromkeys(("nvfp4", "nvfp4+per-tensor"), (products.BLOCKS_OF_16,) * 2),
 }
 _ALIGNMENT = 64  # Elements by which a padded matrix's rows lie further apart.
+_OFFSET = 256  # Bytes, which is the most alignment that cuBLAS asks of a pointer.
+_DIRECTIONS = {"usual": 0, "tiny": -1, "huge": 1}
 _MEAN_TERM = 4  # Of exact values, in units of the least term. The scales make up most of it.
 
 
@@ -54,6 +57,10 @@ class Product:
     layout: Layout = "usual"
     gradients: bool = False
     seed: int = 0
+    # Of the left factor's scales and of the right one's. Integer weights are the right factor.
+    magnitudes: tuple[Magnitude, Magnitude] = ("usual", "usual")
+    is_offset: bool = False  # Each tensor then starts some way into its storage.
+    is_varied: bool = True  # If not, the call is made once, which spares a large one much time.
 
     @property
     def steps(self) -> dict[str, int]:
@@ -93,6 +100,20 @@ class Product:
         if self.op == "_scaled_mm" and "128" in self.recipe:  # One block would count as a row.
             sizes["inner"] = max(sizes["inner"], 256)
         return sizes
+
+
+def offset(argument: Any) -> Any:
+    """Moves each tensor further into a storage of its own, and keeps its strides and alignment."""
+    if isinstance(argument, list):
+        return [offset(each) for each in argument]
+    if not isinstance(argument, Tensor):
+        return argument
+    held = torch.empty(0, dtype=torch.uint8).set_(argument.untyped_storage())
+    # A kernel that reads these as the ends of groups must stay inside its factors.
+    filler = 0 if argument.dtype == torch.int32 else 65
+    moved = torch.cat([held.new_full((_OFFSET,), filler), held]).view(argument.dtype)
+    start = int(argument.storage_offset()) + _OFFSET // argument.itemsize
+    return moved.as_strided(argument.shape, argument.stride(), start)
 
 
 class Arguments:
@@ -149,8 +170,12 @@ class Arguments:
     def _with_weights(self) -> dict[str, Any]:
         product, shape = self._product, (self._columns, self._inner)
         input = self._matrix((self._rows, self._inner), product.dtype, is_sparse=False)
+        direction = _DIRECTIONS[product.magnitudes[1]]
+        # In float16, tiny scales are subnormal. The input keeps the result in the normal range.
+        binades = (12 if direction < 0 else 8) if product.dtype == torch.float16 else 40
+        input, gain = input * 16.0**-direction, 2.0 ** (direction * binades)
         if product.op == "_weight_int8pack_mm":
-            scales = self._scales(self._columns) / 64
+            scales = self._scales(self._columns) / 64 * gain
             weights = self._matrix(shape, torch.int8)
             return {"self": input, "mat2": weights, "scales": scales.to(product.dtype)}
         groups = self._inner // product.group_size, self._columns
@@ -159,7 +184,7 @@ class Arguments:
         if self._is_exact:  # A zero that is not 0 puts a term into each place of its group.
             codes *= self._mask(shape, 4 * _MEAN_TERM)
             zeros = self._mask(groups, 8 * _MEAN_TERM) / 16
-        pairs = torch.stack([scales, zeros], dim=2).to(product.dtype)
+        pairs = (torch.stack([scales, zeros], dim=2) * gain).to(product.dtype)
         given = {"self": input, "mat2": (codes + 8).byte()}
         return given | {"qGroupSize": product.group_size, "qScaleAndZeros": pairs}
 
@@ -214,6 +239,11 @@ class Arguments:
             return 2.0 ** self._integers(0, 1, *shape)
         return torch.rand(shape, generator=self._random) * 0.75 + 0.125
 
+    def _exponent(self, side: str) -> int:
+        """Gives the power of two that moves a factor's scales. Each sum stays a normal float32."""
+        left, right = (_DIRECTIONS[each] for each in self._product.magnitudes)
+        return (left if side == "a" else right) * (100 if left == -right else 40)
+
     def _scaling(self, side: str, rows: int) -> dict[str, Any]:
         """Makes the scales of one factor, which has this many rows once `inner` is last."""
         product = self._product
@@ -223,21 +253,26 @@ class Arguments:
             "inner",
             "rows" if side == "a" else "columns",
         )
+        exponent = self._exponent(side)
         if is_swizzled:
-            scales = self._swizzled(kind, rows, is_batched=is_batched)
+            scales = self._swizzled(kind, rows, exponent, is_batched=is_batched)
         elif product.groups:
             count = len(product.groups)
             shape = (
                 (count, rows) if is_batched else (rows * (count if product.cut == "inner" else 1),)
             )
-            scales = self._scales(*shape)
+            scales = self._scales(*shape) * 2.0**exponent
+        elif kind == products.BLOCKS_OF_32:
+            scales = self._block_scales(kind, rows, self._inner // 32, exponent)
         else:
             scales = self._plain_scales(kind, rows, is_right=side == "b", is_v2=is_v2)
+            scales *= 2.0**exponent
         if not is_v2:
             return {f"scale_{side}": scales}
         levels = [(scales, kind, int(is_swizzled))]
         if product.recipe == "nvfp4+per-tensor":
-            levels.append((self._scales(len(product.groups) or 1) / 4, products.PER_TENSOR, 0))
+            overall = self._scales(len(product.groups) or 1) / 4 * 2.0**exponent
+            levels.append((overall, products.PER_TENSOR, 0))
         names = f"scale_{side}", f"recipe_{side}", f"swizzle_{side}"
         return dict(zip(names, map(list, zip(*levels, strict=True)), strict=True))
 
@@ -247,25 +282,27 @@ class Arguments:
         if kind == products.PER_ROW:
             return self._scales(1, rows) if is_right else self._scales(rows, 1)
         blocks = self._inner // products.BLOCK_SIZES[kind]
-        if kind == products.BLOCKS_OF_32:
-            return self._block_scales(kind, rows, blocks)
         if kind == products.BLOCKS_OF_128:
             scales = self._scales(blocks, rows)
             return scales if is_right and not is_v2 else scales.mT
         scales = self._scales(rows // 128, factors.round_up(blocks, 4))
         return scales.mT if is_right or is_v2 else scales
 
-    def _block_scales(self, kind: int, rows: int, blocks: int) -> Tensor:
+    def _block_scales(self, kind: int, rows: int, blocks: int, exponent: int) -> Tensor:
+        if kind == products.BLOCKS_OF_16 and exponent:
+            # These are the codes of e4m3's subnormal numbers, and of those from 256 to 448.
+            least, most = (1, 7) if exponent < 0 else (120, 126)
+            return self._integers(least, most, rows, blocks).byte().view(torch.float8_e4m3fn)
         if kind == products.BLOCKS_OF_16:
             return self._scales(rows, blocks).to(torch.float8_e4m3fn)
         least, most = (126, 127) if self._is_exact else (123, 128)  # 127 stands for 1.
-        exponents = self._integers(least, most, rows, blocks)
-        if self._product.values == "extreme":
+        exponents = self._integers(least, most, rows, blocks) + exponent
+        if self._product.values == "extreme" and not exponent:
             exponents += self._integers(-30, 30, rows, 1)
         assert E8M0
         return exponents.byte().view(E8M0)
 
-    def _swizzled(self, kind: int, rows: int, *, is_batched: bool) -> Tensor:
+    def _swizzled(self, kind: int, rows: int, exponent: int, *, is_batched: bool) -> Tensor:
         """Each group's scales are padded with zeros to whole tiles, and follow the last one's."""
         product, block = self._product, products.BLOCK_SIZES[kind]
         sizes = [(rows, self._inner)] * (len(product.groups) or 1)
@@ -277,7 +314,7 @@ class Arguments:
             ]
         parts = []
         for height, inner in sizes:
-            scales = self._block_scales(kind, height, inner // block)
+            scales = self._block_scales(kind, height, inner // block, exponent)
             parts.append(torch.zeros(factors.swizzled_size(*scales.shape), dtype=torch.uint8))
             parts[-1][factors.swizzled_places(*scales.shape)] = scales.view(torch.uint8)
         flat = torch.cat(parts).view(scales.dtype)
