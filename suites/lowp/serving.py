@@ -28,6 +28,6 @@ def at_serving_sizes(product: Product) -> Iterator[Product]:
 def with_far_scales(product: Product) -> Iterator[Product]:
     """Powers of two move the scales, so exact values still have one right answer."""
     for magnitudes in MAGNITUDES:
-        yield replace(product, magnitudes=magnitudes)
+        yield replace(product, magnitudes=magnitudes, is_varied=False)
     for magnitudes in OPPOSED:
-        yield replace(product, magnitudes=magnitudes, values="random")
+        yield replace(product, magnitudes=magnitudes, values="random", is_varied=False)

@@ -183,4 +183,6 @@ def test_scaled_serving_options(
         for sized in at_serving_sizes(product):
             device.check_product(sized)
     for magnitudes in OPPOSED:  # These cancel, so the bias and the sums both show.
-        device.check_product(replace(product, magnitudes=magnitudes, is_offset=True))
+        device.check_product(
+            replace(product, magnitudes=magnitudes, is_offset=True, is_varied=False)
+        )
