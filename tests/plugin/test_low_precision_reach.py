@@ -40,8 +40,9 @@ def watched_operands(matrices, scales):
 quantized.card_of, quantized.operands = watched_card_of, watched_operands
 """
 GROUPS = "op=_scaled_grouped_mm,recipe=per-row,cut=rows"
+OPTIONS = "bias+use_fast_accum+scale_result"
 CASES = [
-    "scaled_serving_options[op=_scaled_mm,recipe=per-tensor,options=bias+scale_result,result=e4m3fn]",
+    f"scaled_serving_options[op=_scaled_mm,recipe=per-tensor,options={OPTIONS},result=e4m3fn]",
     "scaled_far_scales[op=_scaled_mm_v2,recipe=nvfp4]",
     "scaled_far_scales[op=_scaled_mm_v2,recipe=mxfp8]",
     f"scaled_group_serving_sizes[{GROUPS}]",
