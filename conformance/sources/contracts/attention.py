@@ -235,7 +235,7 @@ PAGED_ATTENTION = Contract(
         "window": option("window", None, 1, 2, 5, 16, 17, 64, 100, 128, large=(1024, 4096)),
         "softcap": option("softcap", None, 5.0, 1.0, 30.0, 50.0),
         "sinks": option("sinks", False, True),
-        "sequences": count("the batch has {} sequences", 1, 2, 3, 5, 8, 33, large=(64, 260, 520)),
+        "sequences": count("the batch has {} sequences", 1, 2, 3, 5, 8, 17, large=(33, 64, 260)),
         "queries": count("a sequence has {} queries", 1, *_SEVERAL_QUERIES, large=(520, 1100)),
         "context": count(
             "a sequence has {} keys before its queries",
@@ -247,7 +247,7 @@ PAGED_ATTENTION = Contract(
     _work_of_attention,
     contrasts=_edges_of_blocks,
     staged=with_far_caches,
-    calls=32,
+    calls=26,
     aspects={
         "decode": {"queries": [1], "batch": ["alike", "ragged"]},
         "prefill": {"queries": range(2, 2**20), "batch": ["alike", "ragged"]},

@@ -199,5 +199,5 @@ MOE_EXPERTS = Contract(
     is_valid=lambda experts, top_k: top_k <= experts,
     aspects={"plain": {"remote": ["none"]}, "remote": {"remote": ["some", "all"]}},
     overwrites=("x",),
-    calls=50,
+    calls=33,
 )

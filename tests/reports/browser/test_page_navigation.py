@@ -1,5 +1,7 @@
 """Finding a case and coming back to it: filters, the search, the keyboard, Back and reload."""
 
+import re
+
 from playwright.sync_api import expect
 
 CASES = ".case .name code"
@@ -12,6 +14,7 @@ def test_filters_live_in_the_link(visit, report):
     page.get_by_label("Dtype", exact=True).select_option("float16")
     expect(page.get_by_role("status")).to_have_text("6 matching cases")
     page.get_by_role("searchbox").fill("STRIDED values3")
+    expect(page).to_have_url(re.compile("values3"))  # The search waits for typing to pause.
 
     again = visit(report, "#" + page.url.partition("#")[2])
     expect(again.locator(".case .name code")).to_have_text(
