@@ -253,8 +253,10 @@ class Auditor:
 
     def _wrong_sums(self, call: OwnCall) -> Trial | None:
         """Makes a low-precision product again with exact values, once for each set of shapes."""
+        if not can_be_exact(call.recorded):
+            return None
         key = call.recorded.op, *((each.dtype, each.shape) for each in call.recorded.tensors)
-        if not can_be_exact(call.recorded) or key in self._made_exact:
+        if key in self._made_exact:
             return None
         _remembered(self._made_exact, key, lambda: True)
         trial = self._ledger.runner.try_to_run(call.with_exact_values())
