@@ -104,6 +104,24 @@ def totals(results: Results, gate: Gate) -> str:
     return f"{checks} in {counted(len(results.cases), 'case')}. {score}"
 
 
+def budget(results: Results) -> list[str]:
+    """Says what `--budget` left out, or what it did with the time that remained."""
+    if (spent := results.run.budget) is None:
+        return []
+    lead = f"The budget of {spent.name}"
+    if not spent.left_out:
+        again = f" Cases then ran {counted(spent.repeats, 'more time')}, with new seeds."
+        return [f"{lead} left out no case.{again if spent.repeats else ''}"]
+    suites = Counter(case_id.partition("/")[0] for case_id in spent.ids_left_out)
+    largest = sorted(suites, key=lambda suite: (-suites[suite], suite))
+    by_suite = ", ".join(first([f"{suite} {suites[suite]:,}" for suite in largest], 6))
+    total = counted(suites.total() + len(results.cases), "case")
+    lines = [f"{lead} left out {suites.total():,} of {total}: {by_suite}."]
+    if ops := sorted(spent.left_out.keys() - {case.op for case in results.cases}):
+        lines.append(f"No case ran for {counted(len(ops), 'op')}: {', '.join(first(ops, 8))}.")
+    return lines
+
+
 def verdict(results: Results, gate: Gate) -> str:
     counts = Counter(finding.category for finding in gate.findings)
     parts = [f"{category}: {count:,}" for category, count in counts.items()]
@@ -184,9 +202,11 @@ def rerun_prefix(results: Results) -> str:
     return shlex.join(["pytest", *options])
 
 
-def rerun(results: Results, case_id: str) -> str:
-    case = "" if results.run.audit else f" {shlex.quote(f'--case={case_id}')}"
-    return rerun_prefix(results) + case
+def rerun(results: Results, case: Case) -> str:
+    if results.run.audit:
+        return rerun_prefix(results)
+    seeds = [] if case.seed is None else [f"--seed={case.seed}"]  # The last one given counts.
+    return f"{rerun_prefix(results)} {shlex.join([*seeds, f'--case={case.id}'])}"
 
 
 def first_to_rerun(results: Results, gate: Gate) -> Case | None:

@@ -72,7 +72,7 @@ def _details(case: Case, results: Results) -> str:
         lines += [failure.call, *(f"  {name}: {text}" for name, text in failure.arguments.items())]
         lines.append(location(failure.where) if failure.where else "")
         lines += [failure.detail, failure.diagnosis, failure.signal, failure.stack, failure.stderr]
-    lines.append(f"Rerun: {facts.rerun(results, case.id)}")
+    lines.append(f"Rerun: {facts.rerun(results, case)}")
     if case.repro:
         lines.append(f"Repro: {case.repro}")
     return "\n".join(filter(None, lines))

@@ -38,6 +38,7 @@ def _lines(results: Results, ranked: list[Culprit], limit: int) -> Iterator[str]
     for name, text in facts.identity(results.device, results.run).items():
         yield f"- {name.capitalize()}: {_code(text)}"
     yield f"\n{facts.totals(results, gate)}\n"
+    yield from (f"{_code(line, 400)}\n" for line in facts.budget(results))
     yield f"{unjudged.share(results)}\n"
     if covered := coverage.lines(results):
         yield "\n".join([*covered, ""])
@@ -51,7 +52,7 @@ def _lines(results: Results, ranked: list[Culprit], limit: int) -> Iterator[str]
     if gate.known:
         yield from _section("Known failures", [_known(group) for group in gate.known], limit)
     if not results.run.audit and (case := facts.first_to_rerun(results, gate)):
-        yield f"\nRerun a case: {_code(facts.rerun(results, case.id), 1000)}"
+        yield f"\nRerun a case: {_code(facts.rerun(results, case), 1000)}"
 
 
 def _culprits(ranked: list[Culprit], results: Results, limit: int) -> Iterator[str]:

@@ -31,6 +31,7 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
         lines += _culprits([each for each in ranked if each.new], results)
     lines += [""] if lines else []
     lines += [*_table(facts.table(results)), "", facts.totals(results, gate)]
+    lines += [one_line(line, 400) for line in facts.budget(results)]
     lines.append(unjudged.share(results))
     lines += coverage.lines(results)
     leads = causes.leads(results.cases, gate, ranked, MOST_ITEMS)
@@ -42,7 +43,7 @@ def footer(results: Results, folder: Path | None = None) -> list[str]:
     lines.append("")
     if case := facts.first_to_rerun(results, gate):
         if not results.run.audit:
-            lines.append(f"Rerun a case: {one_line(facts.rerun(results, case.id), 1000)}")
+            lines.append(f"Rerun a case: {one_line(facts.rerun(results, case), 1000)}")
         if folder and case.repro:
             script = shlex.quote(str(folder / case.repro))
             label = "Repro script" if results.run.audit else "Or its script"

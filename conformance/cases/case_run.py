@@ -1,6 +1,7 @@
 """Runs one test function, and turns all that happened in it into a `Case`."""
 
 import inspect
+import math
 import unittest
 import warnings
 import zlib
@@ -15,6 +16,7 @@ import torch
 from hypothesis.errors import Flaky
 from msgspec.structs import replace
 
+from conformance.cases.accuracy import AccuracyMeter
 from conformance.cases.checker import Checker
 from conformance.cases.device import Device, NoResult, StopAtFailure, checking
 from conformance.cases.examples import Examples, Test, seeded
@@ -61,6 +63,7 @@ class Conditions:
     samples_variations: bool = False  # It repeats another case in another dtype.
     is_pairwise: bool = False  # Its many calls share the variations out between them.
     shrinks: bool = True  # False for a known failure.
+    seconds_to_shrink: float = math.inf  # For each failure, if that is less than its call allows.
     # A backend's global modes see CPU tensors too, and may break them. This keeps the modes
     # out of the test's own code, until `device.require` says that it uses the device directly.
     shields_inputs: bool = False
@@ -88,6 +91,7 @@ class CaseRun:
         self.script_by_rerun: Callable[[Failure], str] = lambda failure: ""
 
         self._runner = TrialRunner(executor_for(adapter), self._before_each_trial)
+        self._runner.seconds_to_shrink = conditions.seconds_to_shrink
         self._runner.traces_kernels = conditions.journal is None  # It may be what crashed.
         # A crash, a debugger and a counterexample each need to know which one call failed.
         packs = "graph_packing" in adapter.features and not (
@@ -102,6 +106,7 @@ class CaseRun:
             caches_inputs=conditions.journal is None,  # Each call's script must stand alone.
         )
         self._scripts = self._checker.scripts
+        self._checker.meter = self._meter = AccuracyMeter()
         self.device = Device(
             self._checker,
             case.op,
@@ -119,6 +124,7 @@ class CaseRun:
     @property
     def case(self) -> Case:
         case = summarize(self._case, self.results)
+        case.accuracy = self._meter.figures
         case.modules = list(self.device.modules)[:MOST_MODULES]
         if self._examples and case.status in FAILING:
             case.counterexample = self._examples.counterexample

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from conformance.cases.accuracy import AccuracyMeter
 from conformance.engine.executors import InputCache
 from conformance.engine.trial import (
     PASSED,
@@ -55,6 +56,7 @@ class Checker:
         self._triage = Triage(runner, self.refusals, self._explainer)
         # Calls take turns at the variations. Those that cannot be judged must not use any up.
         self._planners = (new_planner(), new_planner()) if new_planner else None
+        self.meter: AccuracyMeter | None = None  # It is given each trial that shows the op's error.
         self._observed_topics: set[str] = set()
         self._watched: set[Hashable] = set()
 
@@ -206,6 +208,8 @@ class Checker:
     def _result_of(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
         if trial.has_failed:
             result = self._triage.classify(call, trial, earlier)
+            if self.meter and isinstance(result, Failed) and "broken copy" not in result.kinds:
+                self.meter.add(trial)
             if isinstance(result, Failed) and not trial.variation:
                 return replace(result, notes=self._notes_of_plain(trial))
             return result
@@ -217,6 +221,8 @@ class Checker:
         if reason := trial.judgement.unjudged:
             return NotChecked.of(reason, Extent.VARIATION if trial.variation else Extent.CALL)
         self._explainer.has_seen_a_pass = True
+        if self.meter:
+            self.meter.add(trial)
         declared, free_elements = trial.judgement.declared, trial.judgement.free_elements
         if not trial.variation:
             notes = self._notes_of_plain(trial)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from conformance.gate.diff import Direction, changes
-from conformance.reports import read_results, terminal
+from conformance.reports import accuracy, read_results, terminal
 from conformance.reports.facts import Section
 from conformance.reports.text import counted
 
@@ -30,10 +30,15 @@ def run(options: argparse.Namespace) -> int:
     items: dict[Direction, list[str]] = {direction: [] for direction in TITLES}
     for direction, case_id, description in changes(old, new):
         items[direction].append(": ".join(filter(None, (case_id, description))))
-    for direction, lines in items.items():
-        if lines:
-            limit = len(lines) if options.all else MOST_ITEMS
-            print("", *terminal.section_lines(Section(TITLES[direction], lines), limit), sep="\n")
+    moved = accuracy.changes(old, new)
+    for section in (
+        *(Section(TITLES[direction], lines) for direction, lines in items.items()),
+        Section("Less accurate", [str(change) for change in moved if change.is_worse]),
+        Section("More accurate", [str(change) for change in moved if not change.is_worse]),
+    ):
+        if section.items:
+            limit = len(section.items) if options.all else MOST_ITEMS
+            print("", *terminal.section_lines(section, limit, width=300), sep="\n")
     regressions, fixes = len(items["regression"]), len(items["fix"])
     print(f"\n{counted(regressions, 'regression')}, {counted(fixes, 'fix', 'fixes')}")
     return 1 if regressions else 0

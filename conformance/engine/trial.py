@@ -3,6 +3,7 @@
 Each check ends as exactly one `CheckResult`, which never changes afterwards.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -79,6 +80,7 @@ class TrialRunner:
         self.executor, self.adapter = executor, executor.adapter
         self.is_poisoned = False
         self.traces_kernels = True  # Whether a failing call is made again, to find its kernel.
+        self.seconds_to_shrink = math.inf  # For one failure. A run's budget lowers it.
         self._before_each = before_each
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:

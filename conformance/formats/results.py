@@ -4,7 +4,7 @@ It holds all that the gate and the reports know about a run.
 """
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 import msgspec
 
@@ -25,6 +25,7 @@ Status = Literal[
     "skipped",
 ]
 Level = Literal["smoke", "standard", "exhaustive"]
+Ulp = Annotated[float, msgspec.Meta(ge=0)]
 Execution = Literal["native", "fallback", "unknown"]
 Kind = Literal[
     "value",
@@ -140,6 +141,20 @@ class Severity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     refused: int = 0  # How many calls the device refused with no excuse.
 
 
+class Accuracy(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Says how far one op's results of one dtype lay from the exact ones, in ulp."""
+
+    MOST: ClassVar[float] = 1e18  # No figure is larger. Such a result has no right digit.
+
+    op: str
+    dtype: str
+    is_gradient: bool = False
+    worst: Ulp
+    typical: Ulp  # The median.
+    bound: Ulp  # How far off the worst element was allowed to be.
+    samples: Annotated[int, msgspec.Meta(ge=0)]  # The elements that the median was taken of.
+
+
 class Case(msgspec.Struct, kw_only=True, gc=False):
     """Records what happened to one pytest item, whatever the baseline expected."""
 
@@ -173,6 +188,8 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     calls: int = 0  # In an audit: how many calls the script made, judged or not.
     modules: list[str] = []  # In an audit or a workload: some of the modules that call the op.
     selected_by: list[str] = []  # The options that asked for it by name: "--op=add", "--case=ID".
+    accuracy: list[Accuracy] = []  # Of its float results that rounding has a part in.
+    seed: int | None = None  # Set if it passed at the run's seed, and a budget's later one failed.
 
     @property
     def unjudged_checks(self) -> int:
@@ -232,6 +249,26 @@ class AtenOps(msgspec.Struct, kw_only=True):
         return {*self.core, *self.other}
 
 
+class Budget(msgspec.Struct, kw_only=True):
+    """Records what `--budget` made of a run."""
+
+    seconds: float
+    left_out: dict[str, list[str]] = {}  # The ids of the cases that it had no time for, by op.
+    repeats: int = 0  # How many times a case ran again with a new seed, in the time that remained.
+
+    @property
+    def ids_left_out(self) -> set[str]:
+        return {case_id for ids in self.left_out.values() for case_id in ids}
+
+    @property
+    def name(self) -> str:
+        """Gives it as the option takes it, as in "10m"."""
+        for unit, seconds in ("h", 3600), ("m", 60):
+            if self.seconds % seconds == 0:
+                return f"{self.seconds / seconds:g}{unit}"
+        return f"{self.seconds:g}s"
+
+
 class Run(msgspec.Struct, kw_only=True):
     """Records how the cases were chosen, and whether all of them ran."""
 
@@ -243,7 +280,7 @@ class Run(msgspec.Struct, kw_only=True):
     suites: list[str] = []  # Installed suites that were asked for. Empty when paths were given.
     filters: list[str] = []  # Whatever else narrowed the run: "-k cast", "--op=histc", a path.
     shard: tuple[int, int] | None = None  # I of N.
-    selected: int = 0  # How many cases were to run.
+    selected: int = 0  # How many cases were to run. Those that a budget left out do not count.
     incomplete: str = ""  # Why the run did not finish. Empty if it did.
     superseded: str = ""  # When a later run into the same folder failed to start, in ISO 8601.
     build_id: str = ""  # The user's name for what was tested. All shards of a run share it.
@@ -252,6 +289,7 @@ class Run(msgspec.Struct, kw_only=True):
     # False if its release did not tell unjudged checks from those that PyTorch leaves open.
     counts_unjudged: bool = True
     all_aten_ops: AtenOps | None = None  # For a run that goes beyond the default suites.
+    budget: Budget | None = None
 
     @property
     def is_shard(self) -> bool:
@@ -264,6 +302,8 @@ class Run(msgspec.Struct, kw_only=True):
             return "shard {}/{}".format(*self.shard)
         if self.filters:
             return " ".join(self.filters)
+        if self.budget and self.budget.left_out:
+            return f"--budget={self.budget.name}"
         missing = [suite for suite in DEFAULT_SUITES if suite not in self.suites]
         if not self.suites or not missing:
             return ""

@@ -102,6 +102,13 @@ class Freedom:
         return next(matches, "other")
 
 
+class Exact(NamedTuple):
+    """Holds a result as it is before any rounding. Accuracy is measured from it."""
+
+    values: Array
+    may_cancel: bool = False  # It adds terms up, so a small element errs as much as the others.
+
+
 @dataclass(frozen=True)
 class ExpectedTensor:
     """Holds the acceptable values of a tensor. Its bounds are flat, as `dtypes.numbers` gives."""
@@ -118,6 +125,7 @@ class ExpectedTensor:
     convincing: Bounds | None = None
     # A sort's indices may be those of any tie, but none may recur along this dimension.
     distinct_along: int | None = None
+    exact: Exact | None = None  # It has no part in the verdict.
 
     def with_values(self, values: Bounds) -> "ExpectedTensor":
         """Takes other bounds. What was typical still is, unless they differ where it is counted."""

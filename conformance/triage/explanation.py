@@ -179,7 +179,7 @@ class Shrinker:
 
     def __init__(self, trial: Trial, runner: TrialRunner) -> None:
         self._failed, self._runner = trial, runner
-        self._deadline = time.monotonic() + trial.call.budget.seconds
+        self._deadline = time.monotonic() + min(trial.call.budget.seconds, runner.seconds_to_shrink)
         self._latest: Trial | None = None
 
     def smallest(self) -> Trial:

@@ -1,11 +1,12 @@
 """Turns a reference's exact values and their largest errors into what a tensor may hold."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from conformance.oracles.expected import Bounds, ExpectedTensor
+from conformance.oracles.expected import Bounds, Exact, ExpectedTensor
 from conformance.torchapi.dtypes import format_of, is_inexact, numbers, numpy_dtype
 
 FLOAT32 = 2.0**-24  # The relative error of one rounding. Kernels add up in float32.
@@ -37,7 +38,9 @@ def between(low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype) -> Expect
 
 
 def around(exact: torch.Tensor, error: torch.Tensor, dtype: torch.dtype) -> ExpectedTensor:
-    return between(exact - error, exact + error, dtype)
+    expected = between(exact - error, exact + error, dtype)
+    measured_from = Exact(numbers(exact.double()), may_cancel=True) if is_inexact(dtype) else None
+    return replace(expected, exact=measured_from)
 
 
 def exactly(tensor: torch.Tensor) -> ExpectedTensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from conformance.oracles.expected import Bounds, ExpectedTensor, TypicalBounds
+from conformance.oracles.expected import Bounds, Exact, ExpectedTensor, TypicalBounds
 from conformance.oracles.quantized.answers import Answer, stored_as
 from conformance.oracles.quantized.factors import Factor, Rows, decoded
 from conformance.oracles.reference.bounds import most_outside
@@ -188,6 +188,7 @@ class Sums(Answer):
             typical.append(TypicalBounds("too far off", sample, values, usual, limit))
         near = within(_CONVINCING * errors.size, _CONVINCING * errors.size)
         expected = ExpectedTensor(self.dtype, shape, bounds, typical=(*typical,), convincing=near)
+        expected = replace(expected, exact=Exact((exact + bias) * self._scale, may_cancel=True))
         return expected.with_free(np.isinf(worst))
 
     def _finished(self, low: Array, high: Array, bias: Array) -> Bounds:

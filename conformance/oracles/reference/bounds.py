@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from conformance.ops.spec import Cancellation
-from conformance.oracles.expected import Bounds, ExpectedTensor, Ranges, TypicalBounds
+from conformance.oracles.expected import Bounds, Exact, ExpectedTensor, Ranges, TypicalBounds
 from conformance.oracles.reference.error_model import (
     SAFETY,
     drift,
@@ -205,6 +205,7 @@ class ReplayEnvelope:
             bounds,
             typical=typical,
             convincing=self._narrower_bounds(error, sizes, is_open) if may_be_wide else None,
+            exact=Exact(center, any(source.step.accuracy.adds_up for source in sources)),
         )
 
     def _typical_deviation(self, strayed: Array) -> float:

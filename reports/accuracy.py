@@ -1,0 +1,169 @@
+"""Tabulates accuracy by op and dtype, for one run or several, and finds what changed in it."""
+
+import csv
+import io
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from conformance.formats.results import FAILING, Accuracy, Case, Results
+from conformance.reports.text import visible
+
+FILE = "accuracy.csv"
+_FEWEST_SAMPLES = 32  # The figures of fewer elements are mostly chance.
+
+
+class Subject(NamedTuple):
+    """Names one row of a table of accuracy."""
+
+    op: str
+    is_gradient: bool
+    dtype: str  # That of the result.
+
+    @property
+    def name(self) -> str:
+        return f"the gradient of {self.op}" if self.is_gradient else self.op
+
+
+class Figures(NamedTuple):
+    """Sums up the cases of one run that measured one subject. Errors are in ulp."""
+
+    worst: float
+    typical: float
+    bound: float  # That of the worst element.
+    worst_case: str  # The id of the case that has it.
+    samples: int
+    cases: int
+    failing_cases: int
+
+
+class Change(NamedTuple):
+    """Holds the figures of a subject that two runs differ in by more than noise."""
+
+    subject: Subject
+    old: Figures
+    new: Figures
+    is_worse: bool
+
+    def __str__(self) -> str:
+        old, new = self.old, self.new
+        return (
+            f"{self.subject.name} in {self.subject.dtype}: "
+            f"typical {old.typical:g} -> {new.typical:g} ulp, "
+            f"worst {old.worst:g} -> {new.worst:g} ulp against a bound of {new.bound:g}, "
+            f"in {(new if self.is_worse else old).worst_case}"
+        )
+
+
+def table(cases: Iterable[Case]) -> dict[Subject, Figures]:
+    """Gives the figures of one run, in the order of their subjects."""
+    measured: dict[Subject, list[tuple[Accuracy, Case]]] = defaultdict(list)
+    for case in cases:
+        for each in case.accuracy:
+            measured[_subject(each)].append((each, case))
+    return {subject: _sum_up(measured[subject]) for subject in sorted(measured)}
+
+
+def side_by_side(runs: Sequence[Results]) -> dict[Subject, list[Figures | None]]:
+    """Gives each subject's figures in each run, of any device. None means it was not measured."""
+    tables = [table(results.cases) for results in runs]
+    subjects = sorted({subject for each in tables for subject in each})
+    return {subject: [each.get(subject) for each in tables] for subject in subjects}
+
+
+def as_csv(runs: Sequence[Results]) -> str:
+    """Writes a line for each subject in each run."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    of_the_run = "device", "chip", "emulated", "build", "started"
+    errors = "worst_ulp", "typical_ulp", "bound_ulp"
+    writer.writerow(["op", "pass", "dtype", *of_the_run, *errors, *Figures._fields[len(errors) :]])
+    for subject, row in side_by_side(runs).items():
+        for results, figures in zip(runs, row, strict=True):
+            if figures:
+                device, run = results.device, results.run
+                cells = [subject.op, "backward" if subject.is_gradient else "forward"]
+                cells += [subject.dtype, device.name, device.chip, str(device.emulated).lower()]
+                writer.writerow(map(_inert, [*cells, run.build_id, run.started, *figures]))
+    return text.getvalue()
+
+
+def changes(old: Results, new: Results) -> list[Change]:
+    """Lists what got less or more accurate, with the largest change first.
+
+    Only what both runs measured in the same case is compared, so a narrower run changes nothing.
+    """
+    shared = _measurements(old) & _measurements(new)
+    before, after = (_table_of(results, shared) for results in (old, new))
+    inputs = {(each.run.seed, each.run.level, each.run.harness) for each in (old, new)}
+    found = []
+    for subject, now in after.items():
+        then = before[subject]
+        if _is_clearly_worse(now, then, on_the_same_inputs=len(inputs) == 1):
+            found.append(Change(subject, then, now, is_worse=True))
+        elif _is_clearly_worse(then, now, on_the_same_inputs=len(inputs) == 1):
+            found.append(Change(subject, then, now, is_worse=False))
+    return sorted(found, key=_size, reverse=True)
+
+
+def _is_clearly_worse(now: Figures, then: Figures, *, on_the_same_inputs: bool) -> bool:
+    """Another order of additions moves the worst error more than the typical one.
+
+    On other inputs, the worst error says how unlucky they were, and is not compared.
+    """
+    if min(now.samples, then.samples) < _FEWEST_SAMPLES:
+        return on_the_same_inputs and now.typical > 4 * then.worst + 2
+    if not on_the_same_inputs:
+        return now.typical > 3 * then.typical + 1
+    return now.typical > 2 * then.typical + 0.25 or now.worst > 3 * then.worst + 2
+
+
+def _size(change: Change) -> float:
+    old, new = change.old, change.new
+    ratios = (new.typical + 1) / (old.typical + 1), (new.worst + 1) / (old.worst + 1)
+    return max(max(ratio, 1 / ratio) for ratio in ratios)
+
+
+def _subject(accuracy: Accuracy) -> Subject:
+    return Subject(accuracy.op, accuracy.is_gradient, accuracy.dtype)
+
+
+def _measurements(results: Results) -> set[tuple[str, int | None, Subject]]:
+    return {(c.id, c.seed, _subject(each)) for c in results.cases for each in c.accuracy}
+
+
+def _table_of(
+    results: Results, shared: set[tuple[str, int | None, Subject]]
+) -> dict[Subject, Figures]:
+    return table(
+        replace(c, accuracy=[a for a in c.accuracy if (c.id, c.seed, _subject(a)) in shared])
+        for c in results.cases
+        if c.accuracy
+    )
+
+
+def _sum_up(measured: list[tuple[Accuracy, Case]]) -> Figures:
+    """The typical error is the median of the cases' own, each weighted by its samples."""
+    worst, worst_case = max(measured, key=lambda each: (each[0].worst, each[1].id))
+    by_typical = sorted((each for each, _ in measured), key=lambda each: each.typical)
+    totals = list(accumulate(each.samples for each in by_typical))
+    return Figures(
+        worst=worst.worst,
+        typical=by_typical[bisect_left(totals, totals[-1] / 2)].typical,
+        bound=worst.bound,
+        worst_case=worst_case.id,
+        samples=totals[-1],
+        cases=len(measured),
+        failing_cases=sum(case.status in FAILING for _, case in measured),
+    )
+
+
+def _inert(cell: object) -> object:
+    """Keeps a spreadsheet from taking a vendor's text for a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return f"'{visible(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else visible(cell)
