@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from conformance.formats.results import Results
+from conformance.formats.results import Failure, Results
 
 _FIRST_RELEASE = "0.1.0"
 
@@ -15,11 +15,23 @@ def migrate_results(results: Results) -> Results:
         return results
     if release < (0, 3):
         results.run.counts_unjudged = False
+        _mark_guesses(results)
     for case in results.cases if release < (0, 2) else ():
         # Refusals were counted among the checks that were not made.
         for reason in [each for each in case.unchecked if " is refused for some " in each]:
             case.refused[reason] = case.unchecked.pop(reason)
     return results
+
+
+def _mark_guesses(results: Results) -> None:
+    """Those releases took a case's own op for a finding, even if nothing pointed to it."""
+    failures = {case.id: case.failure or Failure() for case in results.cases}
+    for culprit in results.culprits:
+        for case_id in culprit.cases:
+            failure = failures.get(case_id, Failure())
+            if failure.kernels != [culprit.op] and f"aten::{culprit.op}" not in failure.detail:
+                culprit.guessed.append(case_id)
+        culprit.is_confirmed &= culprit.guessed != culprit.cases
 
 
 def release_of_unsigned_entries(inventory: Mapping[str, Any]) -> str:

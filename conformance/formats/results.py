@@ -117,7 +117,8 @@ class Failure(msgspec.Struct, kw_only=True, omit_defaults=True):
     dtype: str = ""  # Of the elements.
     elements: list[Element] = []  # A stretch of the result that holds the first wrong element.
     where: Where | None = None  # For a call of an audit or a workload.
-    kernels: list[str] = []  # The ATen op that went wrong in the call, or all that could have.
+    kernels: list[str] = []  # The kernel that was seen to go wrong in the call, if one was.
+    suspects: list[str] = []  # Otherwise, the kernels of the call that could have.
     is_between_ops: bool = False  # It takes several ops or calls, each of which passes alone.
     signal: str = ""  # This and the next two describe a dead or hung worker.
     stack: str = ""
@@ -216,6 +217,11 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     def is_failure(self) -> bool:
         """Tells whether the device went wrong, or refused a call with no excuse."""
         return self.status in FAILING or (self.status == "unsupported" and not self.excuse)
+
+    @property
+    def is_of_a_contract(self) -> bool:
+        """Tells whether `kernel_tests` made it. Its op is then a contract, and no ATen op."""
+        return self.params.keys() == {"aspect", "dtype"} and self.aten_ops.keys() <= {self.op}
 
     @property
     def blames_a_copy(self) -> bool:
@@ -371,6 +377,7 @@ class Culprit(msgspec.Struct, kw_only=True):
     error: str = ""  # The device's error, if most of the cases end in one.
     new: int = 0  # How many of the cases the baseline does not account for.
     is_confirmed: bool = False  # Some failure points to it alone. Otherwise it is the best guess.
+    guessed: list[str] = []  # Those of the cases for which it is only the best guess.
 
 
 class Results(msgspec.Struct, kw_only=True):
