@@ -77,7 +77,7 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     known = known_by_case(gate)
     failures = [case for case in cases if case.is_failure or case.status == "error"]
     conditions = _likeliest_conditions(failures)
-    symptoms = {case.id: _shared_symptom(case, conditions[case.id]) for case in failures}
+    symptoms = {case.id: _symptom_across_ops(case, conditions[case.id]) for case in failures}
     ops: dict[object, set[str]] = defaultdict(set)
     for case in failures:
         ops[symptoms[case.id]].add(case.op)
@@ -85,9 +85,11 @@ def causes(cases: list[Case], gate: Gate) -> list[Cause]:
     many = max(SHARED_BY, SHARE_OF_OPS * len({case.op for case in cases}))
     groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
     for case in failures:
-        symptom = symptoms[case.id]
-        is_shared = symptom and len(ops[symptom]) >= (SHARED_BY if _raises(case) else many)
-        sign = symptom if is_shared else (case.op, conditions[case.id] or _signature(case))
+        shared = symptoms[case.id]
+        is_shared = shared and len(ops[shared]) >= (SHARED_BY if _raises(case) else many)
+        # Each kernel test is of another function, though several may have one contract.
+        subject = stem(case.id) if case.is_of_a_contract else case.op
+        sign = shared if is_shared else (subject, conditions[case.id] or _signature(case))
         if case.blames_a_copy:
             sign = conditions[case.id]
         groups[sign, case.status, _excuse(known.get(case.id))].append(case)
@@ -109,15 +111,16 @@ def leads(cases: list[Case], gate: Gate, culprits: list[Culprit], listed: int) -
     return [Section(title, [f"{counted(len(c.cases), 'case')}: {c.title}" for c in new])]
 
 
-def symptom_of(cases: list[Case]) -> str:
-    """What most of these failures show, with a condition only if all of them need it."""
-    ways = set(_likeliest_conditions(cases).values())
-    symptom = Counter(map(_symptom, cases)).most_common(1)[0][0]
-    when = ways.pop() if len(ways) == 1 else ()
-    return f"{symptom} when {' and '.join(when)}" if when else symptom
+def shared_symptom(example: Case, cases: list[Case]) -> str:
+    """Says what the example shows, with a condition only if all of the cases fail under it."""
+    when, *other_ways = _ways(example)
+    is_shared = when and not other_ways and all(when in _ways(case) for case in cases)
+    text = f"{symptom(example)} when {' and '.join(when)}" if is_shared else symptom(example)
+    return f"{text}, among other symptoms" if len(set(map(symptom, cases))) > 1 else text
 
 
-def _symptom(case: Case) -> str:
+def symptom(case: Case) -> str:
+    """Puts the failure that a case shows into a few words."""
     kind = case.failure.kind if case.failure else None
     return _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
 
@@ -148,7 +151,7 @@ def _conditions(variation: str) -> Conditions:
     return tuple(sorted({_CONDITIONS.get(each.partition("=")[2], each) for each in choices}))
 
 
-def _shared_symptom(case: Case, when: Conditions) -> object:
+def _symptom_across_ops(case: Case, when: Conditions) -> object:
     """What code that many ops share could cause. Plain wrong values say nothing of the sort."""
     if case.status == "unsupported":
         return case.status
@@ -181,13 +184,15 @@ def _title(cases: list[Case], when: Conditions) -> str:
     kinds = Counter(each.failure.kind for each in cases if each.failure and each.failure.kind)
     kind = kinds.most_common(1)[0][0] if kinds else None
     subject = ", ".join(first(sorted({_SUBJECTS.get(each.op, each.op) for each in cases}), 3))
-    symptom = _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
+    if case.is_of_a_contract and len({stem(each.id) for each in cases}) == 1:
+        subject = f"{case.op} ({stem(case.id)})"
+    words = _OUTCOMES.get(case.status) or (_SYMPTOMS[kind] if kind else "fails")
     if when:
-        symptom += f" when {' and '.join(when)}"
+        words += f" when {' and '.join(when)}"
     elif kind == "assertion":
         subject = stem(case.id)
     elif case.failure and _raises(case):
-        symptom += f" ({one_line(abridged(case.failure.detail), 200)})"
+        words += f" ({one_line(abridged(case.failure.detail), 200)})"
     elif case.failure and case.failure.signal:
-        symptom += f" ({case.failure.signal})"
-    return f"{subject}: {symptom}"
+        words += f" ({case.failure.signal})"
+    return f"{subject}: {words}"

@@ -1,28 +1,17 @@
 """Which ops a run judged. It is counted from the calls that were seen, and not from a list."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from conformance.declarations import short_name
-from conformance.formats.results import (
-    MODEL_SUITES,
-    AtenOps,
-    Case,
-    Execution,
-    Results,
-    least_native,
-)
+from conformance.formats.results import AtenOps, Case, Culprit, Execution, Results
+from conformance.reports.culprits import culprits_of, own_aten_op
 from conformance.reports.text import counted
 
 _PLACES: dict[Execution, str] = {
     "native": "ran natively",
     "fallback": "fell back",
     "unknown": "could not be told",
-}
-# The kernel behind each op of the default suites. Such a run lists no ATen ops to look one up in.
-_KERNELS_OF_EXACT_OPS = {"to": "_to_copy"} | {
-    name: name for name in ("bincount", "bucketize", "histc", "searchsorted")
 }
 
 Names = dict[str, str]  # Sorted, each with its reason if it needs one.
@@ -52,7 +41,8 @@ class Coverage(NamedTuple):
 
 
 def coverage(results: Results) -> Coverage:
-    scopes = _aten(results.cases, results.run.all_aten_ops) if results.run.all_aten_ops else []
+    inventory = results.run.all_aten_ops
+    scopes = _aten(results.cases, inventory, culprits_of(results)) if inventory else []
     scopes.append(_opinfo(results.cases))
     partial = results.why_incomplete or results.run.why_partial
     return Coverage(partial, [scope for scope in scopes if scope.total])
@@ -75,43 +65,38 @@ def lines(results: Results) -> list[str]:
     ]
 
 
-def own_aten_op(case: Case, aten_names: Set[str]) -> str:
-    """The ATen op that a case is named for, or "" if there is none."""
-    if case.op in _KERNELS_OF_EXACT_OPS:
-        return _KERNELS_OF_EXACT_OPS[case.op]
-    if case.suite in MODEL_SUITES:
-        return case.op
-    if case.op == case.suite:  # It names no op, though its suite may be called `device`.
-        return ""
-    return next((name for name in (case.op, short_name(case.op)) if name in aten_names), "")
+def places(cases: list[Case]) -> dict[str, Execution]:
+    """Says where each op ran. One fallback settles it, and a call that was not seen never does."""
+    seen: dict[str, set[Execution]] = defaultdict(set)
+    for case in cases:
+        if _is_judged(case) and not case.is_of_a_contract:
+            for name, execution in case.aten_ops.items():
+                seen[name].add(execution)
+    telling: tuple[Execution, ...] = ("fallback", "native", "unknown")
+    return {name: min(executions, key=telling.index) for name, executions in seen.items()}
 
 
 def _sizes(groups: dict[str, Names]) -> list[str]:
     return [f"{len(names):,} {label}" for label, names in groups.items() if names]
 
 
-def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
-    ran: dict[str, Execution] = {}
-    failed: set[str] = set()
+def _aten(cases: list[Case], inventory: AtenOps, culprits: list[Culprit]) -> list[Scope]:
+    names, ran = inventory.names, places(cases)
+    culprit_of = {case_id: culprit.op for culprit in culprits for case_id in culprit.cases}
     unjudged: Names = {}
-    names = inventory.names
     for case in cases:
-        own = own_aten_op(case, names)
-        kernels = set(case.failure.kernels if case.failure else ())
-        if _is_judged(case):
-            for name, execution in case.aten_ops.items():
-                if execution != "unknown" or name not in kernels:  # A failing call is not watched.
-                    ran[name] = least_native([execution, ran.get(name, execution)])
-        if _fails_for_its_op(case):
-            failed.update(kernels | {own} if kernels or own else case.aten_ops)
+        if case.status in ("fail", "flaky"):
+            ran.setdefault(culprit_of.get(case.id, ""), "unknown")  # A failing call is not watched.
         elif case.status in ("unsupported", "crash", "timeout", "unjudged"):
-            unjudged[own] = _why_unjudged(case)
-    ran = {**dict.fromkeys(failed, "unknown"), **ran}
+            for name in own_aten_op(case, names), culprit_of.get(case.id, ""):
+                unjudged[name] = _why_unjudged(case)
+    failed = {culprit.op for culprit in culprits if culprit.is_confirmed}
+    suspected = {culprit.op for culprit in culprits} - failed
 
     def scope(title: str, ops: set[str]) -> Scope:
         judged = ops & ran.keys()
         left_out = (ops - judged) & inventory.left_out.keys()
-        places = {
+        of_those = {
             label: _names(name for name in judged if ran[name] == execution)
             for execution, label in _PLACES.items()
         }
@@ -119,7 +104,8 @@ def _aten(cases: list[Case], inventory: AtenOps) -> list[Scope]:
         if tried := (ops - judged - left_out) & unjudged.keys():
             gaps["not judged"] = {name: unjudged[name] for name in sorted(tried)}
         gaps["not reached"] = _names(ops - judged - left_out - tried)
-        of_those = places | {"with a failure": _names(judged & failed)}
+        of_those["with a failure"] = _names(judged & failed)
+        of_those["probably with a failure"] = _names(judged & suspected)
         return Scope(title, "aten", _names(judged), of_those, gaps)
 
     return [

@@ -1,22 +1,39 @@
-"""Ranks the ATen kernels that explain a run's failures, so that a vendor knows where to start."""
+"""Decides which kernel is to blame for each failure, and how sure that is.
+
+The answer is kept in the results. Every report shows it, and none works out another.
+"""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Set
 from functools import partial
+from typing import NamedTuple
 
+from conformance.declarations import short_name
 from conformance.errors import abridged
-from conformance.formats.results import Case, Culprit, Results
+from conformance.formats.results import MODEL_SUITES, Case, Culprit, Failure, Results
+from conformance.gate.patterns import stem
 from conformance.reports import facts
-from conformance.reports.causes import symptom_of
-from conformance.reports.coverage import own_aten_op
+from conformance.reports.causes import shared_symptom, symptom
 from conformance.reports.text import counted, first
 
 TITLE = "What to fix first"
 _OTHERS_NAMED = 3
 # As in "Could not run 'aten::add_.Tensor'". All forms of an op have one name here.
 _NAMED_OP = re.compile(r"\baten(?:::|\.)(__\w+__|\w*[^\W_])")
+_INNERMOST_FRAME = re.compile(r'File "(.*)", line \d+ in (\w*)')
+# The kernel behind each op of the default suites. Such a run lists no ATen ops to look one up in.
+_KERNELS_OF_EXACT_OPS = {"to": "_to_copy"} | {
+    name: name for name in ("bincount", "bucketize", "histc", "searchsorted")
+}
+
+
+class _Lead(NamedTuple):
+    """Lists the kernels that could have caused one failure."""
+
+    kernels: list[str]
+    is_sure: bool = False  # There is one, and the failure shows that it is at fault.
 
 
 def culprits_of(results: Results) -> list[Culprit]:
@@ -27,47 +44,61 @@ def culprits_of(results: Results) -> list[Culprit]:
 
 
 def rank(results: Results) -> list[Culprit]:
-    """Those with the most new failures come first, and then those with the most known ones."""
+    """Gives each failure to one kernel. Those with the most new failures come first."""
     aten_names = results.run.all_aten_ops.names if results.run.all_aten_ops else set()
     failures = [case for case in results.cases if case.is_failure]
-    suspects = {case.id: _suspects(case, aten_names) for case in failures}
-    confirmed = {names[0] for names in suspects.values() if len(names) == 1}
+    leads = {case.id: _lead(case, aten_names) for case in failures}
+    confirmed = {lead.kernels[0] for lead in leads.values() if lead.is_sure}
     # One bug tends to show in one way, so only failures of the same kinds speak for each other.
-    failed = Counter((name, *case.kinds) for case in failures for name in suspects[case.id])
+    failed = Counter((name, *case.kinds) for case in failures for name in leads[case.id].kernels)
     passed = Counter(name for c in results.cases if c.status == "pass" for name in c.aten_ops)
 
-    def likelihood(case: Case, name: str) -> tuple[bool, float, str]:
+    def likelihood(case: Case, name: str) -> tuple[bool, float]:
         alike = failed[(name, *case.kinds)]
         # Ochiai's coefficient from fault localization, without its constant factor.
-        return name in confirmed, alike / math.sqrt(alike + passed[name]), name
+        return name in confirmed, alike / math.sqrt(alike + passed[name])
 
     explained: dict[str, list[Case]] = defaultdict(list)
     for case in failures:
-        if suspects[case.id]:
-            explained[max(suspects[case.id], key=partial(likelihood, case))].append(case)
+        if kernels := leads[case.id].kernels:
+            explained[max(kernels, key=partial(likelihood, case))].append(case)
     known = facts.known_by_case(facts.gate_of(results)) if explained else {}
-    found = []
-    for name, cases in explained.items():
-        cases.sort(key=lambda c: (c.id in known, *_complexity(c, len(suspects[c.id]), name)))
-        found.append(
-            Culprit(
-                op=name,
-                cases=[case.id for case in cases],
-                symptom=symptom_of(cases),
-                error=_usual_error(cases),
-                new=sum(case.id not in known for case in cases),
-                is_confirmed=name in confirmed,
-            )
-        )
+    guessed = {case_id for case_id, lead in leads.items() if not lead.is_sure}
+    found = [_culprit(name, cases, known.keys(), guessed) for name, cases in explained.items()]
     return sorted(found, key=lambda c: (-c.new, -len(c.cases), not c.is_confirmed, c.op))
 
 
+def _culprit(kernel: str, cases: list[Case], known: Set[str], guessed: Set[str]) -> Culprit:
+    """Puts first the simplest case that shows the commonest symptom of its most telling cases."""
+
+    def standing(case: Case) -> tuple[bool, bool]:
+        return case.id in guessed, case.id in known
+
+    cases = sorted(cases, key=lambda case: (standing(case), _complexity(case, kernel)))
+    telling = [case for case in cases if standing(case) == standing(cases[0])]
+    [(commonest, _)] = Counter(map(symptom, telling)).most_common(1)
+    example = next(case for case in telling if symptom(case) == commonest)
+    ids = [example.id, *(case.id for case in cases if case is not example)]
+    return Culprit(
+        op=kernel,
+        cases=ids,
+        symptom=shared_symptom(example, cases),
+        error=_usual_error(cases),
+        new=sum(case_id not in known for case_id in ids),
+        is_confirmed=example.id not in guessed,
+        guessed=[case_id for case_id in ids if case_id in guessed],
+    )
+
+
 def headline(culprit: Culprit) -> str:
-    """As in "mul: wrong dtype. A fix should clear 16 cases"."""
-    name = culprit.op if culprit.is_confirmed else f"probably {culprit.op}"
+    """Gives a line such as "mul: wrong dtype. A fix should clear 16 cases"."""
     cases, known = counted(len(culprit.cases), "case"), len(culprit.cases) - culprit.new
-    aside = f" ({known:,} known to the baseline)" if known else ""
-    return f"{name}: {culprit.symptom}. A fix should clear {cases}{aside}"
+    asides = [f"{known:,} known to the baseline"] if known else []
+    if culprit.is_confirmed and culprit.guessed:
+        asides.append(f"{len(culprit.guessed):,} by a guess")
+    aside = f" ({', '.join(asides)})" if asides else ""
+    hedge, verb = ("", "should") if culprit.is_confirmed else ("probably ", "may")
+    return f"{hedge}{culprit.op}: {culprit.symptom}. A fix {verb} clear {cases}{aside}"
 
 
 def evidence(culprit: Culprit, simplest: Case) -> list[tuple[str, str]]:
@@ -89,20 +120,41 @@ def _on_one_line(call: str) -> str:
     return "; ".join(line.strip() for line in call.split("\n")).replace("):;", "):")
 
 
-def _suspects(case: Case, aten_names: Set[str]) -> list[str]:
-    """The kernels that could be at fault, by the best evidence that the case holds."""
-    named = _NAMED_OP.search(_error(case))
-    if named and (named[1] in aten_names or not aten_names):
-        return [named[1]]  # It may be an op that a kernel calls out of the harness's sight.
+def _lead(case: Case, aten_names: Set[str]) -> _Lead:
+    """Reads the failure that the case shows. Its other calls say nothing of that one."""
+    failure = case.failure or Failure()
+    if case.is_of_a_contract and not case.blames_a_copy:
+        # Several of a vendor's functions may have one contract, and each has a test of its own.
+        return _Lead([f"{case.op} ({stem(case.id)})"], is_sure=failure.kernels == [case.op])
+    named = dict.fromkeys(_NAMED_OP.findall(_error(case)))
+    if ops := [name for name in named if name in aten_names or not aten_names]:
+        # It may be an op that a kernel calls out of the harness's sight.
+        return _Lead(ops, is_sure=len(ops) == 1)
     if case.blames_a_copy:
-        return ["as_strided" if "copy=view" in case.variations else "_to_copy"]
-    traced = case.failure.kernels if case.failure else []
-    if len(traced) == 1:
-        return traced
-    if case.failure and case.failure.is_between_ops:
-        return []
-    reached = traced or ([] if case.status == "unsupported" else case.aten_ops)
-    return list(filter(None, dict.fromkeys([*reached, own_aten_op(case, aten_names)])))
+        if "copy=view" in case.variations:  # A view can be read only by copying it.
+            return _Lead(["as_strided"])
+        return _Lead(["_to_copy"], is_sure=True)
+    if len(failure.kernels) == 1:
+        return _Lead(failure.kernels, is_sure=True)
+    if failure.is_between_ops:
+        return _Lead([])
+    innermost = _INNERMOST_FRAME.search(failure.stack)
+    if innermost and "/torch/" in innermost[1].replace("\\", "/") and innermost[2] in aten_names:
+        return _Lead([innermost[2]])
+    own = own_aten_op(case, aten_names)
+    return _Lead([*failure.kernels, *failure.suspects] or ([own] if own else []))
+
+
+def own_aten_op(case: Case, aten_names: Set[str]) -> str:
+    """Gives the ATen op that a case is named for, or "" if there is none."""
+    if case.op in _KERNELS_OF_EXACT_OPS:
+        return _KERNELS_OF_EXACT_OPS[case.op]
+    if case.suite in MODEL_SUITES:
+        return case.op
+    # A case that names no op has its suite's name, which may be `device`.
+    if case.op == case.suite or case.is_of_a_contract:
+        return ""
+    return next((name for name in (case.op, short_name(case.op)) if name in aten_names), "")
 
 
 def _error(case: Case) -> str:
@@ -118,13 +170,12 @@ def _usual_error(cases: list[Case]) -> str:
     return Counter(errors).most_common(1)[0][0] if 2 * len(errors) > len(cases) else ""
 
 
-def _complexity(case: Case, suspects: int, kernel: str) -> tuple[object, ...]:
+def _complexity(case: Case, kernel: str) -> tuple[object, ...]:
     """The simplest failure has a script, and the kernel alone in a plain and short call."""
     changes = min((name.count("=") for name in case.variations), default=0)
     length = sum(map(len, case.failure.arguments.values())) if case.failure else 0
     return (
         case.repro is None,
-        suspects,
         len(case.aten_ops.keys() - {kernel}),
         changes,
         length,

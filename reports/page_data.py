@@ -7,7 +7,6 @@ from typing import Any
 from conformance.declarations import DTYPES
 from conformance.formats.results import Case, Failure, location
 from conformance.reports import facts
-from conformance.reports.coverage import own_aten_op
 from conformance.reports.features import explained, fallback_target
 from conformance.reports.lineup import Column, Lineup
 from conformance.reports.storage import encode
@@ -90,10 +89,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> Fields:
         "whyIncomplete": results.why_incomplete,
         "isAudit": bool(results.run.audit),
         "causes": [{"title": cause.title, "isNew": cause.is_new} for cause in column.causes],
-        "culprits": [
-            {"op": each.op, "symptom": each.symptom, "isConfirmed": each.is_confirmed}
-            for each in column.culprits
-        ],
+        "culprits": [{"op": each.op, "symptom": each.symptom} for each in column.culprits],
         "notes": [f"{topic.title}: {note.subject}" for topic, note in column.notes],
         "coverage": column.coverage,
         "trend": column.trend and _trend(column.trend),
@@ -127,16 +123,14 @@ def _context(column: Column) -> dict[str, Fields]:
     for finding in column.gate.findings:
         for case_id in finding.cases:
             context[case_id].setdefault("findings", {})[finding.category] = finding.reason
-    inventory = column.results.run.all_aten_ops
-    aten_names = inventory.names if inventory else set()
     for number, cause in enumerate(column.causes, 1):
         for case in cause.cases:
-            kernels = case.failure.kernels if case.failure else []
-            suspects = sorted({*kernels, own_aten_op(case, aten_names)} - {""})
-            context[case.id] |= {"cause": number, "suspects": suspects}
+            context[case.id]["cause"] = number
     for number, culprit in enumerate(column.culprits, 1):
         for case_id in culprit.cases:
             context[case_id]["culprit"] = number
+        for case_id in culprit.guessed if culprit.is_confirmed else culprit.cases:
+            context[case_id]["isGuess"] = True
     for number, (_, note) in enumerate(column.notes, 1):
         for case in note.cases:
             context[case.id].setdefault("notes", []).append(number)

@@ -48,7 +48,7 @@ from conformance.repro.of_tests import script_of_test
 from conformance.repro.scripts import Frame
 from conformance.sources.recorded import Origin
 from conformance.triage.explanation import running
-from conformance.triage.tracing import kernels_of_test
+from conformance.triage.tracing import blame_of_test
 from conformance.triage.triage import out_of_memory
 from conformance.variations.pairwise import PairwisePlanner
 from conformance.variations.variation import Planner, SamplingPlanner, Variation
@@ -292,7 +292,7 @@ class CaseRun:
         failure = Failure(kind=kind, detail=detail)
         is_installed = self._conditions.shields_inputs  # A vendor's test may have side effects.
         if rerun and is_installed and not self._case.is_property:
-            failure.kernels = kernels_of_test(rerun, error, self._runner)
+            failure.kernels, failure.suspects = blame_of_test(rerun, error, self._runner)
         explanation = self._explain(failure, examples, Frame(is_flaky=is_flaky))
         return Failed(
             kinds=frozenset([kind]), is_flaky=is_flaky, explanation=explanation, is_by_the_test=True

@@ -64,6 +64,7 @@ class Diagnosis(NamedTuple):
     text: str = ""  # It follows what its variation says, or stands alone for a plain call.
     is_between_ops: bool = False
     has_saved_inputs: bool = False  # A private call gets a script only then.
+    part: "Call | None" = None  # One op of the call that fails alone, and so holds the kernel.
 
 
 # Given a failing call, it yields smaller ones. It starts again from the first of them that fails.

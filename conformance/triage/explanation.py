@@ -29,7 +29,7 @@ from conformance.program.data import (
 from conformance.program.printing import Renderer, describe
 from conformance.repro.scripts import ScriptWriter
 from conformance.triage.controls import fails_on_the_cpu_too, is_no_valid_call
-from conformance.triage.tracing import kernels_of_trial
+from conformance.triage.tracing import blame_of_trial, origin_of_error
 from conformance.variations.axes import choices_for, diagnosis_of, with_views
 from conformance.variations.variation import Variation, label
 
@@ -89,7 +89,11 @@ class Explainer:
                 ". This is PyTorch's own bug: its CPU gets this variation wrong too"
             )
         failure.is_between_ops = diagnosis.is_between_ops
-        failure.kernels = [] if control_of else kernels_of_trial(smallest, self._runner)
+        if not control_of:
+            failure.kernels, failure.suspects = blame_of_trial(smallest, self._runner, diagnosis)
+            failure.diagnosis = ". ".join(
+                filter(None, (failure.diagnosis, origin_of_error(smallest)))
+            )
         if smallest.call.is_private and not diagnosis.has_saved_inputs:
             return Explanation(failure=failure, script="")
         # A fresh process too may have to make a model's call many times before it goes wrong.
@@ -102,7 +106,7 @@ class Explainer:
         if diagnosis:
             failure.diagnosis, failure.is_between_ops = diagnosis, True
         else:
-            failure.kernels = kernels_of_trial(trial, self._runner)
+            failure.kernels, failure.suspects = blame_of_trial(trial, self._runner, Diagnosis())
         if trial.call.is_private:
             return Explanation(failure=failure, script="")
         return self._scripts.of_trial(failure, trial)

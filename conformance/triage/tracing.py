@@ -8,22 +8,25 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from traceback import walk_tb
+from typing import Any, NamedTuple
 
 import pytest
 import torch
 
 from conformance.devices import Adapter, torch_private
 from conformance.devices.torch_private import Op, full_name_of, python_overrides, tensors_in
+from conformance.engine.executors import Phase
 from conformance.engine.judge import judge
 from conformance.engine.live import downloaded, live_call, observe
 from conformance.engine.trial import Trial, TrialRunner
 from conformance.errors import in_brief
 from conformance.formats.results import Execution, least_native
 from conformance.ops.table import spec_for
-from conformance.oracles.call import Call
+from conformance.oracles.call import Call, Diagnosis
 from conformance.oracles.kernel.conventions import is_bookkeeping, why_not_judged
 from conformance.program.data import Program, run_nodes
+from conformance.program.helpers import changed_by_a_write
 from conformance.variations.variation import PLAIN
 
 # Judging a kernel costs about as much as a check. These keep a failing model from taking minutes.
@@ -31,25 +34,71 @@ _MOST_KERNELS_JUDGED = 300
 _MOST_ELEMENTS_JUDGED = 2**22
 # The modules whose Python functions call the ATen op of their own name.
 _WRAPPERS_OF_ATEN_OPS = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional")
+# Nearly every generic kernel calls these, so their presence in a failing call says nothing.
+_COPIES = {"clone", "copy", "_copy_from", "_copy_from_and_resize", "_to_copy"}
+_ORIGINS = {
+    Phase.UPLOAD: "The error came before the call, as an input was copied to the device",
+    Phase.VIEW: "The error came before the call, as a view of an input was made",
+    Phase.DOWNLOAD: "The call itself returned. The error came as its results were read",
+}
 
 
-def kernels_of_trial(trial: Trial, runner: TrialRunner) -> list[str]:
+class Blame(NamedTuple):
+    """Holds what a `Failure` says of kernels. At most one of the two has any."""
+
+    kernels: list[str]
+    suspects: list[str]
+
+
+def blame_of_trial(trial: Trial, runner: TrialRunner, diagnosis: Diagnosis) -> Blame:
     """Names the kernel at fault in a failed trial. If none is seen to be, all that could be."""
     if kernel := _only_kernel(trial.call):
-        return [kernel]
+        return Blame([kernel], [])
+    if diagnosis.part:
+        alone = runner.try_to_run(diagnosis.part, trial.variation)
+        trial = alone if alone and alone.has_failed else trial
     if "eager" not in runner.adapter.features:  # No kernel can be told from the rest of its graph.
         # An audit has run the graph's kernels eagerly too, and found them right.
         has_suspects = trial.call.is_valid and not trial.call.is_of_a_model
-        return sorted(trial.call.expected.aten) if has_suspects else []
-    if not _can_trace(runner):
-        return []
+        names = sorted(trial.call.expected.aten) if has_suspects else []
+        is_sure = len(names) == 1 and not (diagnosis.is_between_ops or _involves_a_write(trial))
+        return Blame(names, []) if is_sure else Blame([], names)
+    return _traced_blame(trial, runner) if _can_trace(runner) else Blame([], [])
+
+
+def _traced_blame(trial: Trial, runner: TrialRunner) -> Blame:
+    error = trial.seen.error
     tracer = _trace(trial.program, runner, judges=False)
+    is_alone = len(tracer.names) == 1 and not _involves_a_write(trial)
     # A lone kernel needs no judging, and the CPU may crash on those of an invalid call.
-    if len(tracer.every_name) > 1 and trial.call.is_valid and not runner.is_poisoned:
+    if not is_alone and trial.call.is_valid and not runner.is_poisoned:
         tracer = _trace(trial.program, runner, judges=True)
-    # An error that no kernel raised has cut the call short, and says nothing of those before it.
-    candidates = [] if trial.seen.error else list(dict.fromkeys(tracer.reached))
-    return tracer.at_fault(trial.seen.error) or candidates
+    if any(blame := tracer.blame(error)):
+        return blame
+    if error and trial.seen.phase not in (Phase.DOWNLOAD, Phase.BOOKKEEPING):
+        return Blame([], [])  # No kernel raised it, and it says nothing of those that ran before.
+    names = list(dict.fromkeys(tracer.computing or tracer.names))
+    return Blame(names, []) if is_alone else Blame([], names)
+
+
+def _involves_a_write(trial: Trial) -> bool:
+    """Tells whether it failed in the aliasing check, whose own `copy_` may be what is wrong."""
+    error = trial.seen.error
+    frames = walk_tb(error.__traceback__) if error else ()
+    is_raised_there = any(frame.f_code is changed_by_a_write.__code__ for frame, _ in frames)
+    return is_raised_there or trial.kind == "aliasing"
+
+
+def origin_of_error(trial: Trial) -> str:
+    """Says which step raised, if it was not the call that the failure shows."""
+    if not trial.seen.error:
+        return ""
+    if _involves_a_write(trial):
+        return (
+            "The call itself returned. The error came in the aliasing check, "
+            "which writes to each result with `copy_`"
+        )
+    return _ORIGINS.get(trial.seen.phase, "")
 
 
 def _only_kernel(call: Call) -> str:
@@ -69,17 +118,15 @@ def _trace(program: Program, runner: TrialRunner, *, judges: bool) -> "_Tracer":
     return tracer
 
 
-def kernels_of_test(
-    rerun: Callable[[], object], error: BaseException, runner: TrialRunner
-) -> list[str]:
+def blame_of_test(rerun: Callable[[], object], error: BaseException, runner: TrialRunner) -> Blame:
     """Does the same for a test that used the device directly, but never lists all its kernels."""
     if not _can_trace(runner):
-        return []
+        return Blame([], [])
     tracer = _Tracer(runner.adapter)
     endings = Exception, pytest.fail.Exception, pytest.skip.Exception
     with suppress(*endings), torch_private.Intercept(tracer):
         rerun()
-    return tracer.at_fault(error)
+    return tracer.blame(error)
 
 
 def _can_trace(runner: TrialRunner) -> bool:
@@ -92,15 +139,16 @@ class _Tracer:
     def __init__(self, adapter: Adapter, *, judges: bool = True) -> None:
         self._adapter = adapter
         self._judgements_left = _MOST_KERNELS_JUDGED if judges else 0
-        self._wrong = ""
+        self._wrong: list[str] = []  # The first wrong kernel, or the parts of a generic one.
         self._raised: dict[str, str] = {}  # The innermost kernel that gave each error.
-        self.reached: list[str] = []  # In order, without views and allocations.
-        self.every_name: set[str] = set()
+        self.computing: list[str] = []  # In order, without views, allocations and copies.
+        self.names: dict[str, None] = {}  # Of every kernel, in order.
 
-    def at_fault(self, error: BaseException | None) -> list[str]:
+    def blame(self, error: BaseException | None) -> Blame:
         """Tracing can trigger errors of its own, so only the one that was seen before counts."""
         raising = self._raised.get(in_brief(error), "") if error else ""
-        return [name] if (name := self._wrong or raising) else []
+        names = self._wrong or ([raising] if raising else [])
+        return Blame(names, []) if len(names) == 1 else Blame([], names)
 
     def __call__(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
         tensors, device_type = tensors_in([*args, *kwargs.values()]), self._adapter.type
@@ -108,9 +156,10 @@ class _Tracer:
         is_made_there = getattr(kwargs.get("device"), "type", "") == device_type
         if is_bookkeeping(op) or not (has_an_operand_there or is_made_there):
             return op(*args, **kwargs)
-        self.every_name.add(full_name_of(op))
-        if not (torch_private.is_view(op) or spec_for(op).is_uninitialised):
-            self.reached.append(full_name_of(op))
+        name = full_name_of(op)
+        self.names[name] = None
+        if not (torch_private.is_view(op) or spec_for(op).is_uninitialised or name in _COPIES):
+            self.computing.append(name)
         try:
             with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:
                 if not has_an_operand_there:
@@ -118,7 +167,7 @@ class _Tracer:
                 else:
                     results.append(self._kernel(op, tensors)(*args, **kwargs))
         except Exception as error:
-            self._raised.setdefault(in_brief(error), full_name_of(op))
+            self._raised.setdefault(in_brief(error), name)
             if torch_private.running_autograd_node() is None:
                 raise
             # On a backend that is written in Python, a mode's error aborts the process if it passes
@@ -145,7 +194,7 @@ class _Tracer:
     def _judging(self, op: Op, arguments: dict[str, Any]) -> Iterator[list[Any]]:
         """The block makes the call, and puts its result in the list."""
         results: list[Any] = []
-        before, start = self._inputs(op, arguments), len(self.reached)
+        before, start = self._inputs(op, arguments), len(self.computing)
         yield results
         # After a wrong kernel the inputs may be anything, such as indices that crash the CPU.
         if before is None or self._wrong:
@@ -160,8 +209,7 @@ class _Tracer:
             with python_overrides(enabled=False):
                 if judge(call, PLAIN, seen, self._adapter.declarations).difference:
                     # A generic kernel that only hands the work on is PyTorch's, and not at fault.
-                    inside = set(self.reached[start:])
-                    self._wrong = inside.pop() if len(inside) == 1 else full_name_of(op)
+                    self._wrong = list(dict.fromkeys(self.computing[start:])) or [full_name_of(op)]
 
     def _inputs(self, op: Op, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """Copies the inputs to the CPU, or gives None if the call is not to be judged."""

@@ -80,7 +80,7 @@ function culpritLink(outcome, run) {
   const culprit = culpritOf(outcome, run);
   if (!culprit) return null;
   const href = linkTo({ view: "cases", run, culprit: culprit.op });
-  return [html("a", { href }, html("code", culprit.op)), !culprit.isConfirmed && " (best guess)"];
+  return [outcome.isGuess && "probably ", html("a", { href }, html("code", culprit.op))];
 }
 
 function ticket(link) {

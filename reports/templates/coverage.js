@@ -2,12 +2,13 @@
 
 const COVERAGE_NOTE =
   "Counted from the calls that were seen. All overloads of an ATen op count as one. An op has a " +
-  "failure if its own case fails, or if another's failure may lie in it.";
+  "failure if it is a culprit, and probably has one if that is only a guess.";
 const GROUP_TONES = {
   "ran natively": "pass",
   "fell back": "fallback",
-  "could not be told": "flaky",
+  "could not be told": "skipped",
   "with a failure": "fail",
+  "probably with a failure": "flaky",
   "left out": "unsupported",
   "not reached": "skipped",
   "not judged": "skipped",
@@ -20,7 +21,10 @@ function coverage({ run, q }) {
   const cards = scopes.map(([title, link, judged, ofThose, gaps]) => {
     const group = (classes, label, names, href) =>
       nameGroup(`${title} ${label}`, classes, label, names, words, href);
-    const linkWith = (extra) => (name) => linkTo({ view: "cases", run, [link]: name, ...extra });
+    const linkBy = (filter, extra) => (name) =>
+      linkTo({ view: "cases", run, [filter]: name, ...extra });
+    const toCases = linkBy(link);
+    const toFailures = link === "aten" ? linkBy("culprit") : linkBy(link, { status: "failing" });
     const size = (names) => Object.keys(names).length;
     const parts = [["pass", judged], ...Object.entries(gaps).map(([l, n]) => [GROUP_TONES[l], n])];
     const total = parts.reduce((sum, [, names]) => sum + size(names), 0);
@@ -30,9 +34,9 @@ function coverage({ run, q }) {
       "section.card.coverage",
       html("h2", title, " ", html("small", `${number(size(judged))} of ${number(total)} judged`)),
       html("div.bar", parts.map(segment)),
-      group("", "judged", judged, linkWith({})),
+      group("", "judged", judged, toCases),
       Object.entries(ofThose).map(([label, names]) =>
-        group("part", label, names, linkWith(label === "with a failure" && { status: "failing" })),
+        group("part", label, names, label.endsWith("with a failure") ? toFailures : toCases),
       ),
       Object.entries(gaps).map(([label, names]) => group("", label, names)),
     );

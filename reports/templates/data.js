@@ -62,10 +62,10 @@ const inDtypeOrder = (names) => DTYPE_ORDER.filter((name) => names.has(name));
 const runTitle = (run) => run.label + (run.emulated ? " (emulated)" : "");
 /** A case with no dtype among its parameters has those of its failure. */
 const dtypesOf = (row, run) => row.outcomes[run].dtypes ?? row.place.dtypes;
-/** A call that fails may never be seen to reach the op that it fails in. */
-const atenNames = ({ aten = [], suspects }) => (suspects ? [...aten, ...suspects] : aten);
 const causeOf = ({ cause }, run) => cause && runs[run].causes[cause - 1];
 const culpritOf = ({ culprit }, run) => culprit && runs[run].culprits[culprit - 1];
+const culpritName = (outcome, run) =>
+  outcome.culprit && (outcome.isGuess ? "probably " : "") + culpritOf(outcome, run).op;
 
 const hasScript = (run, repro) => Object.hasOwn(slots[run], repro);
 

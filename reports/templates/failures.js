@@ -42,7 +42,7 @@ function failures(selected, { run }) {
 function causeCard({ key, title, rows, isNew }, run, isOpen) {
   const { mark, known } = rows[0].outcomes[run];
   const ops = [...new Set(rows.map((row) => row.place.op))].sort();
-  const culprits = new Set(rows.flatMap((row) => culpritOf(row.outcomes[run], run)?.op ?? []));
+  const culprits = new Set(rows.flatMap((row) => culpritName(row.outcomes[run], run) ?? []));
   const summary = [
     statusLabel(mark),
     html(

@@ -26,7 +26,9 @@ const TESTS = {
   source: (wanted) => (row) => row.place.source === wanted,
   target: (wanted) => (row) => row.place.target === wanted,
   case: (wanted) => (row) => row.id === wanted,
-  aten: (wanted) => (row, run) => atenNames(row.outcomes[run]).includes(wanted),
+  // A call that fails may never be seen to reach the op that it fails in.
+  aten: (wanted) => (row, run) =>
+    row.outcomes[run].aten?.includes(wanted) || culpritOf(row.outcomes[run], run)?.op === wanted,
   culprit: (wanted) => (row, run) => (culpritOf(row.outcomes[run], run)?.op ?? "none") === wanted,
   cause: (wanted, state) => (row, run) =>
     run === state.run && row.outcomes[run].cause === Number(wanted),

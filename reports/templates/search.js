@@ -46,7 +46,7 @@ function outcomeTest({ pattern, opPattern, mayBeValue }, { causes, culprits }) {
     has(outcome.message) ||
     has(outcome.excuse) ||
     has(outcome.where) ||
-    atenNames(outcome).some(isOp) ||
+    outcome.aten?.some(isOp) ||
     outcome.variations?.some(has) ||
     outcome.modules?.some(has) ||
     inTable(outcome.findings) ||

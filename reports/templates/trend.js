@@ -118,7 +118,7 @@ function onsetList(trend, failing, run) {
   }
   const render = ([onset, members]) => {
     const key = `onset ${onset.began} ${onset.lastGood}`;
-    const name = (row) => culpritOf(row.outcomes[run], run)?.op ?? row.place.op;
+    const name = (row) => culpritName(row.outcomes[run], run) ?? row.place.op;
     const summary = [
       html(
         "span.name",

@@ -178,3 +178,23 @@ def test_a_result_that_autograd_guards_can_be_judged_after_a_write_to_it():
     seen = Executor(Adapter(name="cpu", type="cpu")).run(program)
     assert [numbers(output.on_host).tolist() for output in seen.outputs] == [[2], [2]]
     assert not any(output.on_host.requires_grad for output in seen.outputs)
+
+
+def test_the_kernel_of_a_program_is_that_of_the_op_that_fails_alone():
+    def wrong_product(op, earlier, result):
+        return result + 1 if op == "mul" else result
+
+    assert checking("chains", 12, wrong_product).failure.kernels == ["mul"]
+
+
+def test_an_error_in_the_aliasing_check_says_so_and_gives_only_a_guess():
+    class ReadOnly(torch.Tensor):
+        def copy_(self, source):
+            raise RuntimeError("cannot write")
+
+    def read_only_product(op, earlier, result):
+        return result.as_subclass(ReadOnly) if op == "mul" else result
+
+    failure = checking("chains", 12, read_only_product).failure
+    assert "The error came in the aliasing check" in failure.diagnosis
+    assert (failure.kernels, failure.suspects) == ([], ["mul"])

@@ -57,3 +57,38 @@ def test_each_faulty_kernel_is_one_culprit_and_a_skip_makes_its_op_known(project
     assert ran.results["gate"]["known"] == [{"cases": [alone], "reason": "NPU-7", "link": ""}]
     assert "4 failed, 1 passed, 1 xfailed" in ran.output
     assert "the skip of sin for bfloat16 is no longer needed" in ran.output
+
+
+PLANTED = """
+    from conformance.devices.faults.fault import Fault
+    from conformance.devices.faults.tools.kernels import overrides_kernel
+
+    FAULT = Fault("planted", "all", "tanh is too large, and put clamps its indices")
+
+    @overrides_kernel(FAULT, "tanh")
+    def _(call, *args):
+        call.run().mul_(1.25)
+
+    @overrides_kernel(FAULT, "put")
+    def _(call, input, index, *args):
+        call.run(input, index.clamp(max=input.numel() - 1))
+"""
+PROGRAMS_AND_PUT = """
+    import torch
+
+    def test_programs(device):
+        device.check_programs("diamonds", torch.float32, 60)
+
+    def test_a_generic_kernel_that_copies(device):
+        device.check(torch.put, torch.ones(3), torch.tensor([1]), torch.ones(1))
+        device.check_raises(torch.put, torch.ones(3), torch.tensor([7]), torch.ones(1))
+"""
+
+
+def test_neither_the_other_ops_of_a_program_nor_the_copies_of_a_kernel_are_blamed(project):
+    project.write("planted.py", PLANTED)
+    options = "--device=npu", "--emulate=always", "--device-import=planted", "--fault=planted"
+    ran = project.pytest(*options, "-n0", project.write("test_a.py", PROGRAMS_AND_PUT))
+    culprits = [(each["op"], each["is_confirmed"]) for each in ran.results["culprits"]]
+    assert culprits == [("tanh", True), ("put", False)], ran.output
+    assert ran.cases["test_a/a_generic_kernel_that_copies"]["failure"]["suspects"] == ["put"]

@@ -9,7 +9,10 @@ OPS = AtenOps(core=["add", "mul", "sym_size"], other=["erf"], left_out={"sym_siz
 
 
 def case(status="pass", **aten):
-    return Case(id="a/b", suite="a", op="a", status=status, aten_ops=aten)
+    """If it fails, its first op is seen to be at fault."""
+    failure = Failure(kernels=[*aten][:1]) if status in ("fail", "flaky") else None
+    case_id = f"a/{status}[{','.join(aten)}]"
+    return Case(id=case_id, suite="a", op="a", status=status, aten_ops=aten, failure=failure)
 
 
 def entry(name, status, checks=0, test="samples", **fields):
@@ -34,10 +37,10 @@ def test_only_a_case_with_a_result_judges_an_op(status):
     assert ("add" in core.of_those["with a failure"]) == (status in ("fail", "flaky"))
 
 
-def test_an_op_ran_where_its_least_native_judged_call_did():
+def test_one_fallback_settles_where_an_op_ran_and_a_call_that_was_not_seen_does_not():
     results = run_of(
-        case(add="fallback", mul="native", erf="native", not_in_this_torch="native"),
-        case("fail", add="native", erf="unknown"),
+        case(add="fallback", mul="native", erf="unknown", not_in_this_torch="native"),
+        case("fail", add="native", mul="unknown"),
         case("unsupported", mul="fallback"),
     )
     core, every = coverage(results).scopes
@@ -47,7 +50,7 @@ def test_an_op_ran_where_its_least_native_judged_call_did():
         "ran natively": "mul",
         "fell back": "add",
         "could not be told": "erf",
-        "with a failure": "add erf",
+        "with a failure": "add",
         "left out": "sym_size",
     }
 
@@ -119,7 +122,8 @@ def test_a_failure_counts_for_its_kernel_even_if_no_call_returned():
         "judged": "add erf mul",
         "ran natively": "add mul",
         "could not be told": "erf",
-        "with a failure": "erf mul",
+        "with a failure": "mul",
+        "probably with a failure": "erf",
         "left out": "sym_size",
     }
 
@@ -129,3 +133,15 @@ def test_an_op_that_is_refused_or_crashes_was_reached():
     gaps = coverage(results).scopes[1].gaps
     assert gaps["not judged"] == {"add": "unsupported: not declared", "mul": "crash"}
     assert gaps["not reached"] == {"erf": ""}
+
+
+def test_a_failure_marks_its_culprit_and_not_the_op_that_called_it():
+    missing = Failure(kind="unexpected error", detail="RuntimeError: no aten::mul", kernels=["erf"])
+    results = run_of(replace(case("fail", erf="native", add="native"), op="erf", failure=missing))
+    assert groups(coverage(results).scopes[1])["with a failure"] == "mul"
+
+
+def test_a_contract_is_not_the_aten_op_of_the_same_name():
+    params = {"aspect": "plain", "dtype": "float32"}
+    results = run_of(replace(case("fail", add="native"), op="add", params=params))
+    assert not coverage(results).scopes[1].judged

@@ -16,15 +16,16 @@ from conformance.formats.results import (
 )
 from conformance.reports import markdown, read_results, terminal, write_reports
 from conformance.reports.causes import causes
-from conformance.reports.culprits import culprits_of, rank
+from conformance.reports.culprits import culprits_of, headline, rank
 
-OPS = AtenOps(other=["add", "addr", "kron", "mul", "sigmoid", "view"])
+OPS = AtenOps(other=["_make_dual", "add", "addr", "kron", "mul", "sigmoid", "view"])
 NO_VIEW = "RuntimeError: The operator aten::view has no implementation"
 
 
 def case(name, *kernels, status="fail", detail="", **fields):
     kind = "unexpected error" if detail else "value"
-    failure = Failure(kind=kind, call=f"torch.{name}(input)", detail=detail, kernels=list(kernels))
+    blame = {"kernels" if len(kernels) == 1 else "suspects": list(kernels)}
+    failure = Failure(kind=kind, call=f"torch.{name}(input)", detail=detail, **blame)
     op = name.partition("#")[0]
     return Case(id=f"a/{name}", suite="a", op=op, status=status, failure=failure, **fields)
 
@@ -141,3 +142,37 @@ def test_no_kernel_is_blamed_for_a_program_whose_ops_pass_alone():
     assert ranking(program)
     program.failure.is_between_ops = True
     assert ranking(program) == []
+
+
+def test_an_op_of_a_case_s_other_calls_is_never_its_culprit():
+    assert ranking(case("program", aten_ops={"add": "native"})) == []
+
+
+def test_a_guess_is_marked_even_among_the_cases_of_a_sure_culprit():
+    [culprit] = rank(run_of(case("addr", "add", "mul"), case("mul", "mul")))
+    assert (culprit.is_confirmed, culprit.guessed) == (True, ["a/addr"])
+    assert headline(culprit).endswith("2 cases (1 by a guess)")
+
+
+@pytest.mark.parametrize(
+    ("stack", "op"),
+    [("", "sigmoid"), ('File "/lib/torch/predispatch.py", line 9 in _make_dual', "_make_dual")],
+)
+def test_a_crash_gives_only_a_guess(stack, op):
+    crash = Case(id="a/b", suite="a", op="sigmoid", status="crash", failure=Failure(stack=stack))
+    [culprit] = rank(run_of(crash))
+    assert headline(culprit) == f"probably {op}: crashes. A fix may clear 1 case"
+
+
+def test_the_example_shows_the_symptom_of_the_headline():
+    cases = [case("mul", "mul"), case("mul#2", "mul"), case("mul#3", "mul")]
+    cases[0].failure.kind = "shape"
+    [culprit] = rank(run_of(*cases))
+    assert (culprit.symptom, culprit.cases[0]) == ("wrong values, among other symptoms", "a/mul#2")
+
+
+def test_two_functions_of_one_contract_are_two_culprits():
+    params = {"aspect": "plain", "dtype": "float32"}
+    cases = [case(f"add#{name}", "add", params=params) for name in ("fast", "slow")]
+    assert [op for op, _ in ranking(*cases)] == ["add (a/add#fast)", "add (a/add#slow)"]
+    assert len(causes(cases, Gate(passed=False))) == 2

@@ -93,10 +93,15 @@ class GeneratedCall(Call):
     def diagnose(self, smallest: "GeneratedCall", attempt: Attempt) -> Diagnosis:
         """Says whether the fault lies in one op, or in how the ops or the calls meet."""
         ops: dict[Outcome, list[str]] = defaultdict(list)
+        first: dict[Outcome, Call | None] = {}
         for step in smallest.generated.steps:
-            ops[attempt(smallest._call_of_step(step))].append(step.op)
+            alone = smallest._call_of_step(step)
+            outcome = attempt(alone)
+            ops[outcome].append(step.op)
+            first.setdefault(outcome, alone)
         if failing := ops[Outcome.FAILS] + ops[Outcome.FAILS_OTHERWISE]:
-            return Diagnosis(f"fails with {_join_names(failing)} alone")
+            part = first.get(Outcome.FAILS) or first[Outcome.FAILS_OTHERWISE]
+            return Diagnosis(f"fails with {_join_names(failing)} alone", part=part)
         passing, unknown_ops = ops[Outcome.PASSES], ops[Outcome.UNKNOWN]
         parts = [f"passes with {_join_names(passing, 'or')} alone"] if passing else []
         parts += [f"{_join_names(unknown_ops)} cannot be judged alone"] if unknown_ops else []

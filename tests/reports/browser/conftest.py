@@ -179,7 +179,8 @@ def troubled():
     device = DeviceInfo(
         name="npu", emulated=True, chip="X1", declarations=Declarations(deviations=(deviation,))
     )
-    next(each for each in cases if each.id == BINS).aten_ops = {"histc": "native"}
+    bins = next(each for each in cases if each.id == BINS)
+    bins.aten_ops, bins.failure.kernels = {"histc": "native"}, ["histc"]
     aten = AtenOps(core=["add", "sym_size"], other=["histc"], left_out={"sym_size": "no kernel"})
     results = Results(
         device=device, run=Run(suites=list(DEFAULT_SUITES), all_aten_ops=aten), cases=cases

@@ -66,6 +66,7 @@ def test_an_audit_names_the_module_and_reruns_its_script(visit, publish, case):
 def test_a_compiled_run_shows_its_programs_and_what_ran_eagerly(visit, publish, case, open_view):
     program = "def program(x):\n    y = x.view(-1)\n    return y.add_(1)"
     aliasing = Failure(kind="aliasing", call=program, arguments={"x": "float32[2] = [0.0, 1.0]"})
+    aliasing.suspects = ["view", "add"]
     refusal = Failure(kind="cannot compile", call="torch.sort(input)", detail="LoweringException")
     cases = [
         case("programs/views", "fail", failure=aliasing, aten_ops={"view": "native"}),

@@ -142,6 +142,7 @@ def test_the_page_leads_with_each_culprit_and_its_simplest_failure(visit, publis
     def through(op, *kernels):
         failure = Failure(kind="value", call=f"torch.{op}(input)", detail="result[0] is 3")
         failure.arguments = {"input": "int8[1] = [2]"}
+        setattr(failure, "kernels" if len(kernels) == 1 else "suspects", list(kernels))
         aten_ops = dict.fromkeys(kernels, "native")
         return case(f"opinfo/{op}", "fail", op=op, failure=failure, aten_ops=aten_ops)
 
