@@ -92,8 +92,8 @@ wheels:
 	rm -f $(WHEELS)/numpy-*.whl
 	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
-# About twenty minutes, on an idle machine.
-BENCHMARKS ?= accuracy audit serving starting check opinfo scale suites report merge
+# About fifty minutes, on an idle machine.
+BENCHMARKS ?= accuracy audit serving starting check opinfo scale suites report merge budget
 bench: .venv/.transformers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 

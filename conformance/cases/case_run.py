@@ -136,6 +136,13 @@ class CaseRun:
         return explanation.script if explanation else ""
 
     @property
+    def has_met_a_failure(self) -> bool:
+        """Tells whether anything has gone wrong so far, even if it is still being explained."""
+        in_an_example = self._examples is not None and self._examples.has_failed
+        is_recorded = any(isinstance(result, Failed | Errored) for result in self._results)
+        return bool(self.raised) or in_an_example or is_recorded or self._checker.has_met_a_failure
+
+    @property
     def is_poisoned(self) -> bool:
         return self._runner.is_poisoned
 

@@ -57,6 +57,7 @@ class Checker:
         # Calls take turns at the variations. Those that cannot be judged must not use any up.
         self._planners = (new_planner(), new_planner()) if new_planner else None
         self.meter: AccuracyMeter | None = None  # It is given each trial that shows the op's error.
+        self.has_met_a_failure = False  # It is set before triage, which takes time.
         self._observed_topics: set[str] = set()
         self._watched: set[Hashable] = set()
 
@@ -207,6 +208,7 @@ class Checker:
 
     def _result_of(self, call: Call, trial: Trial, earlier: Trials) -> CheckResult:
         if trial.has_failed:
+            self.has_met_a_failure = True
             result = self._triage.classify(call, trial, earlier)
             if self.meter and isinstance(result, Failed) and "broken copy" not in result.kinds:
                 self.meter.add(trial)

@@ -24,6 +24,7 @@ from conformance.torchapi.dtypes import ALL_DTYPES, from_bytes, name_of, raw_byt
 
 Test = Callable[..., Any]
 _EXAMPLES: dict[Level, int] = {"smoke": 6, "standard": 25, "exhaustive": 400}
+_MOST_SECONDS_TO_SHRINK = 5  # Hypothesis's own 300 would turn a failure into a timeout.
 _DTYPES = {name_of(dtype): dtype for dtype in ALL_DTYPES}
 
 
@@ -41,6 +42,7 @@ class Examples:
         self._test, self._device, self._results = test, device, results
         self._on_progress = on_progress
         self.counterexample = ""  # The arguments of the first example that failed.
+        self.has_failed = False  # An example's assertion has, and Hypothesis may be shrinking it.
         self._latest = test, arguments
 
     @property
@@ -75,6 +77,9 @@ class Examples:
             try:
                 with suppress(NoResult):
                     inner(*args, **kwargs)
+            except AssertionError:
+                self.has_failed = True
+                raise
             finally:
                 if any(isinstance(result, Failed) for result in self._results[start:]):
                     self.keep_latest()
@@ -118,11 +123,15 @@ def configure_hypothesis(level: Level) -> None:
         report_multiple_bugs=False,
     )
     settings.load_profile("conformance")
-    # Its own 300 s would turn a failure into a timeout.
-    hypothesis.internal.conjecture.engine.MAX_SHRINKING_SECONDS = 5
+    limit_shrinking(_MOST_SECONDS_TO_SHRINK)
     # It draws literals from the modules that happen to be loaded, so `-k` would change inputs.
     providers = hypothesis.internal.conjecture.providers
     providers._get_local_constants = lambda: providers._local_constants
+
+
+def limit_shrinking(seconds: float) -> None:
+    engine: Any = hypothesis.internal.conjecture.engine
+    engine.MAX_SHRINKING_SECONDS = min(seconds, _MOST_SECONDS_TO_SHRINK)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from conformance.formats.workload import Workload
 Emulate = Literal["auto", "never", "always"]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**6)]
 _FORMER_KEYS = {"case-timeout": "call-timeout"}
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *([hms]) *")
 _PATHS = ("report_dir", "baseline", "declarations")
 
 
@@ -36,6 +38,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     op: tuple[str, ...] = ()
     case: tuple[str, ...] = ()
     level: Level = "standard"
+    budget: str = "none"
     seed: int = 0
     shard: str = ""
     build_id: str = ""
@@ -64,6 +67,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise SetupError(f"bad --shard={self.shard}. Write I/N, with I from 1 to N.")
         return int(match[1]), int(match[2])
+
+    @property
+    def budget_seconds(self) -> float | None:
+        text = self.budget.strip().lower()
+        if text == "none":
+            return None
+        if not text or _DURATION.sub("", text):
+            raise SetupError(
+                f"bad --budget={self.budget}. Give a number and s, m or h, as in 90s, 10m or 1.5h."
+            )
+        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in _DURATION.findall(text))
+        if seconds < 1:
+            raise SetupError(f"--budget={self.budget} is too short to judge anything. Try 2m.")
+        return seconds
 
     @property
     def op_names(self) -> set[str]:
@@ -143,6 +160,10 @@ def resolve(options: Mapping[str, Any], start: Path) -> Settings:
     settings = replace(settings, **{name: _parse(name, value) for name, value in options.items()})
     if settings.update_baseline and not settings.baseline:
         raise SetupError("--update-baseline needs --baseline=FILE")
+    if settings.case and "budget" not in options:  # A project's budget would drag out a rerun.
+        settings = replace(settings, budget="none")
+    if settings.budget_seconds and not (settings.suite or settings.workload):
+        settings = replace(settings, suite=("all",))
     lists = {name: _split(map(str.lower, getattr(settings, name))) for name in ("suite", "fault")}
     return replace(settings, op=_split(settings.op), **lists)
 

@@ -46,4 +46,5 @@ def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
     is_fixed = old.status not in ("skipped", "unjudged") and (
         new.status == "pass" or (new.status == "deviation" and old.status != "pass")
     )
+    is_fixed &= old.seed is None  # Otherwise it passed at the run's seed before, too.
     return Change("fix" if is_fixed else "other", new.id, step)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 from msgspec.structs import replace
 
@@ -75,15 +75,23 @@ class BaselineIndex:
         if not candidates:
             return None
         best = candidates[0]
-        if not best.run or self.same_inputs(best):
+        if not best.run:
             return best
-        return next((entry for entry in candidates if entry.outcome == case.status), best)
+        exact = (entry for entry in candidates if self.same_inputs(entry, case))
+        agreeing = (entry for entry in candidates if entry.outcome == case.status)
+        return next(chain(exact, agreeing), best)
 
-    def same_inputs(self, entry: Entry | None) -> bool:
-        """Tells whether the run has the entry's level and seed, or with none, the baseline's."""
+    def same_inputs(self, entry: Entry | None, case: Case | None = None) -> bool:
+        """Tells whether the run has the entry's level and seed, or with none, the baseline's.
+
+        A case that a budget ran again has a seed of its own.
+        """
         level = entry.level if entry and entry.level else self.baseline.level
         seed = entry.seed if entry and entry.seed is not None else self.baseline.seed
-        return level in (None, self.run.level) and seed in (None, self.run.seed)
+        return level in (None, self.run.level) and seed in (None, self.seed_of(case))
+
+    def seed_of(self, case: Case | None) -> int:
+        return self.run.seed if case is None or case.seed is None else case.seed
 
     def names(self, case_id: str, entry: Entry) -> bool:
         """Tells whether the entry gives this id in full, and not only through a pattern."""
@@ -103,6 +111,7 @@ class Comparison:
         self.index = BaselineIndex(self.baseline, device, results.run)
         self.sections = inventory.sections(self.baseline.inventory)
         self.standings = self.index.standings
+        self.left_out = results.run.budget.ids_left_out if results.run.budget else set()
         self.unchecked = inventory.unchecked(self.baseline.inventory, self.sections)
         answering = cases_of_unjudged_ops(results)
         self.cases = [self._mark_unjudged(case, case.id in answering) for case in results.cases]
@@ -131,7 +140,7 @@ class Comparison:
         if entry and not inventoried and self.index.names(case.id, entry):
             inventoried = None  # Someone listed it by hand, so it is not news to the baseline.
         return Context(
-            same_inputs=self.index.same_inputs(entry),
+            same_inputs=self.index.same_inputs(entry, case),
             inventoried=inventoried,
             standing=self.standings.get(case.id),
             same_release=not self._is_of_another_release(case, entry),
@@ -181,7 +190,7 @@ class Comparison:
                 return ""
             before = replace(before, unjudged=1)
         measured_by = self.baseline.inventory[self.sections[case.id].suite].harness
-        is_exact = self.index.same_inputs(None) and measured_by == run.harness
+        is_exact = self.index.same_inputs(None, case) and measured_by == run.harness
         is_exact &= not (before.other_inputs or run.audit)
         return how_much_less(case, before, on_the_same_inputs=is_exact)
 
@@ -196,13 +205,14 @@ class Comparison:
         """Finds the inventoried cases that the run should hold, and does not."""
         covered = set(filter(self.covers, set(self.sections.values())))
         expected = {case_id for case_id, section in self.sections.items() if section in covered}
-        missing = expected.difference(case.id for case in self.results.cases)
+        missing = expected.difference(self.left_out, (case.id for case in self.results.cases))
         return {case_id for case_id in missing if self.index.may_run(case_id)}
 
     @cached_property
     def ids(self) -> list[str]:
         """Lists in order every case that exists, as far as the run and the inventory can tell."""
-        return sorted((self.sections.keys() - self.vanished) | {c.id for c in self.results.cases})
+        in_the_run = self.left_out.union(case.id for case in self.results.cases)
+        return sorted((self.sections.keys() - self.vanished) | in_the_run)
 
     def is_idle(self, name: str, entry: Entry) -> bool:
         """Tells whether an id or a pattern matches nothing, in a run that would have shown it."""

@@ -1,12 +1,12 @@
 """Joins the shards of a run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from conformance.errors import SetupError
-from conformance.formats.results import Results
+from conformance.formats.results import Budget, Results
 
 Named = tuple[str, Results]  # A shard, and what to call it in an error.
 
@@ -37,8 +37,23 @@ def merge(shards: Sequence[Named], build_id: str = "") -> Results:
         superseded="",  # It is among the reasons why the whole is incomplete.
         selected=sum(part.run.selected for part in parts),
         incomplete="; ".join(unfinished),
+        budget=_joined([part.run.budget for part in parts if part.run.budget]),
     )
     return Results(device=parts[0].device, run=run, cases=cases)
+
+
+def _joined(budgets: Sequence[Budget]) -> Budget | None:
+    if not budgets:
+        return None
+    left_out: dict[str, list[str]] = defaultdict(list)
+    for budget in budgets:
+        for op, ids in budget.left_out.items():
+            left_out[op] += ids
+    return Budget(
+        seconds=max(budget.seconds for budget in budgets),
+        left_out={op: sorted(ids) for op, ids in sorted(left_out.items())},
+        repeats=sum(budget.repeats for budget in budgets),
+    )
 
 
 def _number(results: Results) -> tuple[int, int]:

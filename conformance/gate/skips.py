@@ -156,7 +156,8 @@ class SkipIndex:
         }
 
     def _cases_by_skip(self, results: Results) -> dict[Skip, list[Case]]:
-        if results.why_incomplete or results.run.is_shard:  # The other cases may fail.
+        run = results.run  # The cases that it lacks may fail.
+        if results.why_incomplete or run.is_shard or (run.budget and run.budget.left_out):
             return {}
         tried: dict[Skip, list[Case]] = defaultdict(list)
         for case in results.cases:

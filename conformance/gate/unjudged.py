@@ -29,10 +29,13 @@ def cases_of_unjudged_ops(results: Results) -> set[str]:
         for option in case.selected_by:
             by_option[option].append(case)
 
+    # A case that a budget left out may judge its op.
+    left_out = results.run.budget.left_out if results.run.budget else {}
+    unfinished = {*left_out, *(stem(case_id) for ids in left_out.values() for case_id in ids)}
     found = {
         case.id
-        for cases in by_op.values()
-        if not any(case.has_verdict for case in cases)
+        for op, cases in by_op.items()
+        if op not in unfinished and not any(case.has_verdict for case in cases)
         for case in cases
         if lost_its_checks(case)
     }
@@ -55,7 +58,13 @@ def why_unjudged(case: Case) -> str:
 
 
 def ops_without_a_case(results: Results) -> Iterator[Finding]:
-    """Yields a finding for each op that `--op` names, and whose cases the run all left out."""
+    """Yields a finding for each op or case that an option names, and that the run left out."""
+    budget = results.run.budget
+    left_out = budget.ids_left_out if budget else set()
+    for option in results.run.filters if left_out else ():
+        if option.startswith("--case=") and (name := option.removeprefix("--case=")) in left_out:
+            yield Finding(category="unjudged", reason=f"{name}: the budget left it out")
+    limits = "level, filters and budget" if left_out else "level and filters"
     selecting = {option for case in results.cases for option in case.selected_by}
     # `--case` overrides `--op`, and a stored run may not say what selected a case.
     if not _sees_whole_ops(results) or not any(each.startswith("--op=") for each in selecting):
@@ -64,7 +73,7 @@ def ops_without_a_case(results: Results) -> Iterator[Finding]:
         if option.startswith("--op="):
             for op in dict.fromkeys(option.removeprefix("--op=").split(",")):
                 if f"--op={op}" not in selecting:
-                    reason = f"{op}: the run's level and filters leave it no case"
+                    reason = f"{op}: the run's {limits} leave it no case"
                     yield Finding(category="unjudged", reason=reason)
 
 

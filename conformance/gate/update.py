@@ -63,6 +63,7 @@ def _entry(names: list[str], cases: list[Case], harness: str) -> Entry:
         outcome=cast(ListedStatus, cases[0].status),
         kinds=tuple(cases[0].kinds),
         variations=tuple(cases[0].variations),
+        seed=cases[0].seed,
         harness=harness,
         counterexamples=_counterexamples(cases),
         severity=_sort_by_case(_severities(cases)),
@@ -99,6 +100,7 @@ class _Reviser:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = comparison
         self.run = comparison.results.run
+        self._suites_cut_short = set(map(suite_of, comparison.left_out))
         # These three are keyed by the identity of an old entry.
         self.leaving: dict[int, set[str]] = defaultdict(set)
         self.staying: dict[int, dict[str, Case]] = defaultdict(dict)
@@ -224,13 +226,16 @@ class _Reviser:
         """Yields an entry for each way in which the cases of a suite go wrong."""
         groups: dict[tuple[object, ...], list[Case]] = defaultdict(list)
         for case in cases:
-            groups[case.suite, case.status, tuple(case.kinds), tuple(case.variations)].append(case)
+            how = case.status, tuple(case.kinds), tuple(case.variations)
+            groups[case.suite, case.seed, how].append(case)
         baseline = self.comparison.baseline
+        usual_seed = self.run.seed if baseline.seed is None else baseline.seed
         for group in groups.values():
+            seed = self.comparison.index.seed_of(group[0])
             yield replace(
                 _entry(self._names_for({case.id for case in group}), group, self.run.harness),
                 level=None if baseline.level in (None, self.run.level) else self.run.level,
-                seed=None if baseline.seed in (None, self.run.seed) else self.run.seed,
+                seed=None if seed == usual_seed else seed,
             )
 
     def _names_for(self, ids: Set[str]) -> list[str]:
@@ -239,7 +244,9 @@ class _Reviser:
         return abbreviate(ids, self.comparison.ids) if whole else sorted(ids)
 
     def _sees_all_of(self, suite: str) -> bool:
-        return "*" not in suite and inventory.covers(self.run, Section(suite, "smoke"), {})
+        if "*" in suite or suite in self._suites_cut_short:
+            return False
+        return inventory.covers(self.run, Section(suite, "smoke"), {})
 
 
 def _subject(case: Case) -> str:
@@ -288,8 +295,8 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
         key: at for key, at in comparison.sections.items() if key not in comparison.vanished
     }
     standings = dict(comparison.standings)
-    same_inputs = comparison.index.same_inputs(None)
     for case in comparison.cases:
+        same_inputs = case.seed is None and comparison.index.same_inputs(None)
         if case.status == "skipped":
             if comparison.index.may_run(case.id):
                 sections.pop(case.id, None)
@@ -330,10 +337,10 @@ def _unchecked(comparison: Comparison) -> dict[str, Unchecked]:
     run, figures = comparison.results.run, dict(comparison.unchecked)
     if not run.counts_unjudged:
         return figures
-    same_inputs = comparison.index.same_inputs(None)
     for case in comparison.cases:
         if case.status in ("skipped", "error"):
             continue
+        same_inputs = case.seed is None and comparison.index.same_inputs(None)
         now, before = replace(measure(case), other_inputs=not same_inputs), figures.get(case.id)
         if run.audit:  # They follow the script's data, so the gate never compares them.
             now = replace(now, free_elements=0)

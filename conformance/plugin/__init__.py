@@ -62,6 +62,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         link = WorkerLink(config.workerinput)
         runner = Runner(link.assignment, link.send, link.suspects)
+        link.listen(runner.clock.expect)
         runner.register(config)
         register(WorkerLife(link, runner))
         return
@@ -76,6 +77,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
         register(Supervisor(config, assignment, recorder))
     else:
+        from conformance.plugin.budget import OneProcess
         from conformance.plugin.runner import Runner
 
-        Runner(assignment, recorder.receive, suspects=set()).register(config)
+        runner = Runner(assignment, recorder.receive, suspects=set())
+        runner.register(config)
+        if recorder.agenda:
+            register(OneProcess(recorder.agenda, runner.clock))

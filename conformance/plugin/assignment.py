@@ -15,7 +15,7 @@ from conformance.declarations import Declarations, load_declarations
 from conformance.errors import SetupError
 from conformance.files import check_writable
 from conformance.formats.project import project_settings
-from conformance.formats.results import Run
+from conformance.formats.results import Budget, Run
 from conformance.formats.settings import Settings, report_folder, resolve
 from conformance.formats.workload import Workload, read_workload
 from conformance.gate import Baseline, load_baseline
@@ -78,6 +78,7 @@ def assign(config: pytest.Config) -> Assignment:
         shard=settings.shard_of,
         build_id=settings.build_id,
         rerun=[*settings.rerun, *paths],
+        budget=Budget(seconds=seconds) if (seconds := settings.budget_seconds) else None,
     )
     declared, baseline = settings.declarations, settings.baseline_path
     if baseline and settings.update_baseline:

@@ -1,6 +1,8 @@
 """Defines what a worker tells the controller, and the xdist channel that carries it."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,6 +27,7 @@ class Ready(_Message):
     selected: int
     all_aten_ops: AtenOps | None
     warning: str  # About the versions, or empty.
+    order: list[tuple[str, str]] = []  # With a budget: the id and the op of each case.
 
 
 class Started(_Message):
@@ -44,7 +47,21 @@ class Finished(_Message):
     script: str
 
 
-Message = Born | Probing | Ready | Started | Calling | Finished
+class LeftOut(_Message):
+    """The budget ran out before a case that had started could finish."""
+
+    case: Case
+
+
+Message = Born | Probing | Ready | Started | Calling | Finished | LeftOut
+
+
+class Turn(NamedTuple):
+    """Tells a worker with a budget which case to run next."""
+
+    position: int  # Among the collected cases.
+    seed: int | None = None  # A new one, if the case has run with the run's own.
+    seconds_left: float = math.inf
 
 
 def pack(value: object) -> bytes:
@@ -68,13 +85,21 @@ def unpack(data: bytes) -> Message:
 
 
 class WorkerLink:
-    """Holds a worker's end of the channel. Only the ids of new suspects come the other way."""
+    """Holds a worker's end of the channel. Only turns and new suspects come the other way."""
 
     def __init__(self, workerinput: dict[str, Any]) -> None:
         self._channel = workerinput["conformance_channel"]
         self.assignment = msgspec.json.decode(workerinput["conformance"], type=Assignment)
         self.suspects = set(self.assignment.suspects)
-        self._channel.setcallback(self.suspects.add)
+
+    def listen(self, on_turn: Callable[[Turn], None]) -> None:
+        def receive(word: str | tuple[Any, ...]) -> None:
+            if isinstance(word, str):
+                self.suspects.add(word)
+            else:
+                on_turn(Turn(*word))
+
+        self._channel.setcallback(receive)
 
     def send(self, message: Message) -> None:
         self._channel.send(pack(message))

@@ -25,6 +25,7 @@ _OPTIONS = {
     "--op=NAME,...": "only these ops, by OpInfo or ATen name",
     "--case=ID": "only this case. Writes no report unless --report-dir is given",
     "--level=smoke|standard|exhaustive": "how deep to go. Default: standard",
+    "--budget=TIME": "run the most telling cases of all suites first, and end near 90s, 10m or 2h",
     "--seed=N": "the same seed gives the same inputs. Default: 0",
     "--shard=I/N": "run part I of N. Join the parts with `conformance merge`",
     "--build-id=TEXT": "names what is tested. `conformance merge` refuses shards that differ",
@@ -74,9 +75,11 @@ def is_active(config: pytest.Config) -> bool:
 
 def writes_report(config: pytest.Config, given: dict[str, Any]) -> bool:
     """A run writes none if pytest is only to show something, or for `--case` alone."""
-    if any(getattr(config.option, name, None) for name in _RUN_NO_CASE):
-        return False
-    return "case" not in given or "report_dir" in given
+    return runs_cases(config) and ("case" not in given or "report_dir" in given)
+
+
+def runs_cases(config: pytest.Config) -> bool:
+    return not any(getattr(config.option, name, None) for name in _RUN_NO_CASE)
 
 
 def other_arguments(args: list[str]) -> list[str]:

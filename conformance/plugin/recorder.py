@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from conformance.errors import SetupError
 from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.gate import finalize
+from conformance.plugin import options
 from conformance.plugin.assignment import HAS_STARTED, Assignment, usage_errors
-from conformance.plugin.messages import Finished, Message, Ready
+from conformance.plugin.budget import Agenda
+from conformance.plugin.messages import Finished, LeftOut, Message, Ready
 from conformance.reports import Journal, terminal
 from conformance.reports.claim import FolderClaim
 
@@ -25,6 +27,16 @@ def _interrupt_once(*_: object) -> None:
     """`timeout` signals a process and then its group, and the report is still to be written."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt
+
+
+def _refuse_too_short_a_budget(results: Results) -> None:
+    budget = results.run.budget
+    has_shown_nothing = not any(case.has_verdict or case.is_failure for case in results.cases)
+    if budget and budget.left_out and has_shown_nothing and not results.why_incomplete:
+        raise SetupError(
+            f"--budget={budget.name} is too short to judge anything: the run had no verdict after "
+            f"{results.run.seconds:g} s, which include its start. Give it more time."
+        )
 
 
 class Recorder:
@@ -41,6 +53,9 @@ class Recorder:
         self._footer: list[str] = []
         self._passed = False
         self.device: DeviceInfo | None = None
+        self.agenda: Agenda | None = None
+        if self._run.budget and options.runs_cases(config):
+            self.agenda = Agenda(self._run.budget.seconds, self._run.seed)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -61,10 +76,27 @@ class Recorder:
                 self._run.all_aten_ops = message.all_aten_ops
                 if message.warning and not self.device:
                     self.say(f"WARNING: {message.warning}")
+                if self.agenda and not self.device:
+                    self.agenda.begin(message.order)
                 self._begin(message.device, message.selected)
             elif isinstance(message, Finished):
-                case, journal = message.case, self._journal
-                self._cases.append(journal.append(case, message.script) if journal else case)
+                if self.agenda:
+                    self.agenda.record(message)
+                if message.case.seed is None:
+                    self._cases.append(self._saved(message))
+            elif isinstance(message, LeftOut) and self.agenda:
+                self.agenda.leave_out(message.case)
+
+    def _saved(self, finished: Finished) -> Case:
+        case, journal = finished.case, self._journal
+        return journal.append(case, finished.script) if journal else case
+
+    def _close_agenda(self, agenda: Agenda) -> None:
+        """Records what was left out. A failure at a new seed takes the place of its case's pass."""
+        self._run.budget = agenda.spent
+        self._run.selected -= len(self._run.budget.ids_left_out)
+        failures = {each.case.id: self._saved(each) for each in agenda.later_failures}
+        self._cases = [failures.get(case.id, case) for case in self._cases]
 
     def _begin(self, device: DeviceInfo, selected: int) -> None:
         if self.device:
@@ -119,6 +151,8 @@ class Recorder:
             return
         run, settings = self._run, self._assignment.settings
         run.seconds = round(time.monotonic() - self._start, 1)
+        if self.agenda:
+            self._close_agenda(self.agenda)
         if len(self._cases) < run.selected and not run.incomplete:
             was_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED
             run.incomplete = "interrupted" if was_interrupted else str(session.shouldfail or "")
@@ -127,6 +161,7 @@ class Recorder:
             try:
                 path, update = settings.baseline_path, settings.update_baseline
                 results.gate = finalize(results, path, settings.policy, update=update)
+                _refuse_too_short_a_budget(results)
             finally:
                 if self._journal:
                     self._journal.finish(results)

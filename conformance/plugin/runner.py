@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING
 import pytest
 from msgspec.structs import replace
 
-from conformance.cases.examples import configure_hypothesis
+from conformance.cases.examples import configure_hypothesis, limit_shrinking
 from conformance.errors import SetupError
 from conformance.formats.results import DEFAULT_SUITES, FAILING, Case, DeviceInfo, in_words
 from conformance.formats.settings import SETTINGS, WORKLOADS
 from conformance.gate import BaselineIndex, Entry
 from conformance.gate.rules import Context, classify_case
 from conformance.plugin.assignment import Assignment, suite_of, usage_errors
-from conformance.plugin.messages import Calling, Finished, Message, Probing, Ready, Started
+from conformance.plugin.budget import OUT_OF_TIME, Clock, shows_a_bug
+from conformance.plugin.messages import Calling, Finished, LeftOut, Message, Probing, Ready, Started
 from conformance.plugin.vendor_tests import VendorTests
 from conformance.torchapi.versions import check_versions
 
@@ -52,6 +53,13 @@ class Runner:
         self._has_chosen = False
         self._version_warning = ""
         self.on_progress: Callable[[], None] = lambda: None  # A worker's watchdog replaces it.
+        self.clock = Clock(self._settings.budget_seconds)
+        self._is_left_out = self._must_finish = False  # These are about the current case.
+
+    @property
+    def seed(self) -> int:
+        """Gives the current case's seed, which is the run's until a budget goes on to new ones."""
+        return self._settings.seed if self.clock.new_seed is None else self.clock.new_seed
 
     def register(self, config: pytest.Config) -> None:
         for plugin in (self, _Tuning(), VendorTests(self)):
@@ -136,6 +144,8 @@ class Runner:
                 for item in selected:
                     case = item.stash[selection.CASE]
                     case.selected_by = [*case.selected_by, option]
+            if self.assignment.run.budget:
+                chosen = selection.most_telling_first(chosen, items, self.assignment, self._float8)
             items[:] = chosen
         self._has_chosen = True
 
@@ -159,27 +169,37 @@ class Runner:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._has_chosen:  # pytest calls this after a usage error, too.
             return
+        from conformance.plugin.selection import CASE
         from conformance.torchapi.opinfo import aten_ops
 
         is_wide = not set(self.assignment.run.suites) <= set(DEFAULT_SUITES)
         ops = aten_ops() if is_wide else None
-        self._send(Ready(self.info, len(session.items), ops, self._version_warning))
+        cases = (item.stash[CASE] for item in session.items if self.assignment.run.budget)
+        order = [(case.id, case.op) for case in cases]
+        self._send(Ready(self.info, len(session.items), ops, self._version_warning, order))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         from conformance.cases.case_run import CaseRun
         from conformance.plugin.selection import CASE
 
-        case = item.stash[CASE]
+        case = replace(item.stash[CASE], seed=self.clock.new_seed)
         self._entry = self._index.entry(case.id) if self._index else None
+        # A worker's death says nothing until the case has run again.
+        self._is_left_out, self._must_finish = False, case.id in self._suspects
+        limit_shrinking(self.clock.seconds_to_shrink)
         self.current = CaseRun(case, self.adapter, self._conditions(case, item))
         self._send(Started(item.nodeid, case))
         start = time.perf_counter()
         result = yield
-        if self.current.results:  # Empty under `--setup-only`.
+        seconds, has_failed = round(time.perf_counter() - start, 4), False
+        if self._is_left_out:
+            self._send(LeftOut(case))
+        elif self.current.results:  # Empty under `--setup-only`.
             finished = self.current.case
-            finished.seconds = round(time.perf_counter() - start, 4)
+            finished.seconds, has_failed = seconds, finished.status in FAILING
             self._send(Finished(finished, self.current.script))
+        self.clock.end_turn(seconds if has_failed and not self._entry else 0)
         if self.current.is_poisoned:  # A worker leaves instead, and is replaced.
             item.session.shouldfail = f"{case.id} poisoned the device, and there are no workers"
         return result
@@ -191,22 +211,51 @@ class Runner:
         is_suspect = case.id in self._suspects or (entry and entry.outcome in ("crash", "timeout"))
         return Conditions(
             level=settings.level,
-            seed=settings.seed,
+            seed=self.seed,
             samples_variations=case.level != "smoke"
             and item.get_closest_marker("sweep") is not None,
             is_pairwise=item.get_closest_marker("pairwise") is not None,
             shrinks=not is_suspect and (entry is None or bool(settings.case)),
+            seconds_to_shrink=self.clock.seconds_to_shrink,
             shields_inputs=suite_of(item.path) is not None,
             stops_at_failure=item.config.option.usepdb,
             skips_unsafe_calls=settings.skip_unsafe_calls,
-            on_progress=self.on_progress,
+            on_progress=self._before_each_call,
             counterexample=entry.counterexamples.get(case.id, "") if entry else "",
             journal=(lambda *call: self._send(Calling(*call))) if is_suspect else None,
             timeout=settings.call_timeout,
         )
 
+    def _before_each_call(self) -> None:
+        self.on_progress()
+        self._leave_out_if_late()
+
+    def _leave_out_if_late(self) -> None:
+        """Ends the current case once the budget has run out, unless it has found a new failure.
+
+        Half a case is no verdict. It may pass where the whole fails, or fail in fewer ways.
+        """
+        if self._must_finish or not self.clock.has_run_out:
+            return
+        if self.current.has_met_a_failure and not (self._is_left_out or self._entry):
+            self._must_finish = True
+            return
+        self._is_left_out = True
+        pytest.skip(OUT_OF_TIME)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            if nextitem is item:  # It runs again, and pytest would keep its fixtures.
+                item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._leave_out_if_late()
         if self._entry and not self._entry.run:
             pytest.skip(f"the baseline says not to run it: {self._entry.reason}")
 
@@ -240,6 +289,10 @@ class Runner:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         run = self.current
+        if self._is_left_out:
+            if report.failed:  # Being cut short may have made it raise.
+                report.outcome, report.longrepr = "skipped", (str(item.path), 0, OUT_OF_TIME)
+            return report
         if report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
             if hasattr(report, "wasxfail"):
@@ -257,11 +310,13 @@ class Runner:
     def _show(self, case: Case, report: pytest.TestReport, item: pytest.Item) -> None:
         """Makes pytest's outcome agree with the gate, for the sake of `-x` and `--lf`."""
         vars(report)["conformance_status"] = case.status
-        if case.status in ("pass", "deviation"):
+        if case.seed is not None and not shows_a_bug(case):
+            vars(report)["conformance_status"] = "pass"
+        if vars(report)["conformance_status"] in ("pass", "deviation"):
             report.outcome, report.longrepr = "passed", None
             return
         context = Context(
-            same_inputs=self._index is None or self._index.same_inputs(self._entry),
+            same_inputs=self._index is None or self._index.same_inputs(self._entry, case),
             same_release=not (
                 self._entry and self._entry.is_of_another_release(self.assignment.run.harness)
             ),

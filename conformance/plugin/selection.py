@@ -7,13 +7,16 @@ from typing import Any
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from conformance.declarations import short_name
 from conformance.devices import torch_private
 from conformance.errors import SetupError, unknown
 from conformance.formats.results import LEVELS, MODEL_SUITES, Case, Level
 from conformance.formats.settings import meanings_of, ops_with_main_kernel
-from conformance.plugin.assignment import Assignment, suite_of
+from conformance.formats.workload import read_workload
+from conformance.plugin.assignment import SUITES, Assignment, suite_of
+from conformance.plugin.priority import Usage, in_order
 from conformance.torchapi.dtypes import FLOAT8_DTYPES, name_of
 
 CASE = pytest.StashKey[Case]()
@@ -74,6 +77,19 @@ def choose(items: list[pytest.Item], assignment: Assignment, float8: Set[str]) -
 
     # The lower levels go first, since they find most bugs soonest.
     return sorted(filter(is_chosen, items), key=lambda item: LEVELS.index(item.stash[CASE].level))
+
+
+def most_telling_first(
+    chosen: list[pytest.Item], items: list[pytest.Item], assignment: Assignment, float8: Set[str]
+) -> list[pytest.Item]:
+    """Orders the cases of all shards as one, so that the shards share the first ones out."""
+    whole = replace(assignment, run=replace(assignment.run, shard=None))
+    cases = [item.stash[CASE] for item in choose(items, whole, float8)]
+    models = map(read_workload, sorted(SUITES.glob("models/*.json")))
+    usage, settings = Usage.of([*models, *assignment.workloads]), assignment.settings
+    ordered = in_order(cases, usage, settings.seed, are_named=bool(settings.op))
+    positions = {case.id: position for position, case in enumerate(ordered)}
+    return sorted(chosen, key=lambda item: positions[item.stash[CASE].id])
 
 
 def _ops_meant(spelling: str, known: Set[str], assignment: Assignment) -> set[str]:

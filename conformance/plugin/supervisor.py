@@ -16,8 +16,19 @@ from conformance.formats.results import Case, Severity
 from conformance.gate import BaselineIndex
 from conformance.plugin import options, postmortem
 from conformance.plugin.assignment import Assignment
-from conformance.plugin.messages import Born, Calling, Finished, Probing, Started, pack, unpack
+from conformance.plugin.messages import (
+    Born,
+    Calling,
+    Finished,
+    LeftOut,
+    Probing,
+    Started,
+    Turn,
+    pack,
+    unpack,
+)
 from conformance.plugin.recorder import Recorder
+from conformance.plugin.scheduler import BudgetScheduling
 from conformance.reports.text import one_line
 
 
@@ -37,6 +48,10 @@ class _Worker:
     victim: Finished | None = None  # The case that it died in.
 
 
+def _key(finished: Finished) -> tuple[str, int | None]:
+    return finished.case.id, finished.case.seed
+
+
 class Supervisor:
     """Listens to the workers, and replaces those that die. It is a plugin of the controller."""
 
@@ -45,7 +60,16 @@ class Supervisor:
         self._workers: dict[Any, _Worker] = {}
         self._slots: dict[int, int] = {}  # By spec, which a replacement inherits.
         self._deadly_probes: set[str] = set()
-        self._suspects: dict[str, Finished] = {}  # Each one's first death, until its retry ends.
+        # Each one's first death, until its retry ends. They go by the id and any new seed.
+        self._suspects: dict[tuple[str, int | None], Finished] = {}
+
+    def pytest_xdist_make_scheduler(self, log: Any) -> BudgetScheduling | None:
+        def tell(node: Any, turn: Turn) -> None:
+            with suppress(OSError):  # It is dead, and xdist will take its work back.
+                self._workers[node].channel.send(tuple(turn))
+
+        agenda = self._recorder.agenda
+        return BudgetScheduling(self._config, log, agenda, tell) if agenda else None
 
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         postmortem.silence_xdist(self._config)
@@ -70,7 +94,7 @@ class Supervisor:
                 slot=self._slots.get(id(spec), 0),
                 is_local=bool(spec.popen),
                 deadly_probes=sorted(self._deadly_probes),
-                suspects=list(self._suspects),
+                suspects=[case_id for case_id, _ in self._suspects],
             )
         )
 
@@ -85,12 +109,17 @@ class Supervisor:
                     case Started():
                         worker.started, worker.calling = message, None
                         worker.since = time.monotonic()
+                        worker.finished.discard(message.node_id)  # It has a new seed.
                     case Calling():
                         worker.calling = message
                     case Finished() if worker.started:
                         worker.finished.add(worker.started.node_id)
                         worker.started = None
                         self._recorder.receive(self._after_retry(message))
+                    case LeftOut() if worker.started:
+                        worker.finished.add(worker.started.node_id)
+                        worker.started = None
+                        self._recorder.receive(message)
                     case _:
                         self._recorder.receive(message)
 
@@ -102,7 +131,7 @@ class Supervisor:
 
     def _after_retry(self, retry: Finished) -> Finished:
         """Settles the result of a case that killed one worker, and not the next."""
-        if (first := self._suspects.pop(retry.case.id, None)) is None:
+        if (first := self._suspects.pop(_key(retry), None)) is None:
             return retry
         if retry.case.is_failure:  # A retry is not shrunk or traced, and either can meet a crash.
             death = {f"shrinking or repeating a failure ended in a {first.case.status}": 1}
@@ -163,15 +192,15 @@ class Supervisor:
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
         worker = self._workers[vars(report)["node"]]
         victim = worker.victim
-        if victim and (victim.case.id in self._suspects or worker.calling):
-            self._suspects.pop(victim.case.id, None)
+        if victim and (_key(victim) in self._suspects or worker.calling):
+            self._suspects.pop(_key(victim), None)
             self._recorder.receive(victim)
             self._show(victim.case, report)
             return
         # To pytest this death is nothing: it came between cases, or the case gets another try.
         report.outcome, report.when, report.longrepr = "passed", "teardown", None
         if victim:
-            self._suspects[victim.case.id] = victim
+            self._suspects[_key(victim)] = victim
             for other in self._workers.values():
                 with suppress(OSError):  # It is dead too.
                     other.channel.send(victim.case.id)

@@ -69,7 +69,7 @@ class VendorTests:
     """Sets the scene for a vendor's tests. It imports torch late, as the runner does."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._seed = runner, runner.assignment.settings.seed
+        self._runner = runner
 
     def pytest_collection(self, session: pytest.Session) -> None:
         session.config.addinivalue_line("markers", "gpu: a vendor's test that needs a GPU")
@@ -142,7 +142,7 @@ class VendorTests:
 
         from conformance.devices import probe
 
-        seed = zlib.crc32(f"{self._seed} {name}".encode())
+        seed = zlib.crc32(f"{self._runner.seed} {name}".encode())
         np.random.seed(seed)
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -181,6 +181,8 @@ def _rerun_script(item: pytest.Item, runner: Runner, failure: Failure) -> str:
     folder, rerun = item.config.invocation_params.dir, assignment.run.rerun
     options = [word for word in rerun if word.startswith("--") and not word.startswith("--fault=")]
     options.append(f"--call-timeout={assignment.settings.call_timeout}")
+    if runner.clock.new_seed is not None:
+        options.append(f"--seed={runner.seed}")
     paths = [os.path.relpath(item.path, folder)]
     if re.search(r"#\d+$", case_id):  # It is numbered among namesakes in the other files.
         paths = [word for word in rerun if not word.startswith("--")]

@@ -3,7 +3,7 @@ name: Conformance
 on:
   pull_request:
   schedule:
-    - cron: "17 2 * * *"  # Every op, each night. A pull request gets the default suites.
+    - cron: "17 2 * * *"  # Every case, each night. A pull request gets ten minutes.
   workflow_dispatch:
 
 permissions:
@@ -24,7 +24,7 @@ jobs:
       CONFORMANCE_ENVIRONMENT: ${{ vars.CONFORMANCE_ENVIRONMENT }}
       # A wheel, a folder or a git+https address. The harness is not on PyPI.
       CONFORMANCE_SOURCE: ${{ vars.CONFORMANCE_SOURCE }}
-      SUITE: ${{ github.event_name == 'pull_request' && 'core' || 'all' }}
+      BUDGET: ${{ github.event_name == 'pull_request' && '--budget=10m' || '--budget=none' }}
     defaults:
       run:
         shell: bash
@@ -40,7 +40,7 @@ jobs:
         run: |
           # shellcheck source=/dev/null
           source "$CONFORMANCE_ENVIRONMENT"
-          python -m pytest --device=@DEVICE@@IMPORT_OPTIONS@ --emulate=never --suite="$SUITE" \
+          python -m pytest --device=@DEVICE@@IMPORT_OPTIONS@ --emulate=never --suite=all "$BUDGET" \
             --baseline=@BASELINE@ --build-id="$GITHUB_RUN_ID"
       - name: Show the summary
         if: ${{ always() && hashFiles('conformance-report/summary.md') != '' }}
