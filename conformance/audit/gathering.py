@@ -126,6 +126,10 @@ class Gatherer:
         cases += self._unseen()
         seconds = round(time.monotonic() - self._started, 1)
         run = replace(self._job.run, selected=len(cases), seconds=seconds, incomplete=incomplete)
+        run.processes = {}
+        for audited, own in parts:
+            name = audited.name
+            run.processes[name] = run.processes.get(name, 0) + sum(case.calls for case in own)
         return Results(device=self._device, run=run, cases=cases)
 
     def _with_its_script(self, case: Case, folder: Path) -> Case:

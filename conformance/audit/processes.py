@@ -60,6 +60,13 @@ class Audited:
         self.since = time.monotonic()  # When its latest call reached its stage.
         self._has_hung = False
 
+    @property
+    def name(self) -> str:
+        """Names it as its failures do."""
+        latest = self.box.read()
+        unknown = "the script" if self.is_main else f"child process {pid_of(self.folder)}"
+        return (latest and latest.where.process) or unknown
+
     def look(self, *, was_interrupted: bool) -> None:
         """Ends the process if one call has lasted too long."""
         if (now := self.box.read()) != self.latest:

@@ -296,6 +296,7 @@ class Run(msgspec.Struct, kw_only=True):
     counts_unjudged: bool = True
     all_aten_ops: AtenOps | None = None  # For a run that goes beyond the default suites.
     budget: Budget | None = None
+    processes: dict[str, int] = {}  # Of an audit: how many calls each one made on the device.
 
     @property
     def is_shard(self) -> bool:

@@ -38,6 +38,7 @@ def merge(shards: Sequence[Named], build_id: str = "") -> Results:
         selected=sum(part.run.selected for part in parts),
         incomplete="; ".join(unfinished),
         budget=_joined([part.run.budget for part in parts if part.run.budget]),
+        processes=dict(sum((Counter(part.run.processes) for part in parts), Counter[str]())),
     )
     return Results(device=parts[0].device, run=run, cases=cases)
 
