@@ -49,7 +49,7 @@ reach: $(READY)
 mechanical: reach
 	$(BIN)/python benchmarks/mechanical.py
 
-# Reports how often the first culprits are the kernels that were given a fault.
+# Plants faults in suites and in programs, and reports how often the culprits are their kernels.
 culprits: $(READY)
 	$(BIN)/python benchmarks/culprits.py
 
