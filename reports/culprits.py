@@ -131,18 +131,30 @@ def _lead(case: Case, aten_names: Set[str]) -> _Lead:
         # It may be an op that a kernel calls out of the harness's sight.
         return _Lead(ops, is_sure=len(ops) == 1)
     if case.blames_a_copy:
-        if "copy=view" in case.variations:  # A view can be read only by copying it.
-            return _Lead(["as_strided"])
-        return _Lead(["_to_copy"], is_sure=True)
+        return _lead_of_a_copy(case)
     if len(failure.kernels) == 1:
         return _Lead(failure.kernels, is_sure=True)
     if failure.is_between_ops:
         return _Lead([])
+    if case.suite == "audit" and case.status in ("crash", "timeout") and failure.call:
+        return _Lead([case.op], is_sure=True)  # An audit waits for each call, and noted this one.
     innermost = _INNERMOST_FRAME.search(failure.stack)
     if innermost and "/torch/" in innermost[1].replace("\\", "/") and innermost[2] in aten_names:
         return _Lead([innermost[2]])
     own = own_aten_op(case, aten_names)
     return _Lead([*failure.kernels, *failure.suspects] or ([own] if own else []))
+
+
+def _lead_of_a_copy(case: Case) -> _Lead:
+    """A view can be read only by copying it, so either may be what is wrong with one."""
+    is_a_view = "copy=view" in case.variations
+    return _Lead(["as_strided"]) if is_a_view else _Lead(["_to_copy"], is_sure=True)
+
+
+def broken_copy(case: Case) -> str:
+    """Names the culprit of a case that blames a copy, with the mark of a guess."""
+    lead = _lead_of_a_copy(case)
+    return lead.kernels[0] if lead.is_sure else f"probably {lead.kernels[0]}"
 
 
 def own_aten_op(case: Case, aten_names: Set[str]) -> str:

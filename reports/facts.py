@@ -57,9 +57,9 @@ def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
     return {name: text for name, text in facts.items() if text}
 
 
-def start_time(run: Run) -> str:
-    """To the minute, in UTC."""
-    return run.started[:16].replace("T", " ")
+def start_time(run: Run, *, with_seconds: bool = False) -> str:
+    """Gives it in UTC."""
+    return run.started[: 19 if with_seconds else 16].replace("T", " ")
 
 
 def table(results: Results) -> list[list[str]]:

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from conformance.formats.results import Case, Results
+from conformance.formats.results import Case, Category, Finding, Results
 from conformance.gate.diff import Change, changes
-from conformance.reports import portability
+from conformance.reports import accuracy, portability
 from conformance.reports.causes import Cause, causes
-from conformance.reports.coverage import coverage
+from conformance.reports.coverage import coverage, places
 from conformance.reports.culprits import culprits_of
 from conformance.reports.facts import gate_of
 from conformance.reports.trend import Trend, differences
@@ -17,6 +18,14 @@ from conformance.reports.trend import Trend, differences
 Source = tuple[Results, Path]  # With the folder that holds its repro scripts.
 
 FEWEST_FOR_A_TREND = 3  # Two runs are easier to read side by side.
+
+
+class Findings(NamedTuple):
+    """Holds the gate's findings of one category."""
+
+    findings: list[Finding]
+    cases: int  # How many of the run's cases they name.
+    others: int  # How many of them name none, such as that of a case that has vanished.
 
 
 class Column:
@@ -35,6 +44,37 @@ class Column:
     @cached_property
     def cases(self) -> dict[str, Case]:
         return {case.id: case for case in self.results.cases}
+
+    @cached_property
+    def findings(self) -> dict[Category, Findings]:
+        groups: dict[Category, list[Finding]] = defaultdict(list)
+        for finding in self.gate.findings:
+            groups[finding.category].append(finding)
+        return {
+            category: Findings(
+                group,
+                cases=len(self.cases.keys() & {name for each in group for name in each.cases}),
+                others=sum(each.case not in self.cases for each in group),
+            )
+            for category, group in groups.items()
+        }
+
+    @cached_property
+    def new_failures(self) -> int:
+        return sum(len(cause.cases) for cause in self.causes if cause.is_new)
+
+    @cached_property
+    def tally(self) -> Counter[str]:
+        """Counts cases by status, but a refusal with no excuse apart, since it is a failure."""
+        return Counter(
+            "refused" if case.status == "unsupported" and case.is_failure else case.status
+            for case in self.results.cases
+        )
+
+    @cached_property
+    def unplaced_ops(self) -> set[str]:
+        """Finds the ops of which no call in the run could be seen to run anywhere."""
+        return {op for op, place in places(self.results.cases).items() if place == "unknown"}
 
     @cached_property
     def unexplained_causes(self) -> list[tuple[int, Cause]]:
@@ -84,6 +124,15 @@ class Lineup:
     def changes(self) -> list[Change]:
         return changes(*(column.results for column in self.columns)) if self.is_history else []
 
+    @cached_property
+    def accuracy_table(self) -> dict[accuracy.Subject, list[accuracy.Figures | None]]:
+        return accuracy.side_by_side([column.results for column in self.columns])
+
+    @cached_property
+    def accuracy_changes(self) -> list[accuracy.Change]:
+        runs = [column.results for column in self.columns]
+        return accuracy.changes(*runs) if self.is_history else []
+
     @property
     def changed_setup(self) -> list[str]:
         return differences(*(column.results for column in self.columns)) if self.is_history else []
@@ -112,7 +161,17 @@ def _in_order_of_time(runs: list[Source]) -> list[Source]:
 
 
 def _trend(runs: list[Source]) -> Trend | None:
-    return Trend([results for results, _ in runs]) if len(runs) > 1 else None
+    if len(runs) < 2:
+        return None
+    return Trend([results for results, _ in runs], _folder_names([folder for _, folder in runs]))
+
+
+def _folder_names(folders: list[Path]) -> list[str]:
+    """Gives the last part of the paths in which they differ, as in `monday/conformance-report`."""
+    for parts in zip(*(reversed(folder.resolve().parts) for folder in folders), strict=False):
+        if len(set(parts)) > 1:
+            return list(parts)
+    return []
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -1,9 +1,12 @@
 """What an audit or a workload says of a model: which ops are wrong, missing or slow, and where."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from conformance.formats.results import FAILING, PARTLY_JUDGED, SAMPLED_OUT, Case, Results, location
+from conformance.reports.culprits import broken_copy
 from conformance.reports.facts import Section, gate_of, is_of_a_model, order_of_failure
 from conformance.reports.features import fallback_target
 from conformance.reports.text import counted, first
@@ -12,13 +15,20 @@ _MODULES_NAMED = 3
 _FEW_OPS = 5
 
 
+class Followed(NamedTuple):
+    """Holds an audit's cases of one sort of call."""
+
+    maker: str  # As in "compiled graphs".
+    cases: list[Case]
+
+
 def sections(results: Results) -> list[Section]:
     """Empty for any other run."""
     if not is_of_a_model(results):
         return []
     cases = results.cases
-    wrong = sorted((case for case in cases if case.status in FAILING), key=order_of_failure)
-    wrong_ops = _by_op(wrong, _wrong_op)
+    wrong = wrong_cases(results)
+    wrong_ops = _by_op(wrong, wrong_op)
     found = [
         _opening(results, wrong),
         Section("Wrong ops", wrong_ops if len(wrong_ops) > 1 else []),
@@ -30,7 +40,37 @@ def sections(results: Results) -> list[Section]:
     return [section for section in found if section.items]
 
 
-def _extent(results: Results) -> str:
+def wrong_cases(results: Results) -> list[Case]:
+    """Lists them in the order in which the script met them."""
+    return sorted((c for c in results.cases if c.status in FAILING), key=order_of_failure)
+
+
+def followed(results: Results) -> list[Followed]:
+    """Groups an audit's cases by what made their calls, if anything but ATen ops did."""
+    groups: dict[str, list[Case]] = defaultdict(list)
+    for case in results.cases if results.run.audit else ():
+        if maker := maker_of(case):
+            groups[maker].append(case)
+    return [Followed(maker, cases) for maker, cases in sorted(groups.items())]
+
+
+def maker_of(case: Case) -> str:
+    """Says what an audit's case is of, or gives "" for an ATen op."""
+    namespace, has_one, _ = case.op.partition("::")
+    if case.op == "torch.compile":
+        return "compiled graphs"
+    if "c10d" in namespace:
+        return "collectives"
+    return "" if not has_one else "Triton kernels" if namespace == "triton" else "custom ops"
+
+
+def share_not_judged(results: Results) -> str:
+    """Gives the share of an audit's calls, rounded up so that only none shows as 0%."""
+    calls, judged = sum(c.calls for c in results.cases), sum(c.checks for c in results.cases)
+    return f"{math.ceil(100 * max(calls - judged, 0) / (calls or 1))}%"
+
+
+def extent(results: Results) -> str:
     """How much was judged, and how much was not."""
     cases = results.cases
     judged = sum(case.checks for case in cases)
@@ -49,10 +89,9 @@ def _opening(results: Results, wrong: list[Case]) -> Section:
     if results.run.audit and not (results.cases or results.run.incomplete):
         advice = f"Does it move its tensors to the {results.device.name}?"
         return Section("Nothing to audit", [f"The script made no call on the device. {advice}"])
-    extent = _extent(results)
     if not wrong:
         early = [f"It ended early: {results.run.incomplete}"] if results.run.incomplete else []
-        return Section(_title_with_no_wrong_op(results), [extent, *early])
+        return Section(_title_with_no_wrong_op(results), [extent(results), *early])
     case, failure = wrong[0], wrong[0].failure
     lines = [case.message]
     if failure:
@@ -64,7 +103,7 @@ def _opening(results: Results, wrong: list[Case]) -> Section:
             failure.diagnosis,
         ]
     rank = f", on rank {case.params['rank']}" if "rank" in case.params else ""
-    return Section("First wrong op", [_wrong_op(case) + rank, *filter(None, lines), extent])
+    return Section("First wrong op", [wrong_op(case) + rank, *filter(None, lines), extent(results)])
 
 
 def _title_with_no_wrong_op(results: Results) -> str:
@@ -76,8 +115,8 @@ def _title_with_no_wrong_op(results: Results) -> str:
     return f"No wrong op was found{' in the calls that were judged' if has_gaps else ''}"
 
 
-def _wrong_op(case: Case) -> str:
-    return "_to_copy" if case.blames_a_copy else case.op
+def wrong_op(case: Case) -> str:
+    return broken_copy(case) if case.blames_a_copy else case.op
 
 
 def _with_dtype(case: Case) -> str:

@@ -10,8 +10,8 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.errors import abridged
-from conformance.formats.results import FAILING, Category
-from conformance.reports import facts, features, model_summary, portability, unjudged
+from conformance.formats.results import FAILING, Category, location
+from conformance.reports import contracts, facts, features, model_summary, portability, unjudged
 from conformance.reports.lineup import Lineup
 from conformance.reports.payload import payload
 from conformance.reports.text import counted, first_lines, one_line, visible
@@ -21,11 +21,11 @@ STYLES = ("theme.css", "summary.css", "views.css", "tables.css", "case.css", "pr
 SCRIPTS = (  # Joined into one module, in this order.
     *("dom.js", "data.js", "search.js", "filters.js", "position.js", "lists.js"),
     *("charts.js", "actions.js", "case.js", "matrix.js", "failures.js", "listing.js"),
-    *("coverage.js", "trend.js", "portability.js", "controls.js", "main.js"),
+    *("coverage.js", "trend.js", "accuracy.js", "portability.js", "controls.js", "main.js"),
 )
 # From left to right, in a bar.
 STATUS_ORDER = (
-    *("pass", "deviation", "unsupported", "skipped", "unjudged", "error"),
+    *("pass", "deviation", "unsupported", "skipped", "unjudged", "error", "refused"),
     *reversed(FAILING),
 )
 
@@ -34,7 +34,11 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "incomplete": ("incomplete run", "", "it stopped early, or is not the latest"),
     "nothing judged": ("run with nothing judged", "", "no case gave a verdict"),
     "error": ("error", "", "in a test or in the harness, and no verdict on the device"),
-    "broken copy": ("broken copy", "broken copies", "which corrupted the checks of other ops"),
+    "broken copy": (
+        "case with a broken copy",
+        "cases with a broken copy",
+        "their own ops could not be judged",
+    ),
     "new failure": ("new failure", "", "not in the baseline"),
     "changed outcome": ("changed outcome", "", "known, but now wrong in another way"),
     "changed kind": ("changed kind", "", "known, but with a new kind of mismatch"),
@@ -42,7 +46,11 @@ WORDING: dict[Category, tuple[str, str, str]] = {
     "worse failure": ("worse failure", "", "known, but now clearly more wrong"),
     "failure in a new case": ("failing new case", "", "never seen by the baseline"),
     "undeclared unsupported": ("undeclared refusal", "", "unsupported, and nothing declares it"),
-    "unjudged": ("unjudged finding", "", "a wrong device could hide there"),
+    "unjudged": (
+        "case with unjudged work",
+        "cases with unjudged work",
+        "a wrong device could hide there",
+    ),
     "stopped working": ("case that stopped working", "cases that stopped working", "it did before"),
     "unexpected pass": ("unexpected pass", "unexpected passes", "the baseline is out of date"),
     "vanished": ("vanished case", "", "in the baseline, but not in this run"),
@@ -57,7 +65,7 @@ def render(lineup: Lineup) -> str:
     return template("report.html").render(
         lineup=lineup,
         tables=portability.tables([(column.results, column.notes) for column in lineup.columns]),
-        directions=Counter(change.direction for change in lineup.changes),
+        directions=Counter(change.direction for change in lineup.changes if change.case),
         payload=payload(lineup),
         style=_joined(STYLES),
         script=script,
@@ -91,8 +99,10 @@ def _environment() -> jinja2.Environment:
         "number": "{:,}".format,
     }
     environment.globals |= {
+        "contracts": contracts,
         "facts": facts,
         "features": features,
+        "location": location,
         "model_summary": model_summary,
         "unjudged": unjudged,
         "STATUS_ORDER": STATUS_ORDER,

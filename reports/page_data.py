@@ -6,10 +6,12 @@ from typing import Any
 
 from conformance.declarations import DTYPES
 from conformance.formats.results import Case, Failure, location
-from conformance.reports import facts
+from conformance.reports import accuracy, facts, unjudged
 from conformance.reports.features import explained, fallback_target
 from conformance.reports.lineup import Column, Lineup
+from conformance.reports.model_summary import maker_of
 from conformance.reports.storage import encode
+from conformance.reports.text import one_line
 from conformance.reports.trend import Trend
 
 _SHOWN = (  # The fields of a case that go to the page as they are.
@@ -52,7 +54,32 @@ def page_data(lineup: Lineup) -> Fields:
         "outcomes": outcomes.values,
         "isHistory": lineup.is_history,
         "changes": [change for change in lineup.changes if change.case],
+        "accuracy": _accuracy(lineup),
     }
+
+
+def _accuracy(lineup: Lineup) -> list[Fields]:
+    """Gives a row for each op and dtype. A run that ends a series has the figures of all of it."""
+    series = [
+        [accuracy.table(results.cases) for results in column.trend.runs] if column.trend else []
+        for column in lineup.columns
+    ]
+    is_worse = {change.subject: change.is_worse for change in lineup.accuracy_changes}
+    return [
+        {
+            "op": subject.op,
+            "name": subject.name,
+            "dtype": subject.dtype,
+            "isWorse": is_worse.get(subject),
+            "figures": [each and each._asdict() for each in row],
+            "series": [[_errors(table.get(subject)) for table in tables] for tables in series],
+        }
+        for subject, row in lineup.accuracy_table.items()
+    ]
+
+
+def _errors(figures: accuracy.Figures | None) -> tuple[float, float, float] | None:
+    return figures and (figures.worst, figures.typical, figures.bound)
 
 
 def _place(case: Case) -> Fields:
@@ -61,7 +88,8 @@ def _place(case: Case) -> Fields:
     cast = {"source": source, "target": target} if source in DTYPES and target in DTYPES else {}
     entry = {"opinfo": case.params.get("op")} if case.suite == "opinfo" else {}
     dtypes = _dtype_parameters(case) or ["none"]
-    return {"suite": case.suite, "op": case.op, "dtypes": dtypes, **cast, **entry}
+    maker = {"maker": maker_of(case)} if case.suite == "audit" else {}
+    return {"suite": case.suite, "op": case.op, "dtypes": dtypes, **cast, **entry, **maker}
 
 
 def _dtype_parameters(case: Case) -> list[str]:
@@ -104,6 +132,8 @@ def _outcome(case: Case) -> Fields:
         fields["aten"], fields["fallbacks"] = list(case.aten_ops), case.fallbacks
     if case.unchecked:
         fields["unchecked"] = {explained(why): count for why, count in case.unchecked.items()}
+    if case.seed is not None:  # As text, since it may be 0, or too large for JavaScript.
+        fields["seed"] = str(case.seed)
     if case.unjudged:
         fields["unjudged"] = case.unjudged_checks
     if case.status in ("skipped", "unjudged"):
@@ -123,9 +153,14 @@ def _context(column: Column) -> dict[str, Fields]:
     for finding in column.gate.findings:
         for case_id in finding.cases:
             context[case_id].setdefault("findings", {})[finding.category] = finding.reason
+            if finding.category == "unjudged":
+                context[case_id]["remedy"] = unjudged.remedy(finding)
+    for case in column.results.cases if column.unplaced_ops else ():
+        if unplaced := column.unplaced_ops.intersection(case.aten_ops):
+            context[case.id]["unplaced"] = sorted(unplaced)
     for number, cause in enumerate(column.causes, 1):
         for case in cause.cases:
-            context[case.id]["cause"] = number
+            context[case.id] |= {"cause": number, "isNew": cause.is_new}
     for number, culprit in enumerate(column.culprits, 1):
         for case_id in culprit.cases:
             context[case_id]["culprit"] = number
@@ -143,8 +178,24 @@ def _trend(trend: Trend) -> Fields:
     return {
         "points": trend.points,
         "onsets": [
-            {"began": onset.began, "lastGood": onset.last_good, "changed": trend.changed_at(onset)}
+            {
+                "began": onset.began,
+                "before": onset.before,
+                "wasFailing": onset.was_failing,
+                "changed": trend.changed_at(onset),
+            }
             for onset in onsets
         ],
-        "episodes": [(each.case, numbers[each.onset], each.ended) for each in trend.episodes],
+        "episodes": [
+            {
+                "id": each.case.id,
+                "status": each.case.status,
+                "isFailure": each.case.is_failure,
+                "message": one_line(each.description or each.case.message),
+                "onset": numbers[each.onset],
+                "ended": each.ended,
+                "ending": each.ending,
+            }
+            for each in trend.episodes
+        ],
     }

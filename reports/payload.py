@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from conformance.errors import SetupError
 from conformance.files import read_text
-from conformance.reports import facts
+from conformance.reports import accuracy, facts
 from conformance.reports.lineup import Lineup
 from conformance.reports.page_data import page_data
 from conformance.reports.scripts import find_script
@@ -24,6 +24,7 @@ Slot = tuple[int, int]  # Which pack holds a script, and where in it.
 
 class Payload(NamedTuple):
     data: str
+    accuracy_csv: str  # It is unpacked only if the reader asks for it.
     packs: list[str]
     slots: list[dict[str, Slot]]  # For each run, by the path of the script.
 
@@ -36,7 +37,8 @@ def payload(lineup: Lineup) -> Payload:
     data = _compress(page_data(lineup))
     packs: list[str] = []
     slots: list[dict[str, Slot]] = [{} for _ in lineup.columns]
-    room = BUDGET - len(data)
+    table = _compress(accuracy.as_csv([column.results for column in lineup.columns]))
+    room = BUDGET - len(data) - len(table)
     for batch in _batches(lineup):
         pack = _compress([script for _, _, script in batch])
         if len(pack) <= room:
@@ -44,7 +46,7 @@ def payload(lineup: Lineup) -> Payload:
             for at, (run, repro, _) in enumerate(batch):
                 slots[run][repro] = len(packs), at
             packs.append(pack)
-    return Payload(data, packs, slots)
+    return Payload(data, table, packs, slots)
 
 
 def _compress(value: object) -> str:

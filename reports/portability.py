@@ -25,6 +25,7 @@ class Topic(NamedTuple):
     notes_of: Callable[[Results], Iterator[Note]]
     is_ranked: bool = False  # The commonest notes come first. Others are sorted by subject.
     elsewhere: str = ""  # What to say of a case that another row of the topic has.
+    absent: str = "Not declared"  # What to say where only another run has a note with no cases.
 
 
 Notes = list[tuple[Topic, Note]]  # Of one run. A link names a note by its place here, from 1.
@@ -42,10 +43,13 @@ class Row(NamedTuple):
     cells: list[Cell]  # One for each run.
 
     @property
-    def ops(self) -> list[str]:
-        """All of them, for the search. A note names only a few."""
-        notes = (note for cell in self.cells for note in cell.notes.values())
-        return sorted({case.op for note in notes for case in note.cases})
+    def names(self) -> list[str]:
+        """Lists all of its ops and dtypes, for the search. A note shows only a few."""
+        cases = [case for cell in self.cells for note in cell.notes.values() for case in note.cases]
+        if self.subject == "narrows-64-bit-types":  # It holds whichever cases have shown it.
+            return sorted({"complex128", "float64", "int64", *(case.op for case in cases)})
+        dtypes = {value for case in cases for value in case.params.values()}.intersection(DTYPES)
+        return sorted(dtypes.union(case.op for case in cases))
 
 
 def notes(results: Results) -> Notes:
@@ -82,7 +86,7 @@ def _rows(topic: Topic, runs: Sequence[tuple[Results, Notes]]) -> list[Row]:
 def _instead(topic: Topic, ids: set[str], cases: dict[str, Case], listed: set[str]) -> str:
     """Such as "The same cases: 3 pass, 1 not run"."""
     if not ids:
-        return "Not declared"
+        return topic.absent
 
     def fate(case_id: str) -> str:
         if case_id not in cases:
@@ -159,6 +163,14 @@ def unchecked(results: Results) -> Iterator[Note]:
 
 def skipped(results: Results) -> Iterator[Note]:
     return _ranked(((c.message, 1, c) for c in results.cases if c.status == "skipped"), "case")
+
+
+def _left_out(results: Results) -> Iterator[Note]:
+    left_out = results.run.budget.left_out if results.run.budget else {}
+    ran = Counter(case.op for case in results.cases)
+    for op, ids in left_out.items():
+        text = f"{len(ids):,} of {counted(len(ids) + ran[op], 'case')}"
+        yield Note(op, text, ", ".join(first(ids, 3)))
 
 
 def _ranked(sightings: Iterable[tuple[str, int, Case]], noun: str) -> Iterator[Note]:
@@ -254,5 +266,11 @@ TOPICS = (
         skipped,
         is_ranked=True,
         elsewhere="skipped for another reason",
+    ),
+    Topic(
+        "Left out by the budget",
+        "Cases that the run had no time for. The gate counts them as neither fixed nor missing.",
+        _left_out,
+        absent="None left out",
     ),
 )

@@ -81,12 +81,12 @@ def _as_a_name(word: str) -> str:
 
 def remedies(findings: list[Finding], gate: Gate) -> list[str]:
     """Say how to get the findings' ops judged, and then how to accept that they are not."""
-    found = list(dict.fromkeys(map(_remedy, findings)))
+    found = list(dict.fromkeys(map(remedy, findings)))
     if any(finding.category == "nothing judged" for finding in gate.findings):
         return [*found, _CANNOT_ACCEPT]
     return [*found, _ACCEPT] if any(finding.case for finding in findings) else found
 
 
-def _remedy(finding: Finding) -> str:
+def remedy(finding: Finding) -> str:
     reason = finding.reason.lower()
     return next((text for words, text in _REMEDIES.items() if words in reason), _OTHERWISE)

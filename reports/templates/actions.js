@@ -3,9 +3,10 @@
 function actions(row, run) {
   const option = `--case=${row.id}`;
   const quoted = /^[\w@%+=:,./-]+$/.test(option) ? option : `'${option.replaceAll("'", `'"'"'`)}'`;
-  const command = runs[run].isAudit ? runs[run].rerun : `${runs[run].rerun} ${quoted}`;
+  const { repro, seed } = row.outcomes[run];
+  const own = seed ? `--seed=${seed} ${quoted}` : quoted; // The last seed that is given counts.
+  const command = runs[run].isAudit ? runs[run].rerun : `${runs[run].rerun} ${own}`;
   const words = command.split(/( )/).map((word) => (word === " " ? word : html("span", word)));
-  const { repro } = row.outcomes[run];
   // The buttons are drawn before the script is unpacked, so that nothing moves under a finger.
   const script = repro && hasScript(run, repro) && scriptOf(run, repro);
   const absent = "The repro script is not embedded. Look in the run's report folder for ";
@@ -15,7 +16,8 @@ function actions(row, run) {
     html(
       "p.actions",
       copyButton("Copy command", command),
-      script && [copyButton("Copy script", script), downloadButton(repro, script)],
+      script && copyButton("Copy script", script),
+      script && downloadButton("Download script", repro.split("/").at(-1), () => script),
       html("a", { href: linkTo({ view: "cases", run, case: row.id }) }, "Link to this case"),
     ),
     script && disclosure(`script ${repro}`, "script", "Repro script", () => scriptText(script)),
@@ -29,12 +31,13 @@ function scriptText(script) {
   return block;
 }
 
-function downloadButton(repro, script) {
+/** `load` gives a promise of the file's text. */
+function downloadButton(label, name, load) {
   const download = async () => {
-    const href = URL.createObjectURL(new Blob([await script], { type: "text/x-python" }));
-    html("a", { href, download: repro.split("/").at(-1) }).click();
+    const href = URL.createObjectURL(new Blob([await load()], { type: "application/octet-stream" }));
+    html("a", { href, download: name }).click();
   };
-  return html("button", { onclick: download }, "Download script");
+  return html("button", { onclick: download }, label);
 }
 
 /** `text` may be a promise. */

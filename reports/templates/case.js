@@ -11,7 +11,7 @@ function caseLine(row, run, isOpen) {
       caseName(row.id),
       known && html("span.tag", "known"),
       Object.keys(findings ?? {}).map((category) => html("span.tag.new", category)),
-      message && html("small", message),
+      message && html("small", message.replaceAll("`", "")),
       fallbacks && html("small", `Fell back: ${fallbacks.join(", ")}`),
     ),
   ];
@@ -22,36 +22,41 @@ function caseDetail(row, run) {
   const failure = row.outcomes[run].failure ?? {};
   const output = (title, text) => text && [html("h3", title), code(text)];
   return [
-    failure.call && callOf(failure),
-    facts(row, run),
-    failure.elements && html("div.evidence", elementTable(failure), chartOf(row.place.op, failure)),
+    failure.call && callOf(failure).map(keepNumbersWhole),
+    keepNumbersWhole(facts(row, run)),
+    failure.elements && keepNumbersWhole(evidence(row.place.op, failure)),
     output("Stack", failure.stack),
     output("Standard error", failure.stderr),
     actions(row, run),
   ];
 }
 
+const evidence = (op, failure) => html("div.evidence", elementTable(failure), chartOf(op, failure));
 const pairs = (object) => Object.entries(object ?? {}).map(([name, value]) => `${name}: ${value}`);
 
 /** Inputs that were indented under a program would read as more of its lines. */
 function callOf({ call, arguments: inputs }) {
-  if (!call.includes("\n")) return code([call, ...pairs(inputs)].join("\n  "));
-  return [html("pre.program", { tabindex: 0 }, call), inputs && code(pairs(inputs).join("\n"))];
+  if (!call.includes("\n")) return [code([call, ...pairs(inputs)].join("\n  "))];
+  const program = html("pre.program", { tabindex: 0 }, call);
+  return inputs ? [program, code(pairs(inputs).join("\n"))] : [program];
 }
 
 function facts(row, run) {
   const outcome = row.outcomes[run];
   const { known, findings, variations, fallbacks, failure = {} } = outcome;
   const tally = (counts, noun) =>
-    Object.entries(counts ?? {})
-      .map(([why, count]) => `${counted(count, noun)}: ${why}`)
-      .join("\n");
+    counts &&
+    withCode(
+      Object.entries(counts)
+        .map(([why, count]) => `${counted(count, noun)}: ${why}`)
+        .join("\n"),
+    );
   const result = failure.detail ?? outcome.message;
   // Some findings only repeat the message.
   const news = pairs(findings).filter((finding) => !REPEATS_THE_MESSAGE.test(finding));
   const entries = {
     // A compiler's error points into its source with a line of marks, which needs a fixed width.
-    Result: result?.includes("\n") ? code(result) : result,
+    Result: result?.includes("\n") ? code(result) : result && withCode(result),
     Kind: failure.kind,
     Where: outcome.where,
     Diagnosis: failure.diagnosis && html("strong", withCode(failure.diagnosis)),
@@ -59,7 +64,8 @@ function facts(row, run) {
     Began: beginningOf(row, run),
     Signal: failure.signal,
     "Fails with": variations?.map((variation) => [html("code.pill", variation), " "]),
-    Gate: news.join("\n"),
+    Gate: news.length > 0 && withCode(news.join("\n")),
+    "To get it judged": outcome.remedy,
     Baseline: known && [known.reason || "No reason given.", " ", ticket(known.link)],
     Excused: outcome.excuse,
     Observed: pairs(outcome.observed).join("\n"),
@@ -69,6 +75,8 @@ function facts(row, run) {
     "Free elements": outcome.free_elements && number(outcome.free_elements),
     "ATen ops": outcome.aten?.join(", "),
     "Fell back": fallbacks && `${fallbacks.join(", ")}, to ${runs[run].fallbackTarget}`,
+    "Where it ran": outcome.unplaced && `Unknown for ${outcome.unplaced.join(", ")}`,
+    Seed: outcome.seed && `${outcome.seed}. It passed with the run's own.`,
     Modules: outcome.modules?.join("\n"),
     Checks: number(outcome.checks ?? 0),
   };
@@ -93,8 +101,8 @@ function elementTable({ dtype, elements }) {
     html(
       wrong ? "tr.wrong" : "tr",
       rowHead(`[${position.join(", ")}]`),
-      html("td", low === high ? low : `${low} to ${high}`),
-      html("td", wrong ? flagged(actual) : actual),
+      html("td", { "data-column": "expected" }, low === high ? low : `${low} to ${high}`),
+      html("td", { "data-column": "actual" }, wrong ? flagged(actual) : actual),
     ),
   );
   const titles = ["Index", dtype ? `Expected ${dtype}` : "Expected", "Actual"];

@@ -18,7 +18,7 @@ const FLOAT_FORMATS = {
 const PLOT = { left: 52, right: 416, top: 20, bottom: 150, width: 420, height: 172 };
 
 const brief = (value) =>
-  Math.abs(value) >= 1e5 ? value.toExponential(0) : number(Number(value.toPrecision(3)));
+  Math.abs(value) >= 1e5 ? value.toExponential(1) : number(Number(value.toPrecision(3)));
 
 function chartOf(op, { dtype, elements }) {
   const points = elements.map(([position, actual, low, high, wrong]) => {
@@ -59,9 +59,11 @@ function ulpChart(points, [fractionBits, leastExponent]) {
     return { ...point, outline: inUlp(point.high), solid: inUlp(point.actual) };
   });
   const most = Math.max(...errors.flatMap(({ outline, solid }) => [outline, solid]));
-  if (!errors.some(({ wrong, solid }) => wrong && solid)) return null; // Only a zero's sign.
-  const bound = Math.max(...errors.map(({ outline }) => outline));
-  const finding = `${brief(most)} ulp, where ${brief(bound)} is allowed`;
+  const misses = errors.filter(({ wrong, solid }) => wrong && solid);
+  if (!misses.length) return null; // Only a zero's sign.
+  // Each element has a bound of its own, and a right one near zero may have a vast one.
+  const worst = misses.reduce((one, other) => (other.solid > one.solid ? other : one));
+  const finding = `${brief(worst.solid)} ulp, where ${brief(worst.outline)} is allowed`;
   if (errors.length === 1) return html("p.chart", html("b", `Off by ${finding}`));
   return plot({
     title: `Off by up to ${finding} (log scale)`,

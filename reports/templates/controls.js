@@ -2,14 +2,19 @@
 
 const form = $("#filters");
 // These views are of a whole run, so only the search narrows them.
-const SEARCH_HINTS = { coverage: "Search ops and reasons", portability: "Search ops and notes" };
+const SEARCH_HINTS = {
+  coverage: "Search ops and reasons",
+  accuracy: "Search ops and dtypes",
+  portability: "Search ops, dtypes and notes",
+};
 
 function fillOptions() {
   const add = (field, value, text = value) => field.append(html("option", { value }, text));
   const { run, status, suite, op, dtype } = form.elements;
   runs.forEach((each, at) => add(run, at, runTitle(each)));
   for (const [value, { name }] of STATUS_GROUPS) add(status, value, name);
-  const statuses = new Set(data.outcomes.map((outcome) => outcome.status));
+  const earlier = runs.flatMap((each) => each.trend?.episodes ?? []);
+  const statuses = new Set([...data.outcomes, ...earlier].map((outcome) => outcome.status));
   for (const name of MARKS_IN_A_BAR.filter((mark) => statuses.has(mark))) add(status, name);
 
   const [suites, ops, dtypes] = [new Set(), new Set(), new Set()];
@@ -24,15 +29,27 @@ function fillOptions() {
   for (const name of inDtypeOrder(dtypes)) add(dtype, name, heading(name));
 }
 
+/** A tab keeps the filters, but not the choice of one case, which would empty the other views. */
+function stateOfTab(state, view) {
+  const isOwnChoice =
+    state.run !== DEFAULT_RUNS.get(state.view) ||
+    Object.keys(NUMBERED_FILTERS).some((name) => state[name]);
+  const hasContent = HAS_CONTENT[view]?.(runs[state.run]) ?? true;
+  const run = isOwnChoice || hasContent ? state.run : DEFAULT_RUNS.get(view);
+  return { ...state, view, run, case: view === state.view ? state.case : "" };
+}
+
 function drawTabs(state, selected) {
-  const failed = selected.filter((row) => row.outcomes[state.run]?.isTrouble);
-  const sizes = { cases: selected.length, failures: failed.length };
   for (const tab of $$("nav a")) {
     const { view } = tab.dataset;
-    tab.href = linkTo({ ...state, view });
+    const next = stateOfTab(state, view);
+    tab.href = linkTo(next);
     tab.ariaCurrent = view === state.view ? "page" : null;
+    if (view !== "cases" && view !== "failures") continue;
+    const found = next.run === state.run && next.case === state.case ? selected : select(next);
+    const isShown = (row) => view === "cases" || row.outcomes[next.run]?.isTrouble;
     // The counts are of one run, which a comparison does not single out.
-    if (view in sizes) fill(tab.lastChild, state.view !== "compare" && number(sizes[view]));
+    fill(tab.lastChild, state.view !== "compare" && number(found.filter(isShown).length));
   }
 }
 
@@ -45,7 +62,8 @@ function drawFilters(state, selected) {
   for (const field of form.querySelectorAll("select, #narrowing")) field.hidden = Boolean(hint);
   form.elements.q.placeholder = hint ?? "Search cases and messages";
   const isOfEveryRun =
-    ["compare", "portability"].includes(state.view) || (state.view === "trend" && data.isHistory);
+    ["compare", "accuracy", "portability"].includes(state.view) ||
+    (state.view === "trend" && data.isHistory);
   form.elements.run.hidden = runs.length === 1 || isOfEveryRun;
   $("#differ").hidden = runs.length === 1 || Boolean(hint);
 
@@ -60,6 +78,8 @@ function chip(name, state) {
     q: `search: ${state.q}`,
     differ: "rows that differ",
     status: STATUS_GROUPS.get(state.status)?.name,
+    fallback: `${state.fallback} fell back`,
+    maker: state.maker,
     without: `not the ${state.without} suite`,
     cause: runs[state.run].causes[state.cause - 1]?.title,
     note: runs[state.run].notes[state.note - 1],

@@ -6,7 +6,7 @@ const COVERAGE_NOTE =
 const GROUP_TONES = {
   "ran natively": "pass",
   "fell back": "fallback",
-  "could not be told": "skipped",
+  "could not be told": "unplaced",
   "with a failure": "fail",
   "probably with a failure": "flaky",
   "left out": "unsupported",
@@ -24,7 +24,12 @@ function coverage({ run, q }) {
     const linkBy = (filter, extra) => (name) =>
       linkTo({ view: "cases", run, [filter]: name, ...extra });
     const toCases = linkBy(link);
-    const toFailures = link === "aten" ? linkBy("culprit") : linkBy(link, { status: "failing" });
+    const toFailures = link === "aten" ? linkBy("culprit") : linkBy(link, { status: "failure" });
+    const links = {
+      "fell back": linkBy("fallback"),
+      "with a failure": toFailures,
+      "probably with a failure": toFailures,
+    };
     const size = (names) => Object.keys(names).length;
     const parts = [["pass", judged], ...Object.entries(gaps).map(([l, n]) => [GROUP_TONES[l], n])];
     const total = parts.reduce((sum, [, names]) => sum + size(names), 0);
@@ -36,7 +41,7 @@ function coverage({ run, q }) {
       html("div.bar", parts.map(segment)),
       group("", "judged", judged, toCases),
       Object.entries(ofThose).map(([label, names]) =>
-        group("part", label, names, label.endsWith("with a failure") ? toFailures : toCases),
+        group("part", label, names, links[label] ?? toCases),
       ),
       Object.entries(gaps).map(([label, names]) => group("", label, names)),
     );
@@ -51,7 +56,8 @@ function coverage({ run, q }) {
 /** A count that opens to its names, those with the same reason together. A search opens it. */
 function nameGroup(key, classes, label, names, words, href) {
   const all = Object.entries(names);
-  const found = all.filter((entry) => words.every((word) => isInNames(word, [entry[0]], entry[1])));
+  const matches = ([name, reason]) => words.every((word) => isInNames(word, [name], reason));
+  const found = ranked(all.filter(matches), ([name]) => closeness(words, name));
   const count = (words.length && all.length ? `${number(found.length)} of ` : "") + number(all.length);
   const tone = all.length > 0 && GROUP_TONES[label];
   const summary = [html("b", count), " ", tone ? statusLabel(tone, label) : label];

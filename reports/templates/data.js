@@ -20,22 +20,27 @@ const [data, slots] = await Promise.all([unpack("data"), unpack("slots")]).catch
 });
 const { runs } = data;
 
-// A mark is how an outcome is drawn. It is the status, but for two sorts that a status would hide.
-// The worst come first.
+// A mark is how an outcome is drawn. It is the status, but for three sorts that a status would hide.
+// Those that a reader most needs to know of come first.
 const MARKS = [
   ...["crash", "timeout", "error", "fail", "flaky", "refused", "unjudged"],
-  ...["deviation", "fallback", "pass", "unsupported", "skipped"],
+  ...["unsupported", "deviation", "fallback", "unplaced", "pass", "skipped"],
 ];
 const RANKS = Object.fromEntries(MARKS.map((mark, rank) => [mark, rank]));
 const MARKS_IN_A_BAR = [
-  ...["pass", "fallback", "deviation", "unsupported", "skipped"],
+  ...["pass", "unplaced", "fallback", "deviation", "unsupported", "skipped"],
   ...["unjudged", "error", "refused", "flaky", "fail", "timeout", "crash"],
 ];
-const MARK_NAMES = { fallback: "pass by fallback", refused: "undeclared refusal" };
+const MARK_NAMES = {
+  fallback: "pass by fallback",
+  unplaced: "pass in an unknown place",
+  refused: "undeclared refusal",
+};
 const markName = (mark) => MARK_NAMES[mark] ?? mark;
 
-function markOf({ status, isFailure, fallbacks }) {
+function markOf({ status, isFailure, fallbacks, unplaced }) {
   if (status === "pass" && fallbacks) return "fallback";
+  if (status === "pass" && unplaced) return "unplaced";
   if (status === "unsupported" && isFailure) return "refused";
   return status;
 }
@@ -65,7 +70,7 @@ const dtypesOf = (row, run) => row.outcomes[run].dtypes ?? row.place.dtypes;
 const causeOf = ({ cause }, run) => cause && runs[run].causes[cause - 1];
 const culpritOf = ({ culprit }, run) => culprit && runs[run].culprits[culprit - 1];
 const culpritName = (outcome, run) =>
-  outcome.culprit && (outcome.isGuess ? "probably " : "") + culpritOf(outcome, run).op;
+  outcome.culprit && `${outcome.isGuess ? "probably " : ""}${culpritOf(outcome, run).op}`;
 
 const hasScript = (run, repro) => Object.hasOwn(slots[run], repro);
 
@@ -86,6 +91,10 @@ class Tally {
 
   count(mark) {
     return this.counts[RANKS[mark]];
+  }
+
+  get total() {
+    return this.counts.reduce((sum, count) => sum + count);
   }
 
   get marks() {

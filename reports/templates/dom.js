@@ -16,6 +16,22 @@ function append(element, children) {
   }
 }
 
+// A browser would break such a number after the sign of its exponent.
+const WITH_AN_EXPONENT = /(-?\d[\d.]*e[-+]?\d+)/;
+
+/** Puts each such number under `root` in an element of its own, so that it stays on one line. */
+function keepNumbersWhole(root) {
+  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+  const texts = [];
+  while (walker.nextNode()) texts.push(walker.currentNode);
+  for (const text of texts) {
+    if (!WITH_AN_EXPONENT.test(text.data) || text.parentElement instanceof SVGElement) continue;
+    const parts = text.data.split(WITH_AN_EXPONENT);
+    text.replaceWith(...parts.map((part, at) => (at % 2 ? html("span.number", part) : part)));
+  }
+  return root;
+}
+
 function fill(element, ...children) {
   element.replaceChildren();
   append(element, children);

@@ -1,15 +1,29 @@
 // The view and the filters. They live in the URL fragment, so that a link shows the same cases.
 
 const VIEWS = $$("nav a").map((tab) => tab.dataset.view);
-const DEFAULTS = { view: VIEWS[0], run: String(data.isHistory ? 1 : 0) };
+
+// Of several devices, these views open on the first that has anything to show in them.
+const HAS_CONTENT = {
+  failures: (run) => run.outcomeOf.some((at) => data.outcomes[at]?.isTrouble),
+  coverage: (run) => run.coverage[1].length > 0,
+};
+const firstRunFor = (view) => Math.max(runs.findIndex(HAS_CONTENT[view] ?? Boolean), 0);
+const DEFAULT_RUNS = new Map(VIEWS.map((view) => [view, data.isHistory ? 1 : firstRunFor(view)]));
 
 // The values of `status` that are no status, each with its name in the menu.
 const STATUS_GROUPS = new Map([
   ["failing", { name: "any failure", test: (outcome) => outcome.isTrouble }],
   ["gate", { name: "fails the gate", test: (outcome) => outcome.findings }],
+  ["failure", { name: "the device failed", test: (outcome) => outcome.isFailure }],
+  ["new", { name: "new failure", test: (outcome) => outcome.isNew }],
   ["known", { name: "known to the baseline", test: (outcome) => outcome.known }],
   ["fallback", { name: "with a fallback", test: (outcome) => outcome.fallbacks }],
   ["unchecked", { name: "not wholly checked", test: (outcome) => outcome.unchecked }],
+  ["gaps", { name: "with unjudged checks", test: (outcome) => outcome.unjudged }],
+  ["explained", { name: "with a culprit", test: (outcome) => outcome.culprit }],
+  ["guess", { name: "with a guessed culprit", test: (outcome) => outcome.isGuess }],
+  ["refused", { name: "refused with no excuse", test: (outcome) => outcome.mark === "refused" }],
+  ["excused", { name: "refused with an excuse", test: ({ mark }) => mark === "unsupported" }],
 ]);
 
 // Each filter makes a test of a row in one run. The row has an outcome in that run.
@@ -26,6 +40,10 @@ const TESTS = {
   source: (wanted) => (row) => row.place.source === wanted,
   target: (wanted) => (row) => row.place.target === wanted,
   case: (wanted) => (row) => row.id === wanted,
+  test: (wanted) => (row) => row.id.split("[")[0] === wanted,
+  maker: (wanted) => (row) => row.place.maker === wanted,
+  finding: (wanted) => (row, run) => Object.hasOwn(row.outcomes[run].findings ?? {}, wanted),
+  fallback: (wanted) => (row, run) => row.outcomes[run].fallbacks?.includes(wanted),
   // A call that fails may never be seen to reach the op that it fails in.
   aten: (wanted) => (row, run) =>
     row.outcomes[run].aten?.includes(wanted) || culpritOf(row.outcomes[run], run)?.op === wanted,
@@ -45,15 +63,18 @@ const NUMBERED_FILTERS = { cause: "", note: "" };
 /** A run that did not judge a case, or did not have it, says nothing that could differ. */
 function differs({ change, outcomes }) {
   const judged = outcomes.filter((each) => each && !["skipped", "unjudged"].includes(each.status));
-  return Boolean(change) || judged.some((outcome) => outcome.mark !== judged[0].mark);
+  // Not knowing where a case ran is no difference.
+  const marks = new Set(judged.map(({ mark }) => (mark === "unplaced" ? "pass" : mark)));
+  return Boolean(change) || marks.size > 1;
 }
 
 function readState() {
   const given = new URLSearchParams(location.hash.slice(1));
   const state = Object.fromEntries(FILTERS.map((name) => [name, given.get(name) ?? ""]));
-  state.view = VIEWS.includes(given.get("view")) ? given.get("view") : DEFAULTS.view;
-  state.run = Number(Object.keys(runs).find((run) => run === given.get("run")) ?? DEFAULTS.run);
-  if (state.view === "trend" && data.isHistory) state.run = Number(DEFAULTS.run);
+  state.view = VIEWS.includes(given.get("view")) ? given.get("view") : VIEWS[0];
+  const run = Object.keys(runs).find((each) => each === given.get("run"));
+  const isFixed = state.view === "trend" && data.isHistory;
+  state.run = run === undefined || isFixed ? DEFAULT_RUNS.get(state.view) : Number(run);
   return state;
 }
 
@@ -61,7 +82,7 @@ function linkTo(state) {
   const given = new URLSearchParams();
   for (const name in state) {
     const value = String(state[name]);
-    const isDefault = name !== "view" && value === DEFAULTS[name];
+    const isDefault = name === "run" && state.run === DEFAULT_RUNS.get(state.view);
     if (value !== "" && !isDefault) given.set(name, value);
   }
   return `#${given}`;

@@ -1,6 +1,8 @@
 // Draws the view that the URL fragment names, and follows the reader from one to the next.
 
 const CASE_VIEWS = { compare, overview, failures, cases };
+const PRINTED_AS_SHOWN = ["cases", "coverage", "accuracy"];
+const THEME_KEY = "conformance-theme";
 
 /** Whether the latest history entry is a search that is still being typed. */
 let isTyping = false;
@@ -8,6 +10,7 @@ let isTyping = false;
 function content(state, selected) {
   if (state.view === "portability") return null;
   if (state.view === "coverage") return coverage(state);
+  if (state.view === "accuracy") return accuracyView(state);
   if (state.view === "trend") return trendView(selected, state);
   if (selected.length) return CASE_VIEWS[state.view](selected, state);
   const isOfOneRun = runs.length > 1 && state.view !== "compare";
@@ -60,7 +63,7 @@ function applyField({ target: field }) {
 
 /** Paper has no tabs, so it gets the first view, the failures of each device, and the notes. */
 function statesToPrint(state) {
-  if (state.view === "cases" || state.view === "coverage") return [state];
+  if (PRINTED_AS_SHOWN.includes(state.view)) return [state];
   const isOfOneRun = Object.keys(NUMBERED_FILTERS).some((name) => state[name]);
   const summarized = [...runs.keys()].filter((run) => runs[run].isSummarized);
   const printed = isOfOneRun ? [state.run] : summarized;
@@ -77,7 +80,7 @@ function drawForPrint() {
   isPrinting = true;
   const state = readState();
   // A list of cases is printed as far as it is shown, and with the same ones open.
-  restoring = state.view === "cases" || state.view === "coverage" ? history.state : null;
+  restoring = PRINTED_AS_SHOWN.includes(state.view) ? history.state : null;
   fill($("#view"), statesToPrint(state).map((each) => content(each, select(each))));
   restoring = null;
   for (const cause of $$(".cause:not(.onset)")) cause.reveal();
@@ -94,6 +97,20 @@ function switchTheme() {
   const { dataset } = document.documentElement;
   const preferred = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   dataset.theme = (dataset.theme ?? preferred) === "dark" ? "light" : "dark";
+  withStorage((storage) => storage.setItem(THEME_KEY, dataset.theme));
+}
+
+function restoreTheme(storage) {
+  const theme = storage.getItem(THEME_KEY);
+  if (theme) document.documentElement.dataset.theme = theme;
+}
+
+function withStorage(use) {
+  try {
+    use(localStorage);
+  } catch {
+    // A CI server may show the page in a sandbox, which has no storage.
+  }
 }
 
 /** Column headings stop under the banner, whose height depends on how its text wraps. */
@@ -104,6 +121,8 @@ function trackBanner(banner) {
   addEventListener("resize", measure);
 }
 
+withStorage(restoreTheme);
+keepNumbersWhole($("#summary"));
 fillOptions();
 form.oninput = applyField;
 form.onsubmit = (event) => event.preventDefault();

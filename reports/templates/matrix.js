@@ -20,7 +20,7 @@ function overview(selected, state) {
   const matrices = [
     {
       title: "Op by dtype",
-      note: "A cell shows its worst status and how many cases have it. Open one to see its cases.",
+      note: "A cell shows its worst status and how many of its cases have it. Open one to see its cases.",
       corner: "op",
       grid: ops,
       names: byTrouble(ops),
@@ -69,7 +69,9 @@ function matrixCard({ title, note, corner, grid, names, filtersOf, pageSize }, s
     const href = linkTo({ ...inUse, view: "cases", ...filtersOf(row, column) });
     const attributes = { href, title: label, "aria-label": label, tabindex: -1 };
     const classes = `cell.status.${worst}.${tally.failsGate ? "blocking" : ""}`;
-    const link = html(`a.${classes}`, attributes, number(tally.count(worst)));
+    const [count, { total }] = [tally.count(worst), tally];
+    const share = count < total ? `${number(count)}/${number(total)}` : number(count);
+    const link = html(`a.${classes}`, attributes, share);
     return html("td", { "data-column": heading(column) }, link);
   };
   const line = (row) =>

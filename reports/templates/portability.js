@@ -12,10 +12,14 @@ function drawPortability({ q }) {
   const words = wordsOf(q);
   for (const { section, body, lines } of topics) {
     const title = section.querySelector("h2").firstChild.textContent;
-    const opsOf = (line) => [line.cells[0].textContent, ...line.dataset.ops.split(" ")];
+    const subjectOf = (line) => line.cells[0].textContent.trim();
+    const namesOf = (line) => [subjectOf(line), ...line.dataset.names.split(" ")];
     const matches = (line) => (word) =>
-      isInNames(word, opsOf(line), `${title} ${line.textContent}`);
-    const found = lines.filter((line) => words.every(matches(line)));
+      isInNames(word, namesOf(line), `${title} ${line.textContent}`);
+    const found = ranked(
+      lines.filter((line) => words.every(matches(line))),
+      (line) => closeness(words, subjectOf(line)),
+    );
     const share = words.length ? `${number(found.length)} of ` : "";
     section.querySelector("h2 small").textContent = share + counted(lines.length, "row");
     section.querySelector("table").hidden = found.length === 0;

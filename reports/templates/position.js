@@ -11,7 +11,7 @@ let pendingSave;
 const wasOpen = (key) => restoring?.open[key];
 const wasShown = (key) => restoring?.shown[key];
 const explorerTop = () => $("#explorer").getBoundingClientRect().top;
-const focusable = () => $$("#view :is(a, summary, button), #portability a");
+const focusable = () => $$(":is(#summary, #view) :is(a, summary, button), #portability a");
 
 function currentPosition() {
   const byKey = (selector, read) =>

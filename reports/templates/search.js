@@ -11,9 +11,11 @@ function wordsOf(query) {
   // The page shows `this` as code, without the backticks that the results have around it.
   const literal = (text) => text.replace(/[^\w]/g, (mark) => "`?\\" + mark + "`?");
   const words = query.replaceAll("`", "").split(/\s+/).filter(Boolean);
-  return words.map((word) => {
+  return words.map((given) => {
+    const word = data.dtypes.find((dtype) => `torch.${dtype}` === given) ?? given;
     const op = (ATEN_NAME.exec(word) ?? TORCH_NAME.exec(word))?.slice(1).find(Boolean);
     return {
+      name: (op ?? word).toLowerCase(),
       pattern: new RegExp(literal(word), "i"),
       mayBeValue: PART_OF_A_VALUE.test(word),
       opPattern: op && new RegExp(`^(nn\\.functional\\.)?${literal(op)}`, "i"),
@@ -24,6 +26,12 @@ function wordsOf(query) {
 /** Whether a word is in any of these names of ops, or in the text that goes with them. */
 function isInNames({ pattern, opPattern }, ops, text) {
   return pattern.test(text) || ops.some((op) => pattern.test(op) || opPattern?.test(op));
+}
+
+/** Ranks a name that is one of the words before one that only holds a word, and then the rest. */
+function closeness(words, name) {
+  if (words.some((word) => word.name === name.toLowerCase())) return 0;
+  return words.some((word) => word.pattern.test(name)) ? 1 : 2;
 }
 
 /** Makes a test of whether a word is in what an open case of this run shows. */
@@ -54,7 +62,9 @@ function outcomeTest({ pattern, opPattern, mayBeValue }, { causes, culprits }) {
     inTable(outcome.refused) ||
     inTable(outcome.unchecked) ||
     (outcome.fallbacks && has("fell back")) ||
-    (outcome.known && (has(outcome.known.reason) || has(outcome.known.link))) ||
+    (outcome.isNew && has("new failure")) ||
+    (outcome.isGuess && has("probably")) ||
+    (outcome.known && ["known", outcome.known.reason, outcome.known.link].some(has)) ||
     (outcome.cause && inCause[outcome.cause - 1]) ||
     (outcome.culprit && inCulprit[outcome.culprit - 1]) ||
     (outcome.failure && inFailure(outcome.failure));

@@ -6,42 +6,51 @@ const MOST_LARGE_DOTS = 30;
 
 for (const { trend } of runs) {
   if (!trend) continue;
-  trend.episodes = trend.episodes.map(([id, onset, ended]) => {
-    return { id, onset: trend.onsets[onset], ended };
-  });
+  for (const episode of trend.episodes) {
+    episode.onset = trend.onsets[episode.onset];
+    episode.mark = markOf(episode);
+  }
   const open = trend.episodes.filter(({ ended }) => ended === null);
-  trend.onsetById = new Map(open.map(({ id, onset }) => [id, onset]));
+  trend.currentById = new Map(open.map((episode) => [episode.id, episode]));
 }
 
-/** As in "run 7 (2026-03-02 01:00, nightly-412)". */
+/** As in "run 7 (monday, 2026-03-02 01:00, nightly-412)". */
 function runName({ points }, at) {
-  const about = [points[at].started, points[at].build].filter(Boolean).join(", ");
+  const about = [points[at].name, points[at].started, points[at].build].filter(Boolean).join(", ");
   return `run ${at + 1}${about && ` (${about})`}`;
 }
 
-function changesAt(trend, { began, lastGood, changed }) {
+function changesAt(trend, { began, before, wasFailing, changed }) {
   if (began === 0) return "It may have begun before these runs.";
-  const before =
-    lastGood === null ? "No earlier run judged it." : `Last good in ${runName(trend, lastGood)}.`;
-  return `${before} ${changed.length ? `Changed: ${changed.join("; ")}.` : "No version changed."}`;
+  const then = wasFailing ? "It failed otherwise" : "Last good";
+  const earlier =
+    before === null ? "No earlier run judged it." : `${then} in ${runName(trend, before)}.`;
+  return `${earlier} ${changed.length ? `Changed: ${changed.join("; ")}.` : "No version changed."}`;
 }
 
 /** When a case's failure began, if it fails in this run and the run has a trend. */
 function beginningOf(row, run) {
   const { trend } = runs[run];
-  const onset = trend?.onsetById.get(row.id);
-  return onset && `In ${runName(trend, onset.began)}. ${changesAt(trend, onset)}`;
+  const episode = trend?.currentById.get(row.id);
+  if (!episode) return undefined;
+  const { onset, message } = episode;
+  const how = onset.wasFailing ? ` Now: ${message}` : "";
+  return `In ${runName(trend, onset.began)}. ${changesAt(trend, onset)}${how}`;
 }
+
+/** Tells whether the latest run judged the case, and found it failing as it has since its onset. */
+const isCurrent = (row, run) =>
+  runs[run].trend.currentById.has(row.id) &&
+  runs[run].trend.currentById.get(row.id).status === row.outcomes[run]?.status;
 
 function trendView(selected, state) {
   const { trend } = runs[state.run];
   if (!trend) return empty(`This report has no series of runs of ${runTitle(runs[state.run])}.`);
-  const failing = selected.filter((row) => row.outcomes[state.run].isFailure);
   return [
     trendCharts(trend, runs[state.run]),
-    onsetList(trend, failing, state.run),
+    onsetList(trend, selected.filter((row) => isCurrent(row, state.run)), state.run),
     runTable(trend),
-    earlierFailures(trend, selected, failing, activeFilters(state).length > 0),
+    earlierFailures(trend, state),
   ];
 }
 
@@ -53,10 +62,12 @@ function trendCharts(trend, run) {
   return card(
     `${counted(trend.points.length, "run")} of ${runTitle(run)}`,
     "A dashed line marks a change of version or setting. " +
-      "A hollow dot is a partial or incomplete run.",
+      "A hollow dot is a run that stopped early, or chose its cases otherwise than most.",
     html(
       "div.trends",
-      lineChart(trend, "Score", "pass", "score", percent, latest.scoreText),
+      trend.points.some(({ score }) => score !== null)
+        ? lineChart(trend, "Score", "pass", "score", percent, latest.scoreText)
+        : count("Cases that pass", "pass", "passes"),
       count("Failures", "fail", "failures"),
       count("Cases with a fallback", "fallback", "fallbacks"),
     ),
@@ -67,7 +78,7 @@ function lineChart(trend, title, tone, field, format, latest) {
   const { left, right, top, bottom, width, height } = TREND_PLOT;
   const { points } = trend;
   const drawn = points
-    .map((point, at) => ({ at, value: point[field], isWhole: point.isWhole }))
+    .map((point, at) => ({ at, value: point[field], isJoined: point.isComparable }))
     .filter(({ value }) => value !== null);
   const values = drawn.map(({ value }) => value);
   // A score moves by fractions of a percent, which an axis from zero would hide.
@@ -82,14 +93,14 @@ function lineChart(trend, title, tone, field, format, latest) {
   ];
   const change = ({ changed }, at) =>
     changed.length > 0 && svg("line.changed", { x1: x(at), x2: x(at), y1: top, y2: bottom });
-  const dot = ({ at, value, isWhole }) =>
+  const dot = ({ at, value, isJoined }) =>
     svg(
-      isWhole ? "circle" : "circle.partial",
-      { cx: x(at), cy: y(value), r: isWhole && points.length > MOST_LARGE_DOTS ? 1 : 3 },
+      isJoined ? "circle" : "circle.partial",
+      { cx: x(at), cy: y(value), r: isJoined && points.length > MOST_LARGE_DOTS ? 1 : 3 },
       svg("title", `${format(value)} in ${runName(trend, at)}`),
     );
-  // Only whole runs are joined, or a run that stopped early would look like an improvement.
-  const line = drawn.filter(({ isWhole }) => isWhole).map(({ at, value }) => [x(at), y(value)]);
+  // Only like runs are joined, or a run that stopped early would look like an improvement.
+  const line = drawn.filter(({ isJoined }) => isJoined).map(({ at, value }) => [x(at), y(value)]);
   const day = (at) => points[at].started.slice(0, 10) || `run ${at + 1}`;
   const label = `${title} in each run. The table of runs has the numbers.`;
   return html(
@@ -108,24 +119,30 @@ function lineChart(trend, title, tone, field, format, latest) {
   );
 }
 
+function onsetTitle({ began, wasFailing }) {
+  if (wasFailing) return "Got worse or changed in ";
+  return began ? "Began in " : "Already in ";
+}
+
 /** The latest run's failures, by the run in which they began. The newest come first. */
 function onsetList(trend, failing, run) {
   const groups = new Map();
   for (const row of failing) {
-    const onset = trend.onsetById.get(row.id);
+    const onset = trend.currentById.get(row.id).onset;
     if (!groups.has(onset)) groups.set(onset, []);
     groups.get(onset).push(row);
   }
   const render = ([onset, members]) => {
-    const key = `onset ${onset.began} ${onset.lastGood}`;
+    const key = `onset ${onset.began} ${onset.before} ${onset.wasFailing}`;
     const name = (row) => culpritName(row.outcomes[run], run) ?? row.place.op;
     const summary = [
       html(
         "span.name",
-        html("b", onset.began ? "Began in " : "Already in ", runName(trend, onset.began)),
+        html("b", onsetTitle(onset), runName(trend, onset.began)),
         html("small", changesAt(trend, onset)),
         html("small", some([...new Set(members.map(name))].sort(), 12)),
       ),
+      [...new Set(members.map((row) => row.outcomes[run].mark))].map((mark) => statusLabel(mark)),
       html("span.tag", counted(members.length, "case")),
     ];
     const body = () => paged(key, members, (row) => caseLine(row, run, false), 10);
@@ -138,27 +155,33 @@ function onsetList(trend, failing, run) {
 }
 
 function runTable(trend) {
-  const titles = ["Run", "Gate", "Score", "Failures", "Began", "Ended", "Fallback", "Changed"];
+  const titles = [
+    ...["Run", "Gate", "Score", "Failures", "Crashes"],
+    ...["Began", "Fixed", "Now unsupported", "Fallback", "Changed"],
+  ];
   const line = (at) => {
     const point = trend.points[at];
     const cells = [
       gateLabel(point),
       point.scoreText,
       number(point.failures),
-      at > 0 && number(point.began),
-      at > 0 && number(point.ended),
+      number(point.crashes),
+      ...[point.began, point.fixed, point.nowUnsupported].map((count) => at > 0 && number(count)),
       [
         number(point.fallbacks),
         point.newFallbacks.length > 0 && html("small", `new: ${some(point.newFallbacks, 5)}`),
       ],
       point.changed.map((change) => html("div", change)),
     ];
-    const name = rowHead(`${at + 1}. ${point.started}`, html("small", point.build));
+    const about = [point.started, point.build].map((text) => html("small", text));
+    const name = rowHead(`${at + 1}. ${point.name}`, about);
     return html("tr", name, labelledCells(cells, titles.slice(1)));
   };
   const body = html("tbody");
   const more = pager("runs", body, [...trend.points.keys()].reverse(), line, 15);
-  const note = "Newest first. Began and Ended count failures, and Fallback counts cases.";
+  const note =
+    "The newest comes first, and each figure counts cases. Crashes include hangs. " +
+    "Began includes failures that got worse or changed.";
   return card("Runs", note, html("table.runs", heads(titles), body), more);
 }
 
@@ -167,28 +190,45 @@ function labelledCells(contents, titles) {
   return contents.map((content, at) => html("td", { "data-column": titles[at] }, content));
 }
 
+/** The status and the search are of the failure as it was. Other filters are of its case now. */
+function episodeTest(state) {
+  const ofTheCase = { ...state, status: "", q: "" };
+  const ids = activeFilters(ofTheCase).length > 0 && new Set(select(ofTheCase).map(({ id }) => id));
+  const words = wordsOf(state.q);
+  const group = STATUS_GROUPS.get(state.status);
+  const hasStatus = (episode) =>
+    group ? group.test({ ...episode, isTrouble: true }) : episode.status === state.status;
+  const textOf = ({ id, status, mark, message, ending, onset }) =>
+    [id, status, markName(mark), message, ending, ...onset.changed].join(" ");
+  return (episode) =>
+    (!ids || ids.has(episode.id)) &&
+    (!state.status || hasStatus(episode)) &&
+    words.every((word) => word.pattern.test(textOf(episode)));
+}
+
 /** Failures that have ended, and those that the latest run did not judge. */
-function earlierFailures(trend, selected, failing, isFiltered) {
-  const idsOf = (members) => new Set(members.map((row) => row.id));
-  const [selectedIds, failingIds] = [idsOf(isFiltered ? selected : []), idsOf(failing)];
+function earlierFailures(trend, state) {
+  const current = new Set(rows.filter((row) => isCurrent(row, state.run)).map(({ id }) => id));
   const episodes = trend.episodes
-    .filter(({ id }) => !isFiltered || selectedIds.has(id))
-    .filter(({ id, ended }) => ended !== null || !failingIds.has(id))
+    .filter(({ id, ended }) => ended !== null || !current.has(id))
+    .filter(episodeTest(state))
     .sort((a, b) => b.onset.began - a.onset.began);
   if (!episodes.length) return null;
 
-  const titles = ["Case", "Began", "Ended", "Changed when it began"];
-  const line = ({ id, onset, ended }) => {
+  const titles = ["Case", "Was", "Began", "Ended", "Changed when it began"];
+  const line = ({ id, mark, message, onset, ended, ending }) => {
     const cells = [
-      `run ${onset.began + 1}`,
-      ended === null ? "not judged in the latest run" : `run ${ended + 1}`,
+      statusLabel(mark),
+      runName(trend, onset.began),
+      ended === null ? "not judged in the latest run" : `${ending} in ${runName(trend, ended)}`,
       onset.changed.join("; ") || (onset.began > 0 && "no version"),
     ];
-    return html("tr", rowHead(caseName(id)), labelledCells(cells, titles.slice(1)));
+    const name = rowHead(caseName(id), message && html("small", withCode(message)));
+    return html("tr", name, labelledCells(cells, titles.slice(1)));
   };
   const body = html("tbody");
   const more = pager("earlier", body, episodes, line, 15);
-  const note = "Failures that the latest run does not have.";
+  const note = "Failures that the latest run does not have, or has in another way.";
   return card("Earlier failures", note, html("table.runs", heads(titles), body), more);
 }
 

@@ -71,7 +71,7 @@ def test_a_new_failure_never_hides_among_known_ones():
 
 
 def test_the_page_has_words_for_every_finding_and_status():
-    assert (tuple(page.WORDING), {*page.STATUS_ORDER}) == (CATEGORIES, {*STATUSES})
+    assert (tuple(page.WORDING), {*page.STATUS_ORDER}) == (CATEGORIES, {*STATUSES, "refused"})
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,19 @@ from typing import get_args
 import pytest
 
 from conformance.devices.adapter import Feature
-from conformance.formats.results import Case, DeviceInfo, Results, Run
+from conformance.formats.results import Case, DeviceInfo, Results, Run, Severity
+from conformance.gate import evaluate_run
+from conformance.gate.diff import changes
+from conformance.gate.update import baseline_of
 from conformance.reports import badge, features
 from conformance.reports.lineup import Lineup
-from conformance.reports.trend import Episode, Onset, Trend
+from conformance.reports.trend import Trend
 
 
 def run_with(status="pass", name="acme", emulated=False, **run):
     cases = [Case(id="a", suite="histc", op="histc", status=status, checks=1)] if status else []
+    if status == "declared":
+        cases = [Case(id="a", suite="histc", op="histc", status="unsupported", excuse=status)]
     return Results(device=DeviceInfo(name=name, emulated=emulated), run=Run(**run), cases=cases)
 
 
@@ -24,16 +29,47 @@ def lineup_of(*runs):
 @pytest.mark.parametrize(
     ("statuses", "episodes"),
     [
-        (("fail", "crash", "fail"), [(0, None, None)]),
-        (("pass", "fail", "pass", "flaky"), [(1, 0, 2), (3, 2, None)]),
-        (("pass", "skipped", None, "error", "fail"), [(4, 0, None)]),
-        (("pass", "fail", "skipped", None, "fail"), [(1, 0, None)]),
-        ((None, "unsupported", "deviation"), [(1, None, 2)]),
+        (("fail", "fail", "fail"), [(0, None, None, None)]),
+        (("pass", "fail", "fail", "crash"), [(1, 0, 3, "changed"), (3, 2, None, None)]),
+        (("pass", "fail", "pass", "flaky"), [(1, 0, 2, "fixed"), (3, 2, None, None)]),
+        (("pass", "skipped", None, "error", "fail"), [(4, 0, None, None)]),
+        (("pass", "fail", "skipped", None, "fail"), [(1, 0, None, None)]),
+        ((None, "unsupported", "deviation"), [(1, None, 2, "fixed")]),
+        (("fail", "declared", "declared"), [(0, None, 1, "now unsupported")]),
+        (("unsupported", "declared"), [(0, None, 1, "now unsupported")]),
+        (("pass", "declared", "pass"), [(1, 0, 2, "fixed")]),
     ],
 )
 def test_only_a_run_that_judges_a_case_begins_or_ends_its_failure(statuses, episodes):
-    expected = [Episode("a", Onset(began, good), ended) for began, good, ended in episodes]
-    assert Trend([run_with(status) for status in statuses]).episodes == expected
+    found = Trend([run_with(status) for status in statuses]).episodes
+    assert [(*each.onset[:2], each.ended, each.ending) for each in found] == episodes
+
+
+@pytest.mark.parametrize(
+    ("status", "checks", "finding", "direction", "counts"),
+    [
+        ("fail", 0.1, None, None, (0, 0, 0, 0)),
+        ("crash", 0.1, "changed outcome", "regression", (1, 1, 0, 0)),
+        ("fail", 0.9, "worse failure", "regression", (0, 1, 0, 0)),
+        ("pass", 0.1, "unexpected pass", "fix", (0, 0, 1, 0)),
+        ("declared", 0.1, "nothing judged", "other", (0, 0, 0, 1)),
+    ],
+)
+def test_the_gate_diff_and_the_trend_agree_on_a_change(status, checks, finding, direction, counts):
+    old, new = run_with("fail"), run_with(status)
+    old.cases[0].severity, new.cases[0].severity = Severity(checks=0.1), Severity(checks=checks)
+    gate = evaluate_run(new, baseline_of(old, for_device=new.device))
+    assert [each.category for each in gate.findings] == ([finding] if finding else [])
+    found = [each.direction for each in changes(old, new) if each.case]
+    assert found == ([direction] if direction else [])
+    point = Trend([old, new]).points[-1]
+    assert (point.crashes, point.began, point.fixed, point.now_unsupported) == counts
+
+
+def test_runs_are_named_by_the_part_in_which_their_folders_differ():
+    days = ["monday", "tuesday", "wednesday"]
+    lineup = Lineup([(run_with(), Path(day, "conformance-report")) for day in days])
+    assert [point.name for point in lineup.columns[-1].trend.points] == days
 
 
 def test_each_device_with_three_runs_has_its_own_trend():

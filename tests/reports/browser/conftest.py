@@ -73,6 +73,7 @@ def visit(browser, shared_page):
         # With a query of its own, each visit loads the file afresh.
         page.goto(f"{report.as_uri()}?{next(VISITS)}{fragment}")
         if options.get("java_script_enabled", True):
+            cleanup.callback(page.evaluate, "localStorage.clear()")  # It holds the theme.
             page.locator("#controls").wait_for()
         return page
 

@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
+
+from conformance.declarations import Declarations, Deviation
+from conformance.formats.results import DeviceInfo, Results
 
 CASES = ".case .name code"
 
@@ -122,3 +126,49 @@ def test_back_keeps_an_open_cause_and_an_open_script(visit, report, open_view):
     open_view(page, "overview")
     page.go_back()
     expect(script).to_have_text(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "query", "count"),
+    [("report", "new failure", "22"), ("report", "known", "1"), ("mixed", "new failure", "2")],
+)
+def test_the_search_finds_new_failures_and_known_ones(visit, request, name, query, count):
+    page = visit(request.getfixturevalue(name), f"#view=cases&q={query}")
+    expect(page.locator("[data-view=cases] .count")).to_have_text(count)
+
+
+def test_an_open_case_does_not_narrow_the_other_tabs(visit, report, open_view):
+    page = visit(report, "#view=cases&case=bincount/huge")
+    expect(page.locator("[data-view=failures] .count")).to_have_text("23")
+    open_view(page, "failures")
+    expect(page.locator(".cause")).to_have_count(4)
+
+
+def test_back_returns_the_focus_to_the_summary(visit, report):
+    page = visit(report)
+    link = page.get_by_role("link", name="22 new failures")
+    link.press("Enter")
+    expect(page.locator("nav [aria-current]")).to_be_focused()
+    page.go_back()
+    expect(link).to_be_focused()
+
+
+def test_the_theme_outlives_a_reload(visit, report):
+    page = visit(report)
+    page.get_by_role("button", name="Switch theme").click()
+    page.reload()
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_portability_is_searched_by_dtype_and_puts_an_exact_match_first(visit, publish, case):
+    narrowing = Deviation(name="narrows-64-bit-types", reason="The chip has 32 bits.")
+    device = DeviceInfo(
+        name="ipu", emulated=False, declarations=Declarations(deviations=(narrowing,))
+    )
+    cases = [case(f"opinfo/{op}", aten_ops={op: "fallback"}) for op in ("index_mul", "mul")]
+    cases.append(case("histc/a", params={"dtype": "bfloat16"}, aten_ops={"histc": "fallback"}))
+    page = visit(publish(Results(device=device, cases=cases)), "#view=portability")
+    found = {"float64": [narrowing.name], "torch.bfloat16": ["histc"], "mul": ["mul", "index_mul"]}
+    for query, subjects in found.items():
+        page.get_by_role("searchbox").fill(query)
+        expect(page.locator(".notes tbody th:visible")).to_have_text(subjects)

@@ -152,7 +152,7 @@ def test_the_page_leads_with_each_culprit_and_its_simplest_failure(visit, publis
     page = visit(publish(Results(device=DeviceInfo(name="acme", emulated=False), cases=cases)))
     expect(page.locator(".culprits h2")).to_contain_text("4 culprits for 6 of 7 failures")
     expect(page.locator(".culprit:visible h3 code")).to_have_text(["mul", "exp", "log"])
-    expect(page.locator(".leads a")).to_have_text("device: hangs")
+    expect(page.locator(".leads a")).to_have_text(["device: hangs", "1 case"])
     first = page.locator(".culprit").first
     expect(first).to_be_in_viewport()
     evidence = "torch.mul(input)\n  input: int8[1] = [2]\nresult[0] is 3"
