@@ -101,6 +101,9 @@ if __name__ == "__main__":
     for op in ("sin", "cos", "tan", "exp"):
         assert ran.statuses[f"audit/{op}[dtype=float32]"] == "pass"
     assert ran.cases["audit/add[dtype=float32]"]["checks"] == 3
+    processes = ran.results["run"]["processes"]
+    assert len(processes) >= 5 and "rank 1" in processes
+    assert sum(processes.values()) == sum(case["calls"] for case in ran.cases.values())
 
 
 @pytest.mark.fresh_processes
