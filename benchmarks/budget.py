@@ -26,7 +26,7 @@ from measuring import PYTEST
 
 from conformance.cli.selfcheck import forked
 from conformance.devices.faults import FAULTS
-from conformance.formats.results import Results
+from conformance.formats.results import Case, Results
 from conformance.plugin.budget import Clock
 from conformance.plugin.runner import Runner
 from conformance.plugin.selection import CASE
@@ -122,18 +122,19 @@ def score_faults(names: list[str], early: set[str], reached: list[str], budgets:
     return is_met
 
 
-def score_doubled_kernels(kernels: list[str], early: set[str], reached: list[str]) -> bool:
+def score_doubled_kernels(kernels: list[str], early: list[Case]) -> bool:
     """A view or a tensor of zeros is no different when doubled, and no case can show that."""
 
     def catch(kernel: str) -> str:
         options = [DOUBLING, f"--fault=doubled-{kernel}", "--suite=models", f"--op={kernel}"]
-        return first_failure(reached, options)
+        return first_failure([case.id for case in early], options)
 
     with ThreadPoolExecutor(2) as pool:
         catchers = dict(zip(kernels, pool.map(catch, kernels), strict=True))
     changed = {path.name for path in Path(os.environ["DOUBLED"]).iterdir()}
-    bent = [kernel for kernel in kernels if catchers[kernel] or kernel in changed]
-    missed = [kernel for kernel in bent if catchers[kernel] not in early]
+    unchanged = {case.op for case in early if case.suite == "models"} - changed
+    bent = [kernel for kernel in kernels if catchers[kernel] or kernel not in unchanged]
+    missed = [kernel for kernel in bent if not catchers[kernel]]
     print(f"The short budget catches {len(bent) - len(missed)} of {len(bent)} doubled kernels")
     print("  missed:", *missed)
     print("  doubling changed no value of:", *(k for k in kernels if k not in bent), flush=True)
@@ -161,9 +162,10 @@ def main() -> int:
     print("  culprits:", *culprits, flush=True)
 
     # A case that fails on the clean device would seem to catch every fault.
-    sound = (case.id for case in clean.cases if not case.is_failure)
-    reached = sorted(sound, key=lambda case_id: case_id not in early)
-    met.append(score_doubled_kernels(doubled.KERNELS[:: options.every], early, reached))
+    sound = [case for case in clean.cases if not case.is_failure]
+    reached = sorted((case.id for case in sound), key=lambda case_id: case_id not in early)
+    kernels = doubled.KERNELS[:: options.every]
+    met.append(score_doubled_kernels(kernels, [case for case in sound if case.id in early]))
     bugs = [name for name, fault in FAULTS.items() if not fault.legal]
     met.append(score_faults(bugs[:: options.every], early, reached, options.budgets))
     return int(not all(met))

@@ -12,7 +12,7 @@ from conformance.formats.results import STILL_GOING, Case, DeviceInfo, Results, 
 from conformance.reports import badge, culprits, junit, markdown, page, scripts
 from conformance.reports.facts import gate_of
 from conformance.reports.lineup import Lineup, Source
-from conformance.reports.storage import JOURNAL, RESULTS, encode, read_results
+from conformance.reports.storage import JOURNAL, RESULTS, encode, read_script_names
 
 PAGE = "report.html"
 
@@ -90,8 +90,8 @@ def _earlier_scripts(folder: Path) -> list[Path]:
     """Only those that the earlier results list, under the name that the harness gives them."""
     with suppress(SetupError):
         return [
-            folder / case.repro
-            for case in read_results(folder).cases
-            if case.repro and case.repro == scripts.script_name(case.id)
+            folder / name
+            for case_id, name in read_script_names(folder).items()
+            if name == scripts.script_name(case_id)
         ]
     return []

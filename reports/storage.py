@@ -1,6 +1,7 @@
 """`results.json` and its journal, to and from bytes."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,15 @@ SIZE_LIMIT = 512 * MEBIBYTE
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+class _Script(msgspec.Struct, gc=False):
+    id: str
+    repro: str | None = None
+
+
+class _Scripts(msgspec.Struct):
+    cases: list[_Script]
 
 
 def encode(value: object) -> bytes:
@@ -44,6 +54,15 @@ def read_results(path: Path) -> Results:
     if path.name == RESULTS and results.run.incomplete and not results.cases and journal.exists():
         results = replace(results, cases=_read_journal(journal))
     return migrate_results(results)
+
+
+def read_script_names(folder: Path) -> dict[str, str]:
+    """Gives each case's `repro` by its id, in a fraction of the time that all results take."""
+    cases: Sequence[_Script | Case] = []
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        cases = msgspec.json.decode(read_bytes(locate(folder), SIZE_LIMIT), type=_Scripts).cases
+    # With none, it may be a journal that has them, or a file in another encoding.
+    return {case.id: case.repro for case in cases or read_results(folder).cases if case.repro}
 
 
 def _decode(path: Path) -> Results:

@@ -1,6 +1,7 @@
 """`conformance merge` joins the shards of a run, and gates the whole."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from conformance.errors import SetupError
@@ -29,6 +30,8 @@ def run(options: argparse.Namespace) -> int:
         name: value for name in Settings.__struct_fields__ if (value := vars(options).get(name))
     }
     folder = report_folder(given, Path.cwd())
+    # The cases hold millions of lists and dicts, and no cycle. Scanning them doubles the time.
+    gc.disable()
     try:
         return _merge(options.shards, resolve(given, Path.cwd()))
     except SetupError:
@@ -37,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
         if inputs.isdisjoint([folder.resolve(), folder.resolve() / RESULTS]):
             note_failed_start(folder)
         raise
+    finally:
+        gc.enable()
 
 
 def _merge(paths: list[Path], settings: Settings) -> int:

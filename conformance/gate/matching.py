@@ -185,6 +185,8 @@ class Comparison:
         run, before = self.results.run, self.unchecked.get(case.id)
         if before is None or not run.counts_unjudged or (entry and not entry.run):
             return ""
+        if not (case.unchecked or case.unjudged or case.free_elements):  # As for most cases.
+            return ""
         if case.status == "unjudged":  # Its entry says how much may go unjudged.
             if not (entry and case.id in entry.severity_by_case):
                 return ""
