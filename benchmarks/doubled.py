@@ -10,7 +10,7 @@ import torch
 
 from conformance.devices.faults.fault import Fault
 from conformance.devices.faults.tools.kernels import overrides_kernel
-from conformance.devices.torch_private import tensors_in
+from conformance.devices.torch_private import has_kernel, is_view, overload_named, tensors_in
 from conformance.formats.workload import read_workload
 from conformance.plugin.assignment import SUITES
 
@@ -25,6 +25,14 @@ def _double(call, *_, **__):
             Path(os.environ["DOUBLED"], call.name).touch()
 
 
+def _may_arrive_whole(kernel):
+    """PyTorch takes some ops apart for a device that has no kernel for them, as layer norm."""
+    op = overload_named(f"{kernel}.default")
+    is_a_kernel = op is not None and not is_view(op) and kernel not in ("_to_copy", "lift_fresh")
+    return is_a_kernel and not has_kernel(kernel, "CompositeImplicitAutograd")
+
+
 def register():
     for kernel in KERNELS:
-        overrides_kernel(Fault(f"doubled-{kernel}", "all", "Twice as large"), kernel)(_double)
+        fault = Fault(f"doubled-{kernel}", "all", "Twice as large")
+        overrides_kernel(fault, kernel, whole=_may_arrive_whole(kernel))(_double)

@@ -58,10 +58,13 @@ def notes(results: Results) -> Notes:
 
 def tables(runs: Sequence[tuple[Results, Notes]]) -> list[tuple[Topic, list[Row]]]:
     """The rows of each topic, with the runs side by side."""
-    return [(topic, _rows(topic, runs)) for topic in TOPICS]
+    cases = [{case.id: case for case in results.cases} for results, _ in runs]
+    return [(topic, _rows(topic, runs, cases)) for topic in TOPICS]
 
 
-def _rows(topic: Topic, runs: Sequence[tuple[Results, Notes]]) -> list[Row]:
+def _rows(
+    topic: Topic, runs: Sequence[tuple[Results, Notes]], cases: list[dict[str, Case]]
+) -> list[Row]:
     by_subject: dict[str, list[dict[int, Note]]] = defaultdict(lambda: [{} for _ in runs])
     listed: list[set[str]] = [set() for _ in runs]
     for column, (_, run_notes) in enumerate(runs):
@@ -70,7 +73,6 @@ def _rows(topic: Topic, runs: Sequence[tuple[Results, Notes]]) -> list[Row]:
                 by_subject[note.subject][column][number] = note
                 listed[column].update(case.id for case in note.cases)
 
-    cases = [{case.id: case for case in results.cases} for results, _ in runs]
     rows = []
     for subject in by_subject if topic.is_ranked else sorted(by_subject):
         found = by_subject[subject]
@@ -126,6 +128,7 @@ def never_asked(results: Results) -> Iterator[Note]:
     return _grouped(
         (case.id.partition("[")[0], f"{topic} {case.observed[topic]}", case)
         for case in results.cases
+        if case.observed
         for topic in _LIMITS_OF_A_KERNEL
         if topic in case.observed
     )
@@ -146,12 +149,13 @@ def _unsupported(results: Results) -> Iterator[Note]:
 
 def _fallbacks(results: Results) -> Iterator[Note]:
     text = f"fell back to {fallback_target(results.device)}"
-    return _grouped((name, text, case) for case in results.cases for name in case.fallbacks)
+    cases = (case for case in results.cases if case.aten_ops)
+    return _grouped((name, text, case) for case in cases for name in case.fallbacks)
 
 
 def refused(results: Results) -> Iterator[Note]:
     """Only those that a case's status does not show."""
-    cases = (case for case in results.cases if case.has_verdict)
+    cases = (case for case in results.cases if case.refused and case.has_verdict)
     return _ranked(((*each, case) for case in cases for each in case.refused.items()), "call")
 
 
@@ -167,7 +171,7 @@ def skipped(results: Results) -> Iterator[Note]:
 
 def _left_out(results: Results) -> Iterator[Note]:
     left_out = results.run.budget.left_out if results.run.budget else {}
-    ran = Counter(case.op for case in results.cases)
+    ran = Counter(case.op for case in results.cases) if left_out else Counter()
     for op, ids in left_out.items():
         text = f"{len(ids):,} of {counted(len(ids) + ran[op], 'case')}"
         yield Note(op, text, ", ".join(first(ids, 3)))

@@ -40,7 +40,8 @@ _CANNOT_ACCEPT = "--update-baseline can accept what went unjudged once the run j
 def share(results: Results) -> str:
     """Give the share of unjudged checks, and apart from it what PyTorch does not settle."""
     cases = results.cases
-    unjudged, left_open = sum(c.unjudged_checks for c in cases), sum(c.open_checks for c in cases)
+    gaps = [case for case in cases if case.unchecked or case.unjudged]
+    unjudged, left_open = sum(c.unjudged_checks for c in gaps), sum(c.open_checks for c in gaps)
     if left_open and not (unjudged or results.run.counts_unjudged):
         not_made = counted(left_open, "check")
         return f"Unjudged: at most {not_made}. This release did not count them apart."
@@ -48,7 +49,7 @@ def share(results: Results) -> str:
     # It is rounded up, so that only a run that judged everything shows 0%.
     percent = math.ceil(10_000 * unjudged / (total or 1)) / 100
     free = counted(sum(case.free_elements for case in cases), "element")
-    sampled_out = sum(case.unchecked.get(SAMPLED_OUT, 0) for case in cases)
+    sampled_out = sum(case.unchecked.get(SAMPLED_OUT, 0) for case in gaps)
     return (
         f"Unjudged: {unjudged:,} of {counted(total, 'check')} ({percent:g}%). Apart from those, "
         f"{left_open:,} left open by PyTorch or no valid call, and {free} free to hold any value."

@@ -3,7 +3,9 @@
 It holds all that the gate and the reports know about a run.
 """
 
+from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Annotated, ClassVar, Literal, get_args
 
 import msgspec
@@ -393,9 +395,7 @@ class Results(msgspec.Struct, kw_only=True):
     culprits: list[Culprit] = []  # Likeliest first. Ranked when the report is written.
 
     def __post_init__(self) -> None:
-        self.summary = dict.fromkeys(STATUSES, 0)
-        for case in self.cases:
-            self.summary[case.status] += 1
+        self.summary = dict.fromkeys(STATUSES, 0) | Counter(map(attrgetter("status"), self.cases))
 
     @property
     def why_incomplete(self) -> str:
