@@ -133,7 +133,7 @@ def score_doubled_kernels(kernels: list[str], early: list[Case]) -> bool:
         catchers = dict(zip(kernels, pool.map(catch, kernels), strict=True))
     changed = {path.name for path in Path(os.environ["DOUBLED"]).iterdir()}
     unchanged = {case.op for case in early if case.suite == "models"} - changed
-    bent = [kernel for kernel in kernels if catchers[kernel] or kernel not in unchanged]
+    bent = [kernel for kernel in kernels if kernel not in unchanged]
     missed = [kernel for kernel in bent if not catchers[kernel]]
     print(f"The short budget catches {len(bent) - len(missed)} of {len(bent)} doubled kernels")
     print("  missed:", *missed)
