@@ -138,7 +138,8 @@ def _episodes(runs: Sequence[Results]) -> list[Episode]:
             episode = current.pop(case.id, None)
             if episode:
                 ended.append(episode._replace(ended=at, ending=_ending(case, change)))
-            if case.is_failure or change.direction == "regression":
+            has_stopped_working = change.direction == "regression" and case.status != "pass"
+            if case.is_failure or has_stopped_working:
                 was_failing = episode is not None and episode.case.is_failure
                 current[case.id] = Episode(case, Onset(at, before, was_failing), change.description)
         latest.update((case.id, (at, case)) for case in judged)

@@ -2,7 +2,7 @@
 
 const ACCURACY_NOTE =
   "Errors are in ulp, and the typical one is the median. A bar shows how much of its bound the " +
-  "worst element used, and the rows that come nearest to it are first. Open a figure to see its case.";
+  "worst element used, and the rows that come nearest to it are first. A figure opens its case.";
 const SERIES_PLOT = { width: 240, height: 44, margin: 4 };
 const SERIES = ["worst", "typical", "bound"]; // In the order of `page_data.py`.
 
@@ -44,7 +44,8 @@ function accuracyLine(row) {
       figures ? figuresOf(figures, run) : html("span.quiet", "not measured"),
       seriesPlot(row.series[run], runs[run].trend),
     );
-  return html("tr", rowHead(row.name, " ", html("small", row.dtype), " ", tag), row.figures.map(cell));
+  const name = rowHead(row.name, " ", html("small", row.dtype), " ", tag);
+  return html("tr", name, row.figures.map(cell));
 }
 
 function figuresOf(figures, run) {
@@ -61,7 +62,7 @@ function figuresOf(figures, run) {
         used < 1 && html("span.skipped", { style: `flex-grow: ${1 - used}` }),
       ),
       [html("a", { href }, text), `, typical ${brief(typical)}`],
-      failing > 0 && [" ", statusLabel("fail", `${counted(failing, "failing case")}`)],
+      failing > 0 && [" ", statusLabel("fail", counted(failing, "failing case"))],
     ),
   );
 }
@@ -74,8 +75,8 @@ function seriesPlot(series, trend) {
   const x = (at) => margin + (at / (series.length - 1)) * (width - 2 * margin);
   const y = (value) => height - margin - (Math.log1p(value) / top) * (height - 2 * margin);
   const measured = [...series.keys()].filter((at) => series[at]);
-  const line = (name, field) =>
-    svg(`polyline.${name}`, { points: measured.map((at) => [x(at), y(series[at][field])]).join(" ") });
+  const points = (field) => measured.map((at) => [x(at), y(series[at][field])]).join(" ");
+  const line = (name, field) => svg(`polyline.${name}`, { points: points(field) });
   const dot = (at) => {
     const figures = SERIES.map((name, field) => `${name} ${brief(series[at][field])}`).join(", ");
     const title = svg("title", `${figures} in ${runName(trend, at)}`);

@@ -34,7 +34,7 @@ function scriptText(script) {
 /** `load` gives a promise of the file's text. */
 function downloadButton(label, name, load) {
   const download = async () => {
-    const href = URL.createObjectURL(new Blob([await load()], { type: "application/octet-stream" }));
+    const href = URL.createObjectURL(new Blob([await load()]));
     html("a", { href, download: name }).click();
   };
   return html("button", { onclick: download }, label);

@@ -20,7 +20,7 @@ const [data, slots] = await Promise.all([unpack("data"), unpack("slots")]).catch
 });
 const { runs } = data;
 
-// A mark is how an outcome is drawn. It is the status, but for three sorts that a status would hide.
+// A mark is how an outcome is drawn. It is the status, but for three sorts that it would hide.
 // Those that a reader most needs to know of come first.
 const MARKS = [
   ...["crash", "timeout", "error", "fail", "flaky", "refused", "unjudged"],

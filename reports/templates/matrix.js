@@ -20,7 +20,7 @@ function overview(selected, state) {
   const matrices = [
     {
       title: "Op by dtype",
-      note: "A cell shows its worst status and how many of its cases have it. Open one to see its cases.",
+      note: "A cell shows its worst status and how many of its cases have it. It opens them all.",
       corner: "op",
       grid: ops,
       names: byTrouble(ops),

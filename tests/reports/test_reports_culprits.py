@@ -4,9 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from conformance.errors import abridged, in_brief, in_full
+from conformance.formats.migration import migrate_results
 from conformance.formats.results import (
     AtenOps,
     Case,
+    Culprit,
     DeviceInfo,
     Failure,
     Gate,
@@ -162,6 +164,27 @@ def test_a_crash_gives_only_a_guess(stack, op):
     crash = Case(id="a/b", suite="a", op="sigmoid", status="crash", failure=Failure(stack=stack))
     [culprit] = rank(run_of(crash))
     assert headline(culprit) == f"probably {op}: crashes. A fix may clear 1 case"
+
+
+def test_an_audit_is_sure_of_the_call_that_crashed():
+    failure = Failure(call="aten.mul.Tensor(self, other)")
+    [culprit] = rank(run_of(Case(id="b", suite="audit", op="mul", status="crash", failure=failure)))
+    assert (culprit.op, culprit.is_confirmed) == ("mul", True)
+
+
+@pytest.mark.parametrize(
+    ("control", "named"), [("copy=view", "probably as_strided:"), ("copy=transfer", "_to_copy:")]
+)
+def test_a_broken_view_is_only_a_guess_since_it_is_read_by_a_copy(control, named):
+    [culprit] = rank(run_of(case("add", kinds=["broken copy"], variations=[control])))
+    assert headline(culprit).startswith(named)
+
+
+def test_an_earlier_release_s_culprit_is_a_guess_if_nothing_pointed_to_it():
+    old = run_of(Case(id="a/b", suite="a", op="add", status="crash"), case("mul", "mul"))
+    old.run.harness = "0.2.0"
+    old.culprits = [Culprit(op=each.op, cases=[each.id], is_confirmed=True) for each in old.cases]
+    assert [each.is_confirmed for each in migrate_results(old).culprits] == [False, True]
 
 
 def test_the_example_shows_the_symptom_of_the_headline():

@@ -6,7 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from conformance.formats.results import (
+    Accuracy,
     AtenOps,
+    Budget,
     Case,
     Culprit,
     DeviceInfo,
@@ -15,6 +17,7 @@ from conformance.formats.results import (
     Known,
     Results,
     Run,
+    Where,
 )
 from conformance.gate import evaluate_run
 from conformance.reports import payload
@@ -114,6 +117,8 @@ def test_markup_stays_text(visit, link, publish, open_view, each_view):
     results.gate.known = [Known(cases=[HOSTILE], reason=HOSTILE, link=link)]
     results.device.versions = {HOSTILE: HOSTILE}
     results.run.build_id = HOSTILE
+    results.run.budget = Budget(seconds=1, left_out={HOSTILE: [HOSTILE]})
+    bad.accuracy = [Accuracy(op=HOSTILE, dtype=HOSTILE, worst=1, typical=1, bound=1, samples=1)]
     results.culprits = [Culprit(op=HOSTILE, cases=[HOSTILE], symptom=f"`{HOSTILE}`", error=HOSTILE)]
     page = visit(publish(results, results, results), "#q=img")
     for _ in each_view(page):
@@ -219,3 +224,18 @@ def test_portability_explains_a_skip_is_searched_and_leads_to_cases(visit, mixed
     page.locator(".notes").get_by_role("link", name="1 case").click()
     expect(page.locator(".case .name code")).to_have_text("opinfo/graph")
     expect(page.locator(".facts")).to_contain_text("needs ops that run one at a time")
+
+
+def test_markup_stays_text_in_the_cards_of_an_audit_and_of_a_contract(visit, publish):
+    failure = Failure(call=HOSTILE, arguments={HOSTILE: HOSTILE}, where=Where(module=HOSTILE))
+    failure.detail = failure.diagnosis = f"`{HOSTILE}`"
+    params = {"aspect": HOSTILE, "dtype": HOSTILE}
+    bad = Case(id=HOSTILE, suite="audit", op=HOSTILE, status="fail", failure=failure, params=params)
+    run = Run(audit=HOSTILE, suites=["audit"], processes={HOSTILE: 1, "the script": 1})
+    page = visit(
+        publish(Results(device=DeviceInfo(name="a", emulated=False), run=run, cases=[bad]))
+    )
+    for card in ".model", ".kernels":
+        text = page.locator(card).inner_text()
+        assert "<img src=x" in text and "\u202e" not in text
+    expect(page.locator("img")).to_have_count(0)
