@@ -133,7 +133,7 @@ def main() -> int:
     parser.add_argument("--singles", type=int, default=30)
     parser.add_argument("--triples", type=int, default=10)
     parser.add_argument("--programs", type=int, default=6)
-    parser.add_argument("--suite", default="all")
+    parser.add_argument("--suite", choices=("all", "opinfo"), default="all")
     parser.add_argument("--level", choices=LEVELS, default="smoke")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -147,6 +147,8 @@ def main() -> int:
         return scores.trial(sort, faults, *chosen, *(f"--op={op}" for op in sorted(ops)))
 
     real = [f for f in FAULTS.values() if f.aten_ops and not f.legal and f.suite != "programs"]
+    if options.suite == "opinfo":
+        real = [fault for fault in real if kernels.keys() >= set(fault.ops)]
     drawn = rng.sample(real, min(options.singles, len(real)))
     failing = [fault for fault in drawn if in_suites(ONE, [fault])]
     triples = _triples(failing)
