@@ -25,7 +25,8 @@ BAR = 0.9
 # A fault in programs may fail none of them, or only those that another fault fails first.
 WITH_A_BAR = ONE, THREE = "One fault", "Three faults"
 FOLDER = Path(__file__).parents[1] / "build" / "culprits"
-PROGRAMS = "--suite=programs", "--device-import=planted_kernels"
+# Each failing program is shrunk, and compiled at each step, so a trial takes only part of them.
+PROGRAMS = "--suite=programs", "--shard=1/4", "--device-import=planted_kernels"
 CALLERS, UNRELATED = 2, 1  # How many such ops join each fault's own.
 
 

@@ -443,8 +443,10 @@ def _composite_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
 @cache
 def generic_kernel(op: Op, device_type: str) -> Callable[..., Any] | None:
     """PyTorch's kernel below autograd that makes this op of others, if the device would run it."""
-    name, key = str(op).removeprefix("aten.").removesuffix(".default"), "CompositeExplicitAutograd"
-    if has_kernel(name, dispatch_key(device_type)) or not has_kernel(name, key):
+    name = str(op).removeprefix("aten.").removesuffix(".default")
+    keys = "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"
+    key = next((each for each in keys if has_kernel(name, each)), None)
+    if key is None or has_kernel(name, dispatch_key(device_type)):
         return None
     return partial(op._op_dk, getattr(_C.DispatchKey, key))
 

@@ -49,14 +49,15 @@ def rank(results: Results) -> list[Culprit]:
     failures = [case for case in results.cases if case.is_failure]
     leads = {case.id: _lead(case, aten_names) for case in failures}
     confirmed = {lead.kernels[0] for lead in leads.values() if lead.is_sure}
+    alone = {lead.kernels[0] for lead in leads.values() if len(lead.kernels) == 1}
     # One bug tends to show in one way, so only failures of the same kinds speak for each other.
     failed = Counter((name, *case.kinds) for case in failures for name in leads[case.id].kernels)
     passed = Counter(name for c in results.cases if c.status == "pass" for name in c.aten_ops)
 
-    def likelihood(case: Case, name: str) -> tuple[bool, float]:
+    def likelihood(case: Case, name: str) -> tuple[bool, bool, float]:
         alike = failed[(name, *case.kinds)]
         # Ochiai's coefficient from fault localization, without its constant factor.
-        return name in confirmed, alike / math.sqrt(alike + passed[name])
+        return name in confirmed, name in alone, alike / math.sqrt(alike + passed[name])
 
     explained: dict[str, list[Case]] = defaultdict(list)
     for case in failures:

@@ -57,12 +57,11 @@ def blame_of_trial(trial: Trial, runner: TrialRunner, diagnosis: Diagnosis) -> B
     if diagnosis.part:
         alone = runner.try_to_run(diagnosis.part, trial.variation)
         trial = alone if alone and alone.has_failed else trial
-    if "eager" not in runner.adapter.features:  # No kernel can be told from the rest of its graph.
+    # No kernel can be told from the rest of its graph, and a compiler may take even one op apart.
+    if "eager" not in runner.adapter.features:
         # An audit has run the graph's kernels eagerly too, and found them right.
         has_suspects = trial.call.is_valid and not trial.call.is_of_a_model
-        names = sorted(trial.call.expected.aten) if has_suspects else []
-        is_sure = len(names) == 1 and not (diagnosis.is_between_ops or _involves_a_write(trial))
-        return Blame(names, []) if is_sure else Blame([], names)
+        return Blame([], sorted(trial.call.expected.aten) if has_suspects else [])
     return _traced_blame(trial, runner) if _can_trace(runner) else Blame([], [])
 
 
@@ -142,7 +141,9 @@ class _Tracer:
         self._wrong: list[str] = []  # The first wrong kernel, or the parts of a generic one.
         self._raised: dict[str, str] = {}  # The innermost kernel that gave each error.
         self.computing: list[str] = []  # In order, without views, allocations and copies.
-        self.names: dict[str, None] = {}  # Of every kernel, in order.
+        self.names: dict[
+            str, None
+        ] = {}  # Of every kernel, but for those that allocate for another.
 
     def blame(self, error: BaseException | None) -> Blame:
         """Tracing can trigger errors of its own, so only the one that was seen before counts."""
@@ -157,8 +158,10 @@ class _Tracer:
         if is_bookkeeping(op) or not (has_an_operand_there or is_made_there):
             return op(*args, **kwargs)
         name = full_name_of(op)
-        self.names[name] = None
-        if not (torch_private.is_view(op) or spec_for(op).is_uninitialised or name in _COPIES):
+        only_allocates = spec_for(op).is_uninitialised
+        if not (only_allocates and self.names):
+            self.names[name] = None
+        if not (only_allocates or torch_private.is_view(op) or name in _COPIES):
             self.computing.append(name)
         try:
             with self._judging(op, torch_private.by_name(op, args, kwargs)) as results:

@@ -180,14 +180,15 @@ def test_a_result_that_autograd_guards_can_be_judged_after_a_write_to_it():
     assert not any(output.on_host.requires_grad for output in seen.outputs)
 
 
-def test_the_kernel_of_a_program_is_that_of_the_op_that_fails_alone():
+def test_the_suspect_of_a_compiled_program_is_the_op_that_fails_alone():
     def wrong_product(op, earlier, result):
         return result + 1 if op == "mul" else result
 
-    assert checking("chains", 12, wrong_product).failure.kernels == ["mul"]
+    failure = checking("chains", 12, wrong_product).failure
+    assert (failure.kernels, failure.suspects) == ([], ["mul"])
 
 
-def test_an_error_in_the_aliasing_check_says_so_and_gives_only_a_guess():
+def test_an_error_in_the_aliasing_check_says_so():
     class ReadOnly(torch.Tensor):
         def copy_(self, source):
             raise RuntimeError("cannot write")

@@ -63,11 +63,15 @@ PLANTED = """
     from conformance.devices.faults.fault import Fault
     from conformance.devices.faults.tools.kernels import overrides_kernel
 
-    FAULT = Fault("planted", "all", "tanh is too large, and put clamps its indices")
+    FAULT = Fault("planted", "all", "tanh and amax are off, and put clamps its indices")
 
     @overrides_kernel(FAULT, "tanh")
     def _(call, *args):
         call.run().mul_(1.25)
+
+    @overrides_kernel(FAULT, "amax")
+    def _(call, *args, **kwargs):
+        call.run().add_(1000)
 
     @overrides_kernel(FAULT, "put")
     def _(call, input, index, *args):
@@ -79,6 +83,9 @@ PROGRAMS_AND_PUT = """
     def test_programs(device):
         device.check_programs("diamonds", torch.float32, 60)
 
+    def test_a_generic_kernel_of_an_out_form(device):
+        device.check(torch.logsumexp, torch.ones(2, 3), 1)
+
     def test_a_generic_kernel_that_copies(device):
         device.check(torch.put, torch.ones(3), torch.tensor([1]), torch.ones(1))
         device.check_raises(torch.put, torch.ones(3), torch.tensor([7]), torch.ones(1))
@@ -89,6 +96,6 @@ def test_neither_the_other_ops_of_a_program_nor_the_copies_of_a_kernel_are_blame
     project.write("planted.py", PLANTED)
     options = "--device=npu", "--emulate=always", "--device-import=planted", "--fault=planted"
     ran = project.pytest(*options, "-n0", project.write("test_a.py", PROGRAMS_AND_PUT))
-    culprits = [(each["op"], each["is_confirmed"]) for each in ran.results["culprits"]]
-    assert culprits == [("tanh", True), ("put", False)], ran.output
+    culprits = {each["op"]: each["is_confirmed"] for each in ran.results["culprits"]}
+    assert culprits == {"amax": True, "tanh": True, "put": False}, ran.output
     assert ran.cases["test_a/a_generic_kernel_that_copies"]["failure"]["suspects"] == ["put"]
