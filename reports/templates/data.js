@@ -101,8 +101,10 @@ class Tally {
     return MARKS_IN_A_BAR.filter((mark) => this.count(mark));
   }
 
+  /** A few excused refusals must not make an op that mostly works look unsupported. */
   get worst() {
-    return MARKS[this.counts.findIndex((count) => count > 0)];
+    const isMinor = 2 * this.count("unsupported") < this.total - this.count("skipped");
+    return MARKS.find((mark) => this.count(mark) && !(mark === "unsupported" && isMinor));
   }
 
   describe(mark) {

@@ -33,6 +33,8 @@ def lazy(publish, case):
         failing("opinfo/std_b", "std", kind="value", detail="`out` is 2", kernels=["std"]),
         failing("norms/statistics", "batch_norm", detail="it is -2.5e-07", **statistics),
         case("histc/edges", "deviation", FLOAT32),
+        *(case(f"bucketize/rows{n}") for n in range(2)),
+        case("bucketize/rare", "unsupported", excuse="declared"),
         *(case(f"histc/bins{n}", "unsupported", FLOAT32, excuse="declared") for n in range(17)),
         case("opinfo/and", op="logical_and", aten_ops={"logical_and": "unknown"}),
         case("opinfo/add", op="add", aten_ops={"add": "native"}),
@@ -83,7 +85,9 @@ def test_the_error_in_ulp_and_its_bound_are_of_one_wrong_element(visit, lazy):
 
 
 def test_a_deviation_does_not_hide_the_refusals_of_its_cell(visit, lazy):
-    cell = visit(lazy).get_by_label("histc, float32")
+    page = visit(lazy)
+    expect(page.get_by_label("bucketize, none")).to_have_text("2/3")
+    cell = page.get_by_label("histc, float32")
     expect(cell).to_contain_class("unsupported")
     expect(cell).to_have_text("17/18")
 
