@@ -47,9 +47,9 @@ function drawTabs(state, selected) {
     tab.ariaCurrent = view === state.view ? "page" : null;
     if (view !== "cases" && view !== "failures") continue;
     const found = next.run === state.run && next.case === state.case ? selected : select(next);
-    const isShown = (row) => view === "cases" || row.outcomes[next.run]?.isTrouble;
+    const shown = view === "cases" ? found : found.filter((r) => r.outcomes[next.run]?.isTrouble);
     // The counts are of one run, which a comparison does not single out.
-    fill(tab.lastChild, state.view !== "compare" && number(found.filter(isShown).length));
+    fill(tab.lastChild, state.view !== "compare" && number(shown.length));
   }
 }
 
