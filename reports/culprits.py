@@ -22,6 +22,8 @@ TITLE = "What to fix first"
 _OTHERS_NAMED = 3
 # As in "Could not run 'aten::add_.Tensor'". All forms of an op have one name here.
 _NAMED_OP = re.compile(r"\baten(?:::|\.)(__\w+__|\w*[^\W_])")
+# As in "Expected all tensors to be on the same device".
+_MIXED_DEVICES = re.compile(r"\b(?:same|different|two|multiple) (?:devices?|cards?)\b", re.I)
 _INNERMOST_FRAME = re.compile(r'File "(.*)", line \d+ in (\w*)')
 # The kernel behind each op of the default suites. Such a run lists no ATen ops to look one up in.
 _KERNELS_OF_EXACT_OPS = {"to": "_to_copy"} | {
@@ -122,6 +124,12 @@ def _on_one_line(call: str) -> str:
 
 
 def _lead(case: Case, aten_names: Set[str]) -> _Lead:
+    """A kernel is right to refuse operands that an earlier one has put on the wrong card."""
+    lead = _lead_as_shown(case, aten_names)
+    return _Lead(lead.kernels) if _MIXED_DEVICES.search(_error(case)) else lead
+
+
+def _lead_as_shown(case: Case, aten_names: Set[str]) -> _Lead:
     """Reads the failure that the case shows. Its other calls say nothing of that one."""
     failure = case.failure or Failure()
     if case.is_of_a_contract and not case.blames_a_copy:

@@ -61,6 +61,18 @@ def test_with_no_direct_evidence_the_kernel_that_never_passes_is_a_guess():
     assert (culprit.op, culprit.is_confirmed) == ("add", False)
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Expected all tensors to be on the same device, but found npu:1 and npu:0! (in aten::mul)",
+        'Attempted to set the storage of a tensor to a storage on different device "npu:1"',
+    ],
+)
+def test_a_kernel_that_refuses_operands_on_two_cards_is_only_a_guess(error):
+    [culprit] = rank(run_of(case("mul", "mul", detail=f"RuntimeError: {error}")))
+    assert headline(culprit).startswith("probably mul")
+
+
 def test_one_missing_op_is_one_culprit_however_it_shows():
     [culprit] = rank(
         run_of(
