@@ -5,6 +5,8 @@ import shlex
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from conformance.formats.results import (
     MODEL_SUITES,
     STATUSES,
@@ -44,7 +46,7 @@ def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
     versions = device.versions | ({"harness": run.harness} if run.harness else {})
     state = "emulated" if device.emulated else "real"
     about = [state, device.chip.removeprefix(f"{state} "), counted(device.cards, "card")]
-    chosen = [f"level {run.level}", f"seed {run.seed}", run.why_partial]
+    chosen = [f"level {run.level}", f"seed {run.seed}", *_narrowings(run)]
     if run.audit:
         chosen = [f"audit of {run.audit}", f"rank {run.shard[0] - 1}" if run.shard else ""]
     facts = {
@@ -55,6 +57,14 @@ def identity(device: DeviceInfo, run: Run) -> dict[str, str]:
         "faults": ", ".join(device.faults),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def _narrowings(run: Run) -> list[str]:
+    """Lists all that made the run partial, since `why_partial` gives only the first."""
+    unsharded = replace(run, shard=None)
+    unfiltered = replace(unsharded, filters=[])
+    steps = run, unsharded, unfiltered, replace(unfiltered, budget=None)
+    return list(dict.fromkeys(step.why_partial for step in steps))
 
 
 def start_time(run: Run, *, with_seconds: bool = False) -> str:

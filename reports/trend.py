@@ -11,7 +11,7 @@ from conformance.formats.results import Case, Results
 from conformance.gate.diff import Change, changes
 from conformance.reports import facts
 
-Ending = Literal["fixed", "now unsupported", "changed"]
+Ending = Literal["fixed", "possibly fixed", "now unsupported", "changed"]
 
 
 class Point(msgspec.Struct, kw_only=True, rename="camel"):
@@ -64,7 +64,7 @@ class Trend:
         for episode in self.episodes:
             began = "now unsupported" if _is_excused(episode.case) else "began"
             self._counts.update([(began, episode.onset.began), (episode.ending, episode.ended)])
-        [(self._usual_choice, _)] = Counter(each.run.why_partial for each in runs).most_common(1)
+        [(self._usual_choice, _)] = Counter(map(_choice, runs)).most_common(1)
         minutes = [facts.start_time(results.run) for results in runs]
         self._shows_seconds = len(set(minutes)) < len(minutes)
         self.points = [self._point(at, ops) for at, ops in enumerate(_new_fallbacks(runs))]
@@ -79,7 +79,7 @@ class Trend:
         results = self.runs[at]
         gate = facts.gate_of(results)
         no_score = facts.why_no_score(results)[0]
-        is_chosen_alike = results.run.why_partial == self._usual_choice
+        is_chosen_alike = _choice(results) == self._usual_choice
         return Point(
             name=self._names[at] if self._names else "",
             started=facts.start_time(results.run, with_seconds=self._shows_seconds),
@@ -99,6 +99,13 @@ class Trend:
             new_fallbacks=new_fallbacks,
             changed=differences(self.runs[at - 1], results) if at else [],
         )
+
+
+def _choice(results: Results) -> object:
+    """Tells apart the ways to choose cases. Any of them moves the counts with no new bug."""
+    run = results.run
+    cut_short = run.budget.seconds if run.budget and run.budget.left_out else None
+    return run.level, *sorted(run.suites), *run.filters, cut_short
 
 
 def _is_excused(case: Case) -> bool:
@@ -172,6 +179,8 @@ def _changes(
 def _ending(case: Case, change: Change) -> Ending:
     if change.direction == "fix":
         return "fixed"
+    if change.direction == "other" and case.status in ("pass", "deviation"):
+        return "possibly fixed"
     is_a_new_episode = change.direction == "regression"  # Then that one is counted as unsupported.
     return "now unsupported" if _is_excused(case) and not is_a_new_episode else "changed"
 

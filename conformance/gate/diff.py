@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from conformance.formats.results import Case, Results
+from conformance.formats.results import FAILING, Case, Results
 from conformance.gate.evaluation import run_findings
 from conformance.gate.matching import Comparison
 from conformance.gate.rules import Verdict
@@ -30,11 +30,19 @@ def changes(old: Results, new: Results) -> list[Change]:
             found.append(change)
     for case_id in comparison.vanished:
         found.append(Change("regression", case_id, f"{before[case_id].status} -> vanished"))
+    compared = {case.id for case in new.cases}.union(comparison.vanished)
+    if missing := [case for case in old.cases if case.id not in compared]:
+        failures = sum(case.is_failure for case in missing)
+        share = f"{len(missing):,} of the old run's {len(old.cases):,} cases"
+        found.append(
+            Change("other", "", f"the new run lacks {share}, of which {failures:,} failed")
+        )
     return sorted(found, key=lambda change: change.case)
 
 
 def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
-    step = ": ".join(filter(None, (f"{old.status if old else 'new'} -> {new.status}", new.message)))
+    was = _status(old) if old else "new"
+    step = ": ".join(filter(None, (f"{was} -> {_status(new)}", new.message)))
     if not verdict.passes and verdict.category != "unexpected pass":
         if old is None:
             return Change("failure in a new case", new.id, step)
@@ -47,4 +55,13 @@ def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
         new.status == "pass" or (new.status == "deviation" and old.status != "pass")
     )
     is_fixed &= old.seed is None  # Otherwise it passed at the run's seed before, too.
+    if is_fixed and old.status in FAILING and verdict.category != "unexpected pass":
+        # The gate does not take this pass for proof either.
+        doubt = "that may be chance" if old.status == "flaky" else "other inputs may miss the bug"
+        return Change("other", new.id, f"{step}, but {doubt}")
     return Change("fix" if is_fixed else "other", new.id, step)
+
+
+def _status(case: Case) -> str:
+    """A failure that a budget met at a further seed may have been there all along."""
+    return case.status if case.seed is None else f"{case.status} at seed {case.seed}"

@@ -228,7 +228,7 @@ function earlierFailures(trend, state) {
   };
   const body = html("tbody");
   const more = pager("earlier", body, episodes, line, 15);
-  const note = "Failures that the latest run does not have, or has in another way.";
+  const note = "Failures that have ended or changed, or whose cases the latest run did not judge.";
   return card("Earlier failures", note, html("table.runs", heads(titles), body), more);
 }
 

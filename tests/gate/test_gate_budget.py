@@ -23,7 +23,8 @@ def test_a_case_that_was_left_out_is_neither_fixed_nor_missing(results_of, basel
     short = results_of({A: "pass"}, harness="0.3.0", **without(B, C))
     gate = finalize(short, baseline)
     assert (gate.passed, gate.warnings, gate.score) == (True, [], None)
-    assert not changes(whole, short)
+    unseen = "the new run lacks 2 of the old run's 3 cases, of which 1 failed"
+    assert changes(whole, short) == [("other", "", unseen)]
     finalize(short, baseline, update=True)
     assert baseline.read_text() == before
 
@@ -80,3 +81,4 @@ def test_a_failure_at_a_new_seed_is_listed_for_that_seed(results_of, baseline):
     assert finalize(usual, baseline).passed
     assert not finalize(results_of({A: "pass", B: "pass"}, seed=2), baseline).passed
     assert [change.direction for change in changes(longer, usual)] == ["other"]
+    assert "pass -> fail at seed " in changes(usual, longer)[0].description

@@ -161,6 +161,8 @@ def test_merge_follows_no_path_out_of_a_report_folder(results_of, tmp_path, repr
         (CASES, {"incomplete": "interrupted"}, 1, "incomplete: interrupted"),
         ({"cast/a": "pass"}, {}, 1, "histc/c: pass -> vanished"),
         ({"cast/a": "pass"}, {"filters": ["-k a"]}, 0, "0 regressions"),
+        ({"cast/a": "pass"}, {"filters": ["-k a"]}, 0, "Other changes:\n  the new run lacks"),
+        (CASES | {"cast/b": "pass"}, {"seed": 1}, 0, "pass, but other inputs may miss the bug"),
     ],
 )
 def test_diff(save, capsys, new, run, status, shown):

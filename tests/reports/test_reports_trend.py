@@ -6,11 +6,11 @@ from typing import get_args
 import pytest
 
 from conformance.devices.adapter import Feature
-from conformance.formats.results import Case, DeviceInfo, Results, Run, Severity
+from conformance.formats.results import Budget, Case, DeviceInfo, Results, Run, Severity
 from conformance.gate import evaluate_run
 from conformance.gate.diff import changes
 from conformance.gate.update import baseline_of
-from conformance.reports import badge, features
+from conformance.reports import badge, facts, features
 from conformance.reports.lineup import Lineup
 from conformance.reports.trend import Trend
 
@@ -64,6 +64,44 @@ def test_the_gate_diff_and_the_trend_agree_on_a_change(status, checks, finding, 
     assert found == ([direction] if direction else [])
     point = Trend([old, new]).points[-1]
     assert (point.crashes, point.began, point.fixed, point.now_unsupported) == counts
+
+
+@pytest.mark.parametrize(
+    ("status", "other"),
+    [
+        ("fail", {"seed": 1}),
+        ("crash", {"level": "smoke"}),
+        ("fail", {"harness": "9.0.0"}),
+        ("flaky", {}),
+    ],
+)
+def test_a_pass_that_the_gate_doubts_is_no_fix(status, other):
+    old, new = run_with(status, harness="0.3.0"), run_with(**{"harness": "0.3.0"} | other)
+    assert evaluate_run(new, baseline_of(old, for_device=new.device)).passed
+    assert [each.direction for each in changes(old, new)] == ["other"]
+    trend = Trend([old, new])
+    assert (trend.episodes[0].ending, trend.points[-1].fixed) == ("possibly fixed", 0)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"level": "smoke"},
+        {"suites": ["cast"]},
+        {"budget": Budget(seconds=60, left_out={"histc": ["b"]})},
+    ],
+)
+def test_a_run_that_chose_other_cases_is_marked_though_it_has_the_same_filter(other):
+    usual = {"filters": ["--op=histc"], "suites": ["histc"]}
+    trend = Trend([run_with(**usual), run_with(**usual | other), run_with(**usual)])
+    assert [point.is_comparable for point in trend.points] == [True, False, True]
+
+
+def test_a_run_names_all_that_narrowed_it():
+    budget = Budget(seconds=60, left_out={"histc": ["b"]})
+    results = run_with(shard=(1, 2), filters=["-k a"], budget=budget, suites=["histc"])
+    shown = facts.identity(results.device, results.run)["run"]
+    assert shown.endswith(f"shard 1/2, -k a, --budget={budget.name}, only histc")
 
 
 def test_runs_are_named_by_the_part_in_which_their_folders_differ():

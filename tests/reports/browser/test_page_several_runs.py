@@ -44,6 +44,15 @@ def test_two_runs_show_regressions_and_fixes(visit, history):
     expect(page.locator(".script")).to_be_visible()
 
 
+def test_two_runs_say_what_was_not_compared(visit, publish, case):
+    device = DeviceInfo(name="npu", emulated=False)
+    old = Results(device=device, cases=[case("histc/a"), case("histc/b", "fail")])
+    new = Results(device=device, run=Run(filters=["-k a"]), cases=[case("histc/a")])
+    expect(visit(publish(old, new)).locator(".changes")).to_contain_text(
+        "Not all was compared: the new run lacks 1 of the old run's 2 cases, of which 1 failed."
+    )
+
+
 def test_devices_stand_side_by_side(visit, devices, open_view):
     page = visit(devices)
     page.get_by_label("Only rows that differ").check()
