@@ -15,7 +15,7 @@ from conformance.reports.text import one_line
 from conformance.reports.trend import Trend
 
 _SHOWN = (  # The fields of a case that go to the page as they are.
-    *("status", "checks", "message", "repro", "failure", "variations"),
+    *("status", "message", "repro", "failure", "variations"),
     *("excuse", "refused", "observed", "modules", "free_elements"),
 )
 _DTYPE_NAME = re.compile(rf"\b(?:{'|'.join(DTYPES)})\b")
@@ -41,12 +41,15 @@ class _Table:
 def page_data(lineup: Lineup) -> Fields:
     cases = {case.id: case for column in lineup.columns for case in column.results.cases}
     ids = sorted(cases)
-    places, outcomes = _Table(), _Table()
+    # Nearly every case has its own pair of op and dtypes, so each of the two has its own table.
+    subjects, typings, outcomes = _Table(), _Table(), _Table()
     return {
         "dtypes": DTYPES,
         "ids": ids,
-        "placeOf": [places.number(_place(cases[case_id])) for case_id in ids],
-        "places": places.values,
+        "subjectOf": [subjects.number(_subject(cases[case_id])) for case_id in ids],
+        "subjects": subjects.values,
+        "typingOf": [typings.number(_typing(cases[case_id])) for case_id in ids],
+        "typings": typings.values,
         "runs": [
             _run(column, ids, outcomes) | {"isSummarized": column in lineup.summarized}
             for column in lineup.columns
@@ -82,14 +85,18 @@ def _errors(figures: accuracy.Figures | None) -> tuple[float, float, float] | No
     return figures and (figures.worst, figures.typical, figures.bound)
 
 
-def _place(case: Case) -> Fields:
-    """Where a case lies in the matrices."""
+def _subject(case: Case) -> Fields:
+    """Says what a case tests, which gives its row in the matrices."""
+    entry = {"opinfo": case.params.get("op")} if case.suite == "opinfo" else {}
+    maker = {"maker": maker_of(case)} if case.suite == "audit" else {}
+    return {"suite": case.suite, "op": case.op, **entry, **maker}
+
+
+def _typing(case: Case) -> Fields:
+    """Says in which dtypes it does so, which gives its columns."""
     source, target = case.params.get("source"), case.params.get("target")
     cast = {"source": source, "target": target} if source in DTYPES and target in DTYPES else {}
-    entry = {"opinfo": case.params.get("op")} if case.suite == "opinfo" else {}
-    dtypes = _dtype_parameters(case) or ["none"]
-    maker = {"maker": maker_of(case)} if case.suite == "audit" else {}
-    return {"suite": case.suite, "op": case.op, "dtypes": dtypes, **cast, **entry, **maker}
+    return {"dtypes": _dtype_parameters(case) or ["none"], **cast}
 
 
 def _dtype_parameters(case: Case) -> list[str]:
@@ -109,6 +116,7 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> Fields:
         case.id: outcomes.number(_outcome(case) | context.get(case.id, {}))
         for case in results.cases
     }
+    checks = {case.id: case.checks for case in results.cases}
     return {
         "label": column.label,
         "emulated": results.device.emulated,
@@ -122,6 +130,8 @@ def _run(column: Column, ids: list[str], outcomes: _Table) -> Fields:
         "coverage": column.coverage,
         "trend": column.trend and _trend(column.trend),
         "outcomeOf": [numbers.get(case_id, -1) for case_id in ids],
+        # With this count in them, few passes would share an outcome.
+        "checksOf": [checks.get(case_id, 0) for case_id in ids],
     }
 
 

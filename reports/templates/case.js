@@ -24,7 +24,7 @@ function caseDetail(row, run) {
   return [
     failure.call && callOf(failure).map(keepNumbersWhole),
     keepNumbersWhole(facts(row, run)),
-    failure.elements && keepNumbersWhole(evidence(row.place.op, failure)),
+    failure.elements && keepNumbersWhole(evidence(row.op, failure)),
     output("Stack", failure.stack),
     output("Standard error", failure.stderr),
     actions(row, run),
@@ -78,7 +78,7 @@ function facts(row, run) {
     "Where it ran": outcome.unplaced && `Unknown for ${outcome.unplaced.join(", ")}`,
     Seed: outcome.seed && `${outcome.seed}. It passed with the run's own.`,
     Modules: outcome.modules?.join("\n"),
-    Checks: number(outcome.checks ?? 0),
+    Checks: number(runs[run].checksOf[row.at]),
   };
   const present = Object.entries(entries).filter(([, value]) => value);
   return html("dl.facts", present.map(([name, value]) => [html("dt", name), html("dd", value)]));

@@ -18,12 +18,13 @@ function fillOptions() {
   for (const name of MARKS_IN_A_BAR.filter((mark) => statuses.has(mark))) add(status, name);
 
   const [suites, ops, dtypes] = [new Set(), new Set(), new Set()];
-  for (const place of data.places) {
-    suites.add(place.suite);
-    ops.add(place.op);
-    for (const name of place.dtypes) dtypes.add(name);
+  for (const subject of data.subjects) {
+    suites.add(subject.suite);
+    ops.add(subject.op);
   }
-  for (const outcome of data.outcomes) outcome.dtypes?.forEach((name) => dtypes.add(name));
+  for (const each of [...data.typings, ...data.outcomes]) {
+    each.dtypes?.forEach((name) => dtypes.add(name));
+  }
   for (const name of [...suites].sort()) add(suite, name);
   for (const name of [...ops].sort()) add(op, name);
   for (const name of inDtypeOrder(dtypes)) add(dtype, name, heading(name));

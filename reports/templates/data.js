@@ -54,19 +54,20 @@ for (const [at, outcome] of data.outcomes.entries()) {
 }
 
 const changes = new Map(data.changes.map(([direction, id, step]) => [id, { direction, step }]));
-const rows = data.ids.map((id, at) => ({
-  id,
-  place: data.places[data.placeOf[at]],
-  outcomes: runs.map((run) => data.outcomes[run.outcomeOf[at]]),
-  change: changes.size ? changes.get(id) : undefined,
-}));
+const rows = data.ids.map((id, at) => {
+  const { suite, op, opinfo, maker } = data.subjects[data.subjectOf[at]];
+  const { dtypes, source, target } = data.typings[data.typingOf[at]];
+  const outcomes = runs.map((run) => data.outcomes[run.outcomeOf[at]]);
+  const change = changes.size ? changes.get(id) : undefined;
+  return { at, id, suite, op, opinfo, maker, dtypes, source, target, outcomes, change };
+});
 
 const DTYPE_ORDER = [...data.dtypes, "none"];
 
 const inDtypeOrder = (names) => DTYPE_ORDER.filter((name) => names.has(name));
 const runTitle = (run) => run.label + (run.emulated ? " (emulated)" : "");
 /** A case with no dtype among its parameters has those of its failure. */
-const dtypesOf = (row, run) => row.outcomes[run].dtypes ?? row.place.dtypes;
+const dtypesOf = (row, run) => row.outcomes[run].dtypes ?? row.dtypes;
 const causeOf = ({ cause }, run) => cause && runs[run].causes[cause - 1];
 const culpritOf = ({ culprit }, run) => culprit && runs[run].culprits[culprit - 1];
 const culpritName = (outcome, run) =>

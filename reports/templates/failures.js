@@ -41,7 +41,7 @@ function failures(selected, { run }) {
 
 function causeCard({ key, title, rows, isNew }, run, isOpen) {
   const { mark, known } = rows[0].outcomes[run];
-  const ops = [...new Set(rows.map((row) => row.place.op))].sort();
+  const ops = [...new Set(rows.map((row) => row.op))].sort();
   const culprits = new Set(rows.flatMap((row) => culpritName(row.outcomes[run], run) ?? []));
   const summary = [
     statusLabel(mark),
@@ -62,8 +62,8 @@ function causeCard({ key, title, rows, isNew }, run, isOpen) {
 /** The dtypes that a group touches, which often point to the kernel at fault. */
 function reach(rows, run) {
   const dtypes = (pick) => some(inDtypeOrder(new Set(rows.flatMap(pick))), 10);
-  if (rows.every((row) => row.place.source)) {
-    return `${dtypes((row) => row.place.source)} → ${dtypes((row) => row.place.target)}`;
+  if (rows.every((row) => row.source)) {
+    return `${dtypes((row) => row.source)} → ${dtypes((row) => row.target)}`;
   }
   return dtypes((row) => dtypesOf(row, run).filter((dtype) => dtype !== "none"));
 }

@@ -32,16 +32,16 @@ const TESTS = {
     const test = STATUS_GROUPS.get(wanted)?.test ?? ((outcome) => outcome.status === wanted);
     return (row, run) => test(row.outcomes[run]);
   },
-  suite: (wanted) => (row) => row.place.suite === wanted,
-  without: (suite) => (row) => row.place.suite !== suite,
-  op: (wanted) => (row) => row.place.op === wanted,
-  opinfo: (wanted) => (row) => row.place.opinfo === wanted,
+  suite: (wanted) => (row) => row.suite === wanted,
+  without: (suite) => (row) => row.suite !== suite,
+  op: (wanted) => (row) => row.op === wanted,
+  opinfo: (wanted) => (row) => row.opinfo === wanted,
   dtype: (wanted) => (row, run) => dtypesOf(row, run).includes(wanted),
-  source: (wanted) => (row) => row.place.source === wanted,
-  target: (wanted) => (row) => row.place.target === wanted,
+  source: (wanted) => (row) => row.source === wanted,
+  target: (wanted) => (row) => row.target === wanted,
   case: (wanted) => (row) => row.id === wanted,
   test: (wanted) => (row) => row.id.split("[")[0] === wanted,
-  maker: (wanted) => (row) => row.place.maker === wanted,
+  maker: (wanted) => (row) => row.maker === wanted,
   finding: (wanted) => (row, run) => Object.hasOwn(row.outcomes[run].findings ?? {}, wanted),
   fallback: (wanted) => (row, run) => row.outcomes[run].fallbacks?.includes(wanted),
   // A call that fails may never be seen to reach the op that it fails in.

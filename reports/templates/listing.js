@@ -17,8 +17,8 @@ function cases(selected, { run }) {
 
 function compare(selected, state) {
   const suites = new Grid();
-  for (const { place, outcomes } of selected) {
-    outcomes.forEach((outcome, run) => outcome && suites.add(place.suite, run, outcome));
+  for (const { suite, outcomes } of selected) {
+    outcomes.forEach((outcome, run) => outcome && suites.add(suite, run, outcome));
   }
   const directions = Object.keys(CHANGE_TONES);
   const fails = (row) => row.outcomes.some((outcome) => outcome?.isTrouble);

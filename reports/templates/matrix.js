@@ -10,12 +10,11 @@ const heading = (name) => HEADINGS.get(name) ?? name;
 function overview(selected, state) {
   const [suites, ops, casts, semantics] = [new Grid(), new Grid(), new Grid(), new Grid()];
   for (const row of selected) {
-    const { place } = row;
     const outcome = row.outcomes[state.run];
-    const grid = place.suite === DEVICE_SUITE ? semantics : ops;
-    suites.add(place.suite, state.run, outcome);
-    for (const dtype of dtypesOf(row, state.run)) grid.add(place.op, dtype, outcome);
-    if (place.source) casts.add(place.source, place.target, outcome);
+    const grid = row.suite === DEVICE_SUITE ? semantics : ops;
+    suites.add(row.suite, state.run, outcome);
+    for (const dtype of dtypesOf(row, state.run)) grid.add(row.op, dtype, outcome);
+    if (row.source) casts.add(row.source, row.target, outcome);
   }
   const matrices = [
     {

@@ -81,8 +81,8 @@ function wordTest(word) {
   return (row, run) =>
     pattern.test(row.id) ||
     inOutcome[run](row.outcomes[run]) ||
-    isOp(row.place.op) ||
-    isOp(row.place.opinfo) ||
+    isOp(row.op) ||
+    isOp(row.opinfo) ||
     (row.change && pattern.test(row.change.direction)) ||
     (runs[run].trend && pattern.test(beginningOf(row, run) ?? ""));
 }

@@ -134,7 +134,7 @@ function onsetList(trend, failing, run) {
   }
   const render = ([onset, members]) => {
     const key = `onset ${onset.began} ${onset.before} ${onset.wasFailing}`;
-    const name = (row) => culpritName(row.outcomes[run], run) ?? row.place.op;
+    const name = (row) => culpritName(row.outcomes[run], run) ?? row.op;
     const summary = [
       html(
         "span.name",

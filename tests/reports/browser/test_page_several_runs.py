@@ -53,6 +53,16 @@ def test_two_runs_say_what_was_not_compared(visit, publish, case):
     )
 
 
+def test_each_case_has_its_own_count_of_checks_in_each_run(visit, publish, case):
+    device = DeviceInfo(name="npu", emulated=False)
+    old = Results(device=device, cases=[case("histc/b", checks=5)])
+    new = Results(device=device, cases=[case("histc/a", checks=7), case("histc/b", checks=9)])
+    report = publish(old, new)
+    for run, name, checks in ((0, "b", "5"), (1, "a", "7"), (1, "b", "9")):
+        page = visit(report, f"#view=cases&run={run}&case=histc/{name}")
+        expect(page.locator(".case dt:text-is('Checks') + dd")).to_have_text(checks)
+
+
 def test_devices_stand_side_by_side(visit, devices, open_view):
     page = visit(devices)
     page.get_by_label("Only rows that differ").check()
