@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -161,6 +161,11 @@ class Adapter:
     def free_memory(self) -> int | None:
         """Bytes free on the card under test, or None if that cannot be known."""
         return None
+
+    def release_memory(self) -> None:
+        """Has the allocator give back what it keeps, for the other workers on the card."""
+        with suppress(Exception):  # Not every backend has the function, or still works.
+            self.module.empty_cache()
 
     @contextmanager
     def watch(self, aten_op: str) -> Iterator[Watch]:

@@ -136,6 +136,14 @@ def test_scales(device: Device, dtype: torch.dtype) -> None:
 
 
 @each_float
+def test_bounds_that_meet_when_narrowed(device: Device, dtype: torch.dtype) -> None:
+    """They differ, so they do not ask for the range of the data."""
+    x = torch.tensor([1e-3, -2, 0.5, 3], dtype=dtype)
+    for low, high in ((-1e-60, 0), (0, 1e-60), (1, 1 + 2**-40)):
+        device.check(torch.histc, x, bins=2, min=low, max=high)
+
+
+@each_float
 def test_range_near_overflow(device: Device, dtype: torch.dtype) -> None:
     top = torch.finfo(dtype).max
     x = torch.tensor([-0.9 * top, 0.1 * top, 0.3 * top, 0.6 * top, 0.9 * top], dtype=dtype)

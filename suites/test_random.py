@@ -14,6 +14,7 @@ from torch import Tensor
 
 from conformance.api import Device, assert_same
 from conformance.suites.common.families import FLOATS, each_dtype, each_op, float32_for_smoke
+from conformance.torchapi.overloads import needed_parameters, overloads_of
 
 FALSE_ALARM = 1e-10
 COUNT = 2**17
@@ -140,6 +141,57 @@ def test_seeding(device: Device, op: str) -> None:
     assert_same(drawn(device, op, torch.float32, 1000), first)
     torch.manual_seed(seed + 1)
     assert not torch.equal(drawn(device, op, torch.float32, 1000), first), "the seed is ignored"
+
+
+def call_overload(overload: Any, blank: Tensor) -> Tensor:
+    """Draws values of the shape of `blank`, and with its layout wherever the op takes a tensor."""
+    given: dict[str, Any] = {"size": list(blank.shape), "device": blank.device, "generator": None}
+    given |= {"low": 0, "from": 0, "high": 1000, "to": 1000, "p": 0.5, "mean": 0.0, "std": 1.0}
+    arguments = {}
+    for name, kind in needed_parameters(overload).items():
+        if kind != "Tensor":
+            arguments[name] = given.get(name, True)
+        elif name == "high":  # It is a number, which must be on the CPU.
+            arguments[name] = torch.tensor(given[name])
+        else:
+            dtype = torch.bool if name == "out1" else None  # It is for the mask of a dropout.
+            like = torch.empty_strided(
+                blank.shape, blank.stride(), dtype=dtype, device=blank.device
+            )
+            arguments[name] = like.fill_(0.5)
+    result = overload(**arguments)
+    drawn: Tensor = result[0] if isinstance(result, tuple) else result
+    return drawn.cpu()
+
+
+@each_op(DRAWS.replace("multinomial", "random native_dropout"))
+@pytest.mark.level("standard")
+def test_every_overload(device: Device, op: str) -> None:
+    """At each rank and in each layout, a seed repeats it, and no slice repeats another."""
+    device.require("eager")
+    for rank in range(1, 7):
+        # A slice has over 100 random bits, so two never agree by chance.
+        shape = (*(2, 1, 2, 2, 2)[: rank - 1], 256)
+        for layout, blank in layouts_of(shape, device.card).items():
+            for overload in overloads_of(op):
+                what = f"{overload} of a {layout} tensor of shape {shape}"
+                seed = seed_the_device()
+                first = call_overload(overload, blank)
+                slices = first.reshape(-1, 128)
+                assert len(slices.unique(dim=0)) == len(slices), f"{what} repeats a slice"
+                again = call_overload(overload, blank)
+                assert not torch.equal(again, first), f"{what} gives the same values twice"
+                if device.has("rng_state") or device.type == "cpu":
+                    torch.manual_seed(seed)
+                    again = call_overload(overload, blank)
+                    assert torch.equal(again, first), f"{what} does not follow the seed"
+
+
+def layouts_of(shape: tuple[int, ...], card: str) -> dict[str, Tensor]:
+    dense = torch.empty(shape, device=card)
+    backwards = torch.empty(shape[::-1], device=card).permute(*reversed(range(len(shape))))
+    strided = torch.empty(*shape, 2, device=card)[..., 0]
+    return {"contiguous": dense, "transposed": backwards, "strided": strided}
 
 
 @each_op("randint")

@@ -50,6 +50,7 @@ from conformance.sources.recorded import Origin
 from conformance.triage.explanation import running
 from conformance.triage.tracing import blame_of_test
 from conformance.triage.triage import out_of_memory
+from conformance.variations.extremes import ExtremesPlanner
 from conformance.variations.pairwise import PairwisePlanner
 from conformance.variations.variation import Planner, SamplingPlanner, Variation
 
@@ -61,7 +62,7 @@ class Conditions:
     level: Level
     seed: int
     samples_variations: bool = False  # It repeats another case in another dtype.
-    is_pairwise: bool = False  # Its many calls share the variations out between them.
+    planner: str = ""  # The marker that says how its variations are picked, if it has one.
     shrinks: bool = True  # False for a known failure.
     seconds_to_shrink: float = math.inf  # For each failure, if that is less than its call allows.
     # A backend's global modes see CPU tensors too, and may break them. This keeps the modes
@@ -203,8 +204,12 @@ class CaseRun:
 
     def _new_planner(self) -> Planner:
         case, conditions = self._case, self._conditions
-        if conditions.is_pairwise:
-            return PairwisePlanner(case.id, conditions.level)
+        if conditions.planner in ("extremes", "modes"):
+            only_modes = conditions.planner == "modes"
+            return ExtremesPlanner(self._adapter, conditions.level, only_modes=only_modes)
+        if conditions.planner:
+            in_triples = conditions.planner == "triples"
+            return PairwisePlanner(case.id, conditions.level, in_triples=in_triples)
         return SamplingPlanner(
             case.id,
             conditions.level,

@@ -185,13 +185,16 @@ class Checker:
             unrecorded.clear()
 
         for variation in variations:
-            if unrecorded and (cache is None or unrecorded[-1].has_failed):
+            if unrecorded and (cache is None or _must_not_wait(unrecorded[-1])):
                 record_results()
             try:
                 unrecorded.append(earlier.get(variation) or self._run(call, variation, cache))
             except Unjudgeable as reason:
                 self.record(NotChecked.of(reason))
         record_results()
+        if any(choice.subject in ("far", "stretch") for each in variations for choice in each):
+            earlier.clear()
+            self.runner.adapter.release_memory()
 
     def _with_intact_inputs(
         self, call: Call, trials: list[Trial], cache: InputCache | None
@@ -284,6 +287,11 @@ class Checker:
             declared=declared,
             observed=observed,
         )
+
+
+def _must_not_wait(trial: Trial) -> bool:
+    """A failure is looked into at once, and a large trial would hold on to its memory."""
+    return trial.has_failed or trial.program.large_bytes > 0
 
 
 def _reaches_the_device(call: Call) -> bool:

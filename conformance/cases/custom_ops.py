@@ -52,12 +52,14 @@ def custom_op_tests(
         "special-values": declared.check_special_values,
         **({"gradients": declared.check_gradients} if gradients else {}),
         "opcheck": declared.check_registration,
+        "extremes": declared.check_extremes,
     }
+    marks = {"extremes": [pytest.mark.extremes]}
 
     @pytest.mark.op(name.split(".")[1], name.removesuffix(".default"))
     @pytest.mark.level("standard", smoke={"dtype": dtypes[:1]})
     @pytest.mark.parametrize("dtype", dtypes)
-    @pytest.mark.parametrize("aspect", aspects)
+    @pytest.mark.parametrize("aspect", [pytest.param(a, marks=marks.get(a, [])) for a in aspects])
     def test(device: Device, aspect: str, dtype: torch.dtype) -> None:
         __tracebackhide__ = True
         aspects[aspect](device, dtype)
@@ -113,6 +115,12 @@ class _DeclaredOp:
                 leaves = _requiring_grad(arguments, _floats(arguments))
                 with suppress(InvalidCall):
                     self._check(device.check_gradients, leaves)
+
+    def check_extremes(self, device: Device, dtype: torch.dtype) -> None:
+        arguments = self._signature.draw(self._usual, dtype)
+        self._check(device.check, arguments)
+        if self._has_gradients:
+            self._check(device.check_gradients, _requiring_grad(arguments, _floats(arguments)))
 
     def check_registration(self, device: Device, dtype: torch.dtype) -> None:
         """Its schema, its fake kernel and its autograd formula must agree with its kernel."""

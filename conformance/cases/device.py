@@ -43,7 +43,7 @@ from conformance.program.helpers import results_in
 from conformance.sources.contracts import contract_calls
 from conformance.sources.contracts.kernel import Kernel
 from conformance.sources.contracts.planning import NotTaken, Plan
-from conformance.sources.generated import generated_calls
+from conformance.sources.generated import generated_calls, planned_calls
 from conformance.sources.products import Product, product_call
 from conformance.sources.recorded import Origin, made_up_call
 from conformance.triage.tracing import executions_in
@@ -197,6 +197,14 @@ class Device:
         with checking(self._checker):
             drawn = generated_calls(self._op, self._adapter, theme, dtype, count, packs=self._packs)
             for calls, pack in drawn:
+                self._checker.check_together(calls, pack)
+
+    def check_planned_programs(self, plan: str, part: int, parts: int, *, backward: bool) -> None:
+        """Judges one of so many parts of the programs in which ops meet as the plan says."""
+        __tracebackhide__ = True
+        with checking(self._checker):
+            arguments = self._op, self._adapter, plan, part, parts
+            for calls, pack in planned_calls(*arguments, backward=backward, packs=self._packs):
                 self._checker.check_together(calls, pack)
 
     def check_kernel(self, kernel: Kernel, aspect: str, dtype: torch.dtype) -> None:

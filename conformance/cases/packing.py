@@ -101,7 +101,7 @@ class PackingChecker(Checker):
         # That a pack ran compiled would prove nothing of a call that has no op.
         has_an_op = member.call.expected.needs_a_kernel and bool(program.inputs)
         can_write = graph_limits(executor.adapter).writes_inputs or not program.written
-        is_one_call = not program.definitions
+        is_one_call = not (program.definitions or program.modes)
         return has_an_op and can_write and is_one_call and not executor.has_compiled(program)
 
     def _run_pack(self, members: Sequence[_Member]) -> None:

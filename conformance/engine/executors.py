@@ -17,6 +17,7 @@ from conformance.oracles.expected import Returned
 from conformance.program import helpers
 from conformance.program.data import (
     RESULT,
+    Folding,
     Function,
     InTorch,
     Node,
@@ -168,7 +169,7 @@ class Executor:
     ) -> Observation:
         """An error of the device is observed. One of the harness or the adapter is raised."""
         program, seen = self._runnable(program, may_reuse=cache is not None), Observation()
-        cache = None if program.needs_fresh_inputs else cache
+        cache = None if program.needs_fresh_inputs or program.large_bytes else cache
         with self.on_device():
             try:
                 self._observe(program, seen, is_valid, cache, watched_op)
@@ -223,10 +224,10 @@ class Executor:
             else:
                 seen.phase = Phase.UPLOAD
                 if id(spec.storage) not in uploaded:
-                    uploaded[id(spec.storage)] = _copy_to(spec.storage, card)
+                    uploaded[id(spec.storage)] = _copy_to(spec, card)
                 storage = uploaded[id(spec.storage)]
                 seen.phase = Phase.VIEW
-                tensor = spec.view_of(storage)
+                tensor = spec.view_of(storage, is_uploaded=True)
                 if cache and is_cached:
                     cache.held[key] = name, spec, storage, tensor
             scope[program.storage_name(name)], scope[name] = storage, tensor
@@ -250,6 +251,8 @@ class Executor:
             on_host = _download(tensor, program.read_as)
             seen.outputs.append(Output(tensor.dtype, tuple(tensor.shape), tensor, on_host))
         seen.phase = Phase.BOOKKEEPING
+        if program.folding:
+            _fold(seen, program.folding)
 
     def assertions(self, program: Program, *, of_cached_inputs: bool = True) -> list[Node]:
         """Lists the program's own, and those that hold for every program."""
@@ -286,8 +289,22 @@ def finish_pending_work(adapter: Adapter) -> None:
     adapter.synchronize()  # A non-blocking copy may still be on its way.
 
 
-def _copy_to(storage: torch.Tensor, card: str) -> torch.Tensor:
-    return storage.to(card, copy=True)
+def _copy_to(spec: TensorSpec, card: str) -> torch.Tensor:
+    if spec.far:
+        return helpers.place_far(spec.storage, card, *spec.far.arguments)
+    return spec.storage.to(card, copy=True)
+
+
+def _fold(seen: Observation, folding: Folding) -> None:
+    """Keeps two periods of each output, and lets go of the rest."""
+    try:
+        with python_overrides(enabled=False):
+            folded = helpers.first_and_oddest([each.on_host for each in seen.outputs], *folding)
+    except (helpers.Mismatch, ValueError, IndexError):
+        return  # The judge then finds that a shape is wrong.
+    pairs = zip(seen.outputs, folded, strict=True)
+    seen.outputs = [Output(whole.dtype, tuple(part.shape), part, part) for whole, part in pairs]
+    seen.values = {}
 
 
 def _download(tensor: torch.Tensor, read_as: torch.dtype | None) -> torch.Tensor:
@@ -299,7 +316,10 @@ def _download(tensor: torch.Tensor, read_as: torch.dtype | None) -> torch.Tensor
 def _guards(program: Program, name: str) -> list[Node]:
     """An input must be unchanged. If it may be written to, the rest of its buffer must be."""
     spec = program.inputs[name]
-    arguments = name, Ref(program.storage_name(name)), spec.storage
+    buffer: Ref | Node = Ref(program.storage_name(name))
+    if spec.far:
+        buffer = Node(helpers.fetch_far, (buffer, len(spec.storage), *spec.far.arguments))
+    arguments = name, buffer, spec.storage
     if name not in program.written:
         view = (tuple(spec.view),) if spec.view else ()
         return [

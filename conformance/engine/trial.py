@@ -4,6 +4,7 @@ Each check ends as exactly one `CheckResult`, which never changes afterwards.
 """
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -18,11 +19,14 @@ from conformance.formats.results import Execution, Failure, Kind
 from conformance.oracles.call import Call
 from conformance.oracles.expected import Difference
 from conformance.program.data import Place, Program
-from conformance.variations.axes import NO_VALID_CALL, vary
+from conformance.variations.axes import vary
+from conformance.variations.axis import NO_VALID_CALL
+from conformance.variations.scale import require_memory
 from conformance.variations.variation import PLAIN, Variation
 
 POISONED = "an earlier call left the device unusable"
 NOTHING_COMPILED = "the call leaves the compiler nothing to do"
+_MOST_SECONDS_STRETCHED = 10  # Far below the usual timeout, so slowness is not taken for a hang.
 
 
 class Trial(NamedTuple):
@@ -82,6 +86,7 @@ class TrialRunner:
         self.traces_kernels = True  # Whether a failing call is made again, to find its kernel.
         self.seconds_to_shrink = math.inf  # For one failure. A run's budget lowers it.
         self._before_each = before_each
+        self._seconds_per_byte: float | None = None  # Of the quickest stretch so far.
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
         """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
@@ -111,6 +116,10 @@ class TrialRunner:
             raise
         if self.adapter.other_card_problem and _uses_the_other_card(program):
             raise Unjudgeable(self.adapter.other_card_problem)
+        if any(spec.far for spec in program.inputs.values()):
+            require_memory(self.adapter, program.large_bytes)
+        if program.reserved_bytes * (self._seconds_per_byte or 0) > _MOST_SECONDS_STRETCHED:
+            raise Unjudgeable("a shorter stretch shows that the device is too slow for a long one")
         return call, program
 
     def observe(
@@ -124,9 +133,13 @@ class TrialRunner:
         """Runs the program, and judges nothing."""
         if self._before_each:
             self._before_each(call, variation, program)
+        start = time.perf_counter()
         seen = self.executor.run(
             program, is_valid=call.is_valid, cache=cache, watched_op=watched_op
         )
+        if program.reserved_bytes and not seen.error:
+            pace = (time.perf_counter() - start) / program.reserved_bytes
+            self._seconds_per_byte = min(self._seconds_per_byte or pace, pace)
         self.is_poisoned = seen.is_poisoned
         return seen
 

@@ -1,9 +1,13 @@
-"""A covering array is a few rows of choices, in which every two choices meet at least once."""
+"""A covering array is a few rows of choices, in which every two or three choices meet."""
 
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
+
+import numpy as np
+
+from conformance.torchapi.dtypes import Array
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -51,3 +55,36 @@ class CoveringArray:
     def _id(self, factor: str, value: Hashable) -> int:
         # With its type, since 0, 0.0 and False are equal.
         return self._ids.setdefault((factor, type(value), value), len(self._ids))
+
+
+class TripleArray(CoveringArray):
+    """Each choice goes to the value that makes the most new triples with the rest of its row."""
+
+    def __init__(self, seed: str) -> None:
+        super().__init__(seed)
+        self._earlier = np.zeros((0, 0), np.float32)  # For each row, a 1 for each of its choices.
+
+    def choose(self, factor: str, values: Sequence[Value]) -> Value:
+        ids = {value: self._id(factor, value) for value in values}
+        rows = self._widened()
+        beside = rows[:, self._row]
+
+        def novelty(value: Value) -> tuple[int, float, float]:
+            uses = beside[rows[:, ids[value]] > 0]
+            return int(np.count_nonzero(uses.T @ uses == 0)), -len(uses), self._random.random()
+
+        chosen = max(values, key=novelty)
+        self._row.append(self._id(factor, chosen))
+        return chosen
+
+    def end_row(self, *, is_valid: bool = True) -> None:
+        """Some invalid rows count too, so that triples which are never valid are given up."""
+        if is_valid or self._random.random() < _WEIGHT_OF_AN_INVALID_ROW:
+            row = np.zeros((1, self._widened().shape[1]), np.float32)
+            row[0, self._row] = 1
+            self._earlier = np.concatenate([self._earlier, row])
+
+    def _widened(self) -> Array:
+        if missing := len(self._ids) - self._earlier.shape[1]:
+            self._earlier = np.pad(self._earlier, ((0, 0), (0, missing)))
+        return self._earlier

@@ -144,3 +144,6 @@ class OpSpec:
     is_transfer: bool = False  # It moves data between devices, so copies are its own business.
     needs_its_strides: bool = False  # PyTorch takes it only with certain strides and alignments.
     reads_storage: bool = False  # Its result rightly depends on its input's layout.
+    # The CPU's kernel may crash if any dimension but these is cut. With None, it checks its sizes.
+    safe_dims: tuple[int, ...] | None = None
+    copies_storage: bool = False  # Its result has a copy of all the storage that its input lies in.

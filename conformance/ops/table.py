@@ -63,18 +63,19 @@ _ROWS = {
     """_chunk_cat _conj_physical _unsafe_masked_index _unsafe_view
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     block_diag cat ceil channel_shuffle clone complex conj_physical constant_pad_nd
-    copysign diag_embed diagonal_backward diagonal_scatter embedding eye fill flip floor
+    copysign diag_embed diagonal_backward embedding eye fill flip floor
     full full_like gather im2col index index_fill index_select masked_fill
     masked_scatter masked_scatter_backward masked_select new_full new_ones new_zeros
     ones ones_like pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
     reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll
-    rot90 round scalar_tensor select_backward select_scatter slice_backward
-    slice_scatter stack take tril triu trunc unsafe_split upsample_nearest1d
+    rot90 round scalar_tensor select_backward slice_backward
+    stack take tril triu trunc unsafe_split upsample_nearest1d
     upsample_nearest2d upsample_nearest3d where zero zeros zeros_like""": OpSpec(MOVES),
     # A backend may give real zeros for these, with which a product has another sign.
     "_efficientzerotensor": OpSpec(SELECTS),
     "neg": OpSpec(MOVES, accuracy_for=_any_zero_if_complex),
     "abs": OpSpec(MOVES, multiplies_parts=True),
+    "diagonal_scatter select_scatter slice_scatter": OpSpec(MOVES, copies_storage=True),
     "as_strided_scatter": OpSpec(MOVES, reads_storage=True),
     """empty empty_like empty_permuted empty_strided new_empty new_empty_strided""": OpSpec(
         MOVES, is_uninitialised=True
@@ -83,7 +84,9 @@ _ROWS = {
     "_index_put_impl _unsafe_index_put index_put": OpSpec(
         MOVES, terms=terms.repeats_of_a_place, open_choice=open_choices.repeated_indices
     ),
-    "max_unpool2d max_unpool3d": OpSpec(MOVES, open_choice=open_choices.repeated_index_in_a_plane),
+    "max_unpool2d max_unpool3d": OpSpec(
+        MOVES, open_choice=open_choices.repeated_index_in_a_plane, safe_dims=(0,)
+    ),
     "put": OpSpec(
         MOVES, terms=terms.repeats_of_a_place, open_choice=open_choices.repeated_flat_index
     ),
@@ -92,7 +95,7 @@ _ROWS = {
     ),
     # Ops that pick among values.
     """amax amin aminmax clamp clamp_max clamp_min fmax fmin frac frexp hardshrink
-    hardshrink_backward hardtanh hardtanh_backward heaviside lu_unpack max maximum min
+    hardshrink_backward hardtanh hardtanh_backward heaviside max maximum min
     minimum nan_to_num nextafter relu sign softshrink_backward threshold
     threshold_backward unique_consecutive unique_dim""": OpSpec(SELECTS),
     "_unique _unique2": OpSpec(
@@ -101,8 +104,9 @@ _ROWS = {
     "cummax cummin kthvalue median nanmedian sort": OpSpec(SELECTS, open_choice=open_choices.ties),
     """adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
     max_pool2d_with_indices max_pool3d_with_indices""": OpSpec(
-        SELECTS, open_choice=open_choices.ties_in_windows
+        SELECTS, open_choice=open_choices.ties_in_windows, safe_dims=(0,)
     ),
+    "lu_unpack": OpSpec(SELECTS, safe_dims=()),
     "sgn": OpSpec(SELECTS, multiplies_parts=True),
     "topk": OpSpec(
         SELECTS, open_choice=open_choices.order_or_ties, rule=identities.top_in_any_order
@@ -440,10 +444,13 @@ _ROWS = {
     "linalg_ldl_factor_ex": OpSpec(free_results=_ALL, rule=identities.ldl),
     "linalg_lu": OpSpec(free_results=_ALL, rule=identities.lu),
     "linalg_lu_factor_ex": OpSpec(free_results=_ALL, rule=identities.packed_lu),
-    "_embedding_bag": OpSpec(free_results=(1, 2, 3), rule=identities.rows_of_maxima),
-    "_embedding_bag_forward_only": OpSpec(free_results=(1, 2, 3)),
+    "_embedding_bag": OpSpec(
+        free_results=(1, 2, 3), rule=identities.rows_of_maxima, safe_dims=(-1,)
+    ),
+    "_embedding_bag_forward_only": OpSpec(free_results=(1, 2, 3), safe_dims=(-1,)),
+    "linalg_ldl_solve segment_reduce": OpSpec(safe_dims=()),
     "_fused_rms_norm": OpSpec(splits=independence.layer_norm),
-    "_ctc_loss": OpSpec(free_results=(1,)),
+    "_ctc_loss": OpSpec(free_results=(1,), safe_dims=()),
     "multilabel_margin_loss_forward": OpSpec(terms=terms.pairs_of_classes, free_results=(1,)),
     "multilabel_margin_loss_backward": OpSpec(terms=terms.pairs_of_classes),
     "linspace": OpSpec(open_choice=open_choices.uneven_integer_steps),

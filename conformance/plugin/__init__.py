@@ -45,6 +45,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "op(name, *aliases): the op that a case is about")
     config.addinivalue_line("markers", "level(name, smoke={}): the lowest level that runs a case")
     config.addinivalue_line("markers", "pairwise: its calls share out every pair of variations")
+    config.addinivalue_line("markers", "triples: its calls share out every three variations")
+    config.addinivalue_line("markers", "extremes: its calls are stretched, emptied and poisoned")
+    config.addinivalue_line("markers", "modes: its calls are made in each pair of modes")
     config.addinivalue_line("markers", "sweep: only its smoke cases meet every variation")
     if not options.is_active(config) or config.option.help:
         return

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 _LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
 
+_PLANNERS = ("extremes", "modes", "pairwise", "triples")  # Markers. The closest one counts.
+
 
 class Runner:
     """Runs the cases. It is the plugin of the process that holds the device."""
@@ -214,7 +216,7 @@ class Runner:
             seed=self.seed,
             samples_variations=case.level != "smoke"
             and item.get_closest_marker("sweep") is not None,
-            is_pairwise=item.get_closest_marker("pairwise") is not None,
+            planner=next((m.name for m in item.iter_markers() if m.name in _PLANNERS), ""),
             shrinks=not is_suspect and (entry is None or bool(settings.case)),
             seconds_to_shrink=self.clock.seconds_to_shrink,
             shields_inputs=suite_of(item.path) is not None,

@@ -47,6 +47,27 @@ class View(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+class Far(NamedTuple):
+    """Says where a small storage goes in a huge buffer, of which no other element is touched."""
+
+    skipped: int  # The elements before it.
+    parts: int = 1  # It is cut into this many, which start `step` elements apart.
+    step: int = 0
+    dim: int | None = None  # The dimension of the view that goes from one part to the next.
+
+    @property
+    def arguments(self) -> tuple[int, int, int]:
+        return self.skipped, self.parts, self.step
+
+
+class Folding(NamedTuple):
+    """Says how the results of a stretched call repeat, so that two periods can stand for all."""
+
+    dims: tuple[int, ...]  # One for each result.
+    length: int
+    period: int
+
+
 class TensorSpec(NamedTuple):
     """Says how an input is made on the device. Two inputs alias if they have one `storage`."""
 
@@ -56,6 +77,7 @@ class TensorSpec(NamedTuple):
     lazy: Literal["", "conj", "_neg_view"] = ""  # The method that sets the view's lazy bit.
     place: Place = Place.CARD
     maker: "Node | None" = None  # A script makes the storage by this call, and holds no values.
+    far: Far | None = None  # It needs a `view`, which says how the input lies in the small storage.
 
     @classmethod
     def contiguous(cls, values: torch.Tensor, place: Place = Place.CARD) -> "TensorSpec":
@@ -75,11 +97,20 @@ class TensorSpec(NamedTuple):
             storage=storage, view=view, lazy="_neg_view" if tensor.is_neg() else ""
         )
 
-    def view_of(self, storage: torch.Tensor) -> torch.Tensor:
-        """Makes the input, given a copy of its storage."""
-        if self.view is None:
+    @property
+    def view_on_the_device(self) -> View | None:
+        if not (self.view and self.far):
+            return self.view
+        sizes, strides, offset = self.view
+        apart = (self.far.step if dim == self.far.dim else step for dim, step in enumerate(strides))
+        return View(sizes, tuple(apart), offset + self.far.skipped)
+
+    def view_of(self, storage: torch.Tensor, *, is_uploaded: bool = False) -> torch.Tensor:
+        """Makes the input, given a copy of its storage or the buffer that it was uploaded to."""
+        view = self.view_on_the_device if is_uploaded else self.view
+        if view is None:
             return storage
-        tensor = storage.as_strided(*self.view)
+        tensor = storage.as_strided(*view)
         return getattr(tensor, self.lazy)() if self.lazy else tensor
 
 
@@ -170,6 +201,8 @@ class Program(NamedTuple):
     needs_fresh_inputs: bool = False  # It cannot use tensors that another program has uploaded.
     synchronizes: bool = False  # The device finishes all its work before a result is read.
     result_names: tuple[str, ...] = ()  # What a message calls each tensor of the outputs.
+    folding: Folding | None = None  # The downloaded results are cut down to two periods.
+    reserved_bytes: int = 0  # What its stretched tensors take up.
 
     @property
     def definitions(self) -> list[Node]:
@@ -187,6 +220,17 @@ class Program(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(spec.storage.nbytes for spec in self.inputs.values())
+
+    @property
+    def large_bytes(self) -> int:
+        """Counts the device memory that it needs for stretched tensors and for far ones."""
+        far = {
+            id(spec.storage): (spec.far.skipped + spec.far.step * (spec.far.parts - 1))
+            * spec.storage.itemsize
+            for spec in self.inputs.values()
+            if spec.far
+        }
+        return self.reserved_bytes + sum(far.values())
 
     def storage_name(self, name: str) -> str:
         """Says what a `Ref` calls the uploaded storage of an input."""

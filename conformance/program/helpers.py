@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 
 class Mismatch(AssertionError):
@@ -193,7 +193,7 @@ def assert_untouched(
 
 def changed_by_a_write(target: str, tensors: dict[str, torch.Tensor]) -> list[str]:
     """Names the tensors that change with `target`. Some devices have no storage to compare."""
-    with torch.no_grad():
+    with torch.inference_mode() if tensors[target].is_inference() else torch.no_grad():
         before = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         tensors[target].copy_((before[target] == 0).to(before[target].dtype))
         changed = [name for name, t in tensors.items() if not same_values(t.cpu(), before[name])]
@@ -243,6 +243,91 @@ def is_out_of_memory(error: BaseException) -> bool:
 def unchanged(tensor: torch.Tensor) -> torch.Tensor:
     """Stands for the call of a program that only copies a tensor to the device and back."""
     return tensor
+
+
+def place_far(
+    storage: torch.Tensor, card: str, skipped: int, parts: int, step: int
+) -> torch.Tensor:
+    """Makes a huge buffer, and copies each part of a storage into it, `step` elements apart."""
+    length = len(storage) // parts
+    buffer = torch.empty(skipped + step * (parts - 1) + length, dtype=storage.dtype, device=card)
+    for at, part in enumerate(storage.split(length)):
+        buffer.narrow(0, skipped + at * step, length).copy_(part)
+    return buffer
+
+
+def fetch_far(
+    buffer: torch.Tensor, count: int, skipped: int, parts: int, step: int
+) -> torch.Tensor:
+    """Brings back the `count` elements that `place_far` has copied."""
+    starts = (skipped + at * step for at in range(parts))
+    return torch.cat([buffer.narrow(0, start, count // parts).cpu() for start in starts])
+
+
+def repeated(tensor: torch.Tensor, dim: int, *counts: int) -> torch.Tensor:
+    """Repeats a tensor along a dimension, by each count in turn, which is quicker than at once."""
+    for count in counts:
+        tensor = tensor.repeat([count if each == dim else 1 for each in range(tensor.ndim)])
+    return tensor
+
+
+def first_and_oddest(
+    results: list[torch.Tensor], dims: tuple[int, ...], length: int, period: int
+) -> list[torch.Tensor]:
+    """Cuts results that should repeat down to their first period, and the one least like that."""
+    pairs = list(zip(results, dims, strict=True))
+    distances = torch.zeros(length // period, dtype=torch.float64)
+    for result, dim in pairs:
+        assert_equal("shape", f"the length of dimension {dim}", result.shape[dim], length)
+        bits = as_integers(result.resolve_conj().resolve_neg())
+        if not torch.equal(*(bits.narrow(dim, start, length - period) for start in (0, period))):
+            periods = result.unflatten(dim, (-1, period)).movedim(dim, 0)
+            each = [distances_from(periods[0], some) for some in periods.split(2**14)]
+            distances = distances.maximum(torch.cat(each))
+    start = int(distances.argmax()) * period
+    return [torch.cat([t.narrow(dim, at, period) for at in (0, start)], dim) for t, dim in pairs]
+
+
+def distances_from(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """Gives the largest relative difference of each of the others. Other bits count a little."""
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    sizes = first.to(wide).abs().nan_to_num(0, 0)
+    errors = (others.to(wide) - first.to(wide)).abs() / (sizes + sizes.mean() + 1e-300)
+    errors = (errors.nan_to_num(math.inf) + 1e-300).where(differences(others, first), 0)
+    return errors.flatten(1).amax(1)
+
+
+def dirty_freed_memory(card: str, poisoned: list[tuple[int, torch.dtype, Any]]) -> None:
+    """Frees a block of each length, dtype and value, for the allocator to hand out next."""
+    blocks = [torch.full((n,), value, dtype=dtype, device="cpu") for n, dtype, value in poisoned]
+    blocks += [block.to(card, copy=True) for block in blocks]
+    blocks.clear()
+
+
+def transformed(
+    transforms: tuple[str, ...], position: int, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Makes a call inside `torch.vmap`, `torch.func.vjp` or both, which follow one argument."""
+    if not transforms:
+        return function(*args, **kwargs)
+
+    def call(tensor: torch.Tensor) -> Any:
+        given = (*args[:position], tensor, *args[position + 1 :])
+        return transformed(transforms[1:], position, function, *given, **kwargs)
+
+    if transforms[0] == "grad":
+        return torch.func.vjp(call, args[position])[0]
+    twice = args[position].expand(2, *args[position].shape)
+    return tree_map(lambda result: result[1], torch.vmap(call)(twice))
+
+
+def call_in(mode: Any, function: Any) -> Any:
+    with mode:
+        return function()
+
+
+def autocast_on(card: str, dtype: torch.dtype) -> Any:
+    return torch.autocast(torch.device(card).type, dtype)
 
 
 def rebuild_module(kind: type, state: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from conformance.program import helpers
 from conformance.program.data import (
     RESULT,
     Function,
@@ -220,10 +221,13 @@ class Renderer:
                 lines.append(f"{storage} = {earlier}")
             else:
                 data = self.name_tensor(spec.storage, f"{name}_data")
-                lines.append(f"{storage} = {data}.to({self.expression(spec.place)}, copy=True)")
-            if spec.view:
+                upload = Node(Method("to"), (Ref(data), spec.place), {"copy": True})
+                if spec.far:
+                    upload = Node(helpers.place_far, (Ref(data), spec.place, *spec.far.arguments))
+                lines.append(f"{storage} = {self.expression(upload)}")
+            if view := spec.view_on_the_device:
                 lazy = f".{spec.lazy}()" if spec.lazy else ""
-                lines.append(f"{name} = {storage}.as_strided{tuple(spec.view)}{lazy}")
+                lines.append(f"{name} = {storage}.as_strided{tuple(view)}{lazy}")
         return lines
 
     def _operation(self, symbol: str, left: Any, right: Any) -> str:

@@ -488,6 +488,9 @@ class ScriptWriter:
         read = f"tensor.to({program.read_as}).cpu()" if program.read_as else "tensor.cpu()"
         results = renderer.expression(Node(helpers.results_in, program.outputs))
         calls.append(f"{ACTUAL.name} = [{read} for tensor in {results}]")
+        if program.folding:
+            folding = Node(helpers.first_and_oddest, (ACTUAL, *program.folding))
+            calls.append(f"{ACTUAL.name} = {renderer.expression(folding)}")
         if not must_raise:
             return [*uploads, *calls]
         if "synchronize" in self.adapter.features:
@@ -535,6 +538,7 @@ def _expectations(
     assert trial.difference
     call, counts_errors = trial.call, trial.difference.is_of_all_elements
     returned = program.outputs if len(program.outputs) > 1 else program.outputs[0]
+    returned = ACTUAL if program.folding else returned
     types = [(part.dtype, part.shape) for part in expected.on_device]
     lines = [renderer.expression(Node(helpers.assert_types, (returned, *types)))]
     if expected.why_unjudged:

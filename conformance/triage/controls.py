@@ -15,8 +15,19 @@ from conformance.oracles.expected import Expected
 from conformance.oracles.reference import ReferenceOracle
 from conformance.oracles.reference.tape import safe_cpu_kernels
 from conformance.program import helpers
-from conformance.program.data import RESULT, Method, Node, Place, Program, Ref, TensorSpec, View
+from conformance.program.data import (
+    RESULT,
+    Function,
+    Method,
+    Node,
+    Place,
+    Program,
+    Ref,
+    TensorSpec,
+    View,
+)
 from conformance.variations.layouts import decoys
+from conformance.variations.scale import Stretch
 from conformance.variations.variation import AS_GIVEN, WIDENED, Choice, Variation
 
 _INPUT = Ref("input")
@@ -29,8 +40,14 @@ _SURROUNDINGS = {
 }
 
 
+class _Host(Adapter):
+    def free_memory(self) -> int:
+        """A far tensor takes up only addresses there, so it is always worth a try."""
+        return 2**62
+
+
 def _on_the_cpu(trial: Trial, choices: Variation) -> Trial | None:
-    host = Adapter(name="host", type="cpu", features=frozenset({"eager"}))
+    host = _Host(name="host", type="cpu", features=frozenset({"eager"}))
     runner = TrialRunner(Executor(host, uses_backend_modes=False))
     with safe_cpu_kernels(trial.program):
         return runner.try_to_run(trial.call, choices - _SURROUNDINGS)
@@ -58,6 +75,21 @@ def is_no_valid_call(trial: Trial) -> bool:
     return on_cpu is not None and on_cpu.kind == kind
 
 
+def does_not_repeat_on_the_cpu(trial: Trial) -> bool:
+    """Tells whether a dimension only seemed independent, as that of `tril` does if it is short."""
+    if not trial.program.folding:
+        return False
+    reference = trial.call.with_program(trial.call.oracle.on_the_cpu(trial.call.program))
+    if not trial.call.oracle.is_exact:
+        reference = replace(reference, oracle=ReferenceOracle(canonical=_canonical_of(trial.call)))
+    on_cpu = _on_the_cpu(trial._replace(call=reference), trial.variation)
+    return on_cpu is not None and on_cpu.has_failed
+
+
+def _canonical_of(call: Call) -> Function | None:
+    return call.oracle.canonical if isinstance(call.oracle, ReferenceOracle) else None
+
+
 def _ops_of(call: Call) -> frozenset[str]:
     return call.expected.aten if call.is_valid else frozenset()
 
@@ -80,7 +112,9 @@ def fails_on_the_cpu_too(trial: Trial) -> bool:
 
 
 def has_a_layout(variation: Variation) -> bool:
-    return any(choice.is_layout or choice == AS_GIVEN for choice in variation)
+    return any(
+        choice.is_layout or choice == AS_GIVEN or choice.subject == "far" for choice in variation
+    )
 
 
 class CopyControls:
@@ -100,12 +134,21 @@ class CopyControls:
         # Moving a tensor is what a cast is checked for, so only its views are controlled.
         is_transfer = self._trial.call.spec.is_transfer
         controls = [self._views]
-        if not is_transfer:
+        if self._trial.program.folding:
+            controls = [self._long_round_trip]
+        elif not is_transfer:
             controls = [self._uploads, self._views, self._downloads]
         elif WIDENED in self._trial.variation:
             controls.append(self._downloads)
         failures = (trial for control in controls for trial in control() if trial)
         return next(failures, None)
+
+    def _long_round_trip(self) -> Iterator[Trial | None]:
+        (choice,) = (each for each in self._trial.variation if each.subject == "stretch")
+        stretch = Stretch.named(choice.value)
+        values = self._trial.call.program.values[stretch.tensor]
+        of_the_input = Choice("stretch", str(stretch._replace(tensor=_INPUT.name)))
+        yield self._failure(_plain(values), frozenset([of_the_input]))
 
     def _uploads(self) -> Iterator[Trial | None]:
         for spec in self._trial.program.inputs.values():
@@ -162,6 +205,8 @@ class CopyControls:
         with self._runner.executor.on_device():
             tensor = output.on_device
             view = View.of(tensor)
+            if self._trial.program.large_bytes:  # The controls of its views have been as far.
+                return None
             if not tensor.numel() or (tensor.is_contiguous() and not view.offset):
                 return None
         return decoys(view.span, output.dtype).as_strided(*view)

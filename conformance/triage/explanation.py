@@ -19,6 +19,7 @@ from conformance.errors import Unjudgeable, in_brief
 from conformance.formats.results import Failure
 from conformance.oracles.call import Call, Diagnosis, Outcome
 from conformance.oracles.deviations import RULES
+from conformance.oracles.dimensions import axes_by_length
 from conformance.program.data import (
     Place,
     Program,
@@ -30,10 +31,11 @@ from conformance.program.printing import Renderer, describe
 from conformance.repro.scripts import ScriptWriter
 from conformance.triage.controls import fails_on_the_cpu_too, is_no_valid_call
 from conformance.triage.tracing import blame_of_trial, origin_of_error
-from conformance.variations.axes import choices_for, diagnosis_of, with_views
+from conformance.variations.axes import diagnosis_of, is_offered
 from conformance.variations.variation import Variation, label
 
 _FEW_ELEMENTS = 8  # Up to this many, each is made plainer on its own.
+_SAME_VALUES = ("dirty", "far", "layout", "mode", "state", "stretch")
 
 
 def running(call: Call, variation: Variation, program: Program, executor: Executor) -> Failure:
@@ -115,7 +117,8 @@ class Explainer:
         assert trial.difference
         stand_ins = map(self._runner.try_to_run, trial.call.stand_ins(trial.difference))
         trial = next((each for each in stand_ins if each and each.fails_like(trial)), trial)
-        if not self._shrinks and not trial.call.is_private:
+        # A stretched call has been cut down to the least that can be repeated.
+        if trial.program.folding or not (self._shrinks or trial.call.is_private):
             return trial, Diagnosis()
         shrinker = Shrinker(trial, self._runner)
         smallest = shrinker.smallest()
@@ -152,7 +155,7 @@ def _is_valid_on_the_cpu(call: Call) -> bool:
 
 def _is_ruled_out(name: DeviationName, trial: Trial, executor: Executor) -> bool:
     """A deviation holds for the whole device, so a bug that only looks like it gets no hint."""
-    if any(choice.is_layout or choice.subject in ("layout", "state") for choice in trial.variation):
+    if any(choice.is_layout or choice.subject in _SAME_VALUES for choice in trial.variation):
         return True  # The same values passed in the plain call.
     adapter = executor.adapter
     if "eager" not in adapter.features:
@@ -210,8 +213,7 @@ class Shrinker:
             return Outcome.UNKNOWN
         failed = self._failed
         try:
-            choices = choices_for(call, self._runner.adapter) if failed.variation else ()
-            if failed.variation and not failed.variation <= {*choices, *with_views(call, choices)}:
+            if failed.variation and not is_offered(call, failed.variation, self._runner.adapter):
                 return Outcome.UNKNOWN
             self._latest = again = self._runner.run(call, failed.variation)
         # The CPU, or a suite's `canonical`, need not take so small a call or so few arguments.
@@ -256,11 +258,7 @@ def _halvings(number: int) -> Iterator[int]:
 def _sliced(call: Call) -> Iterator[Call]:
     """Axes of one length are first cut together, as an input and its weights must be."""
     tensors = call.program.values
-    axes: dict[int, list[tuple[str, int]]] = {}
-    for name, tensor in tensors.items():
-        for dim, size in enumerate(tensor.shape):
-            axes.setdefault(size, []).append((name, dim))
-    for size, together in sorted(axes.items(), reverse=True):
+    for size, together in sorted(axes_by_length(call.program).items(), reverse=True):
         # Some of PyTorch's kernels trust the length of a per-channel vector, and read past its end.
         is_tied = not call.oracle.is_exact and any(tensors[name].ndim == 1 for name, _ in together)
         groups = [together]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Set
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,8 @@ from conformance.torchapi import opinfo
 from conformance.torchapi.dtypes import FLOAT8_DTYPES, LIMITED_DTYPES, is_inexact, name_of
 from conformance.triage import controls
 from conformance.triage.explanation import Explainer
-from conformance.variations.axes import NO_VALID_CALL
+from conformance.variations.axes import milder_than
+from conformance.variations.axis import NO_VALID_CALL
 from conformance.variations.variation import Choice, Variation, label, simpler_than
 
 Trials = dict[Variation, Trial | None]  # Of one call. None stands for one that did not fail.
@@ -41,6 +43,7 @@ Trials = dict[Variation, Trial | None]  # Of one call. None stands for one that 
 # With two, a fault that strikes every other call is still seen to pass once.
 _REPEATS = 2
 _REALLY_LARGE = 2**30  # Bytes. Only so large a call is excused if the device has no room for it.
+_STRETCHED = 2**24  # Bytes. A kernel's workspace for a tensor this long may be many times as large.
 
 
 class _Sort(NamedTuple):
@@ -67,6 +70,8 @@ class Triage:
             return refused
         if controls.is_no_valid_call(trial):
             return NotChecked(NO_VALID_CALL, gap=Gap.HARMLESS)
+        if controls.does_not_repeat_on_the_cpu(trial):
+            return NotChecked("the CPU's own result does not repeat when the call is stretched")
         trial = self._simplest_like(call, trial, earlier)
         if refused := self._refusals.refused_spelling(call, trial):
             return refused
@@ -84,7 +89,8 @@ class Triage:
     def _simplest_like(self, call: Call, trial: Trial, earlier: Trials) -> Trial:
         """Finds the trial with the fewest of this one's choices that fails in the same way."""
         earlier[trial.variation] = trial
-        for variation in simpler_than(trial.variation):
+        milder = milder_than(trial.variation, call, self._runner.adapter)
+        for variation in chain(simpler_than(trial.variation), milder):
             if variation not in earlier:
                 earlier[variation] = self._runner.try_to_run(call, variation)
             simpler = earlier[variation]
@@ -148,6 +154,8 @@ def _out_of_memory_in(trial: Trial) -> NotChecked:
         return NotChecked("the device ran out of memory for an invalid call", Extent.CALL)
     if trial.program.swaps_cards:  # Another worker or user may have filled it.
         return NotChecked("the second card ran out of memory")
+    if trial.program.large_bytes >= _STRETCHED:
+        return NotChecked("the device ran out of memory for a stretched or a far tensor")
     return out_of_memory(trial.call.size)
 
 

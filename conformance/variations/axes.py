@@ -1,15 +1,14 @@
-"""An axis is one kind of variation, with the choices that it offers and what they do."""
+"""Lists the axes, and applies their choices. Those of forms, layouts and state are defined here."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import torch
 
 from conformance.declarations import MICROSCALING_DTYPES
-from conformance.devices import Adapter, Feature
+from conformance.devices import Adapter
 from conformance.devices.precision import switched
 from conformance.errors import Gap, Unjudgeable
 from conformance.ops.table import spec_of
@@ -20,53 +19,21 @@ from conformance.program.building import OUT
 from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref, substituted
 from conformance.program.graphs import GraphLimits
 from conformance.variations import reuse
+from conformance.variations.axis import NO_VALID_CALL, Axis, Context, out_names
+from conformance.variations.dirt import DirtAxis
 from conformance.variations.layouts import TRAITS, VIEWS, broadcastable, destination, lay_out
+from conformance.variations.modes import ModeAxis, TransformAxis
+from conformance.variations.scale import FarAxis, SizeAxis, StretchAxis
+from conformance.variations.special import SpecialValuesAxis
 from conformance.variations.variation import (
     AS_GIVEN,
     IN_PLACE,
     WIDENED,
     Choice,
     Variation,
+    combined,
     named_choices,
 )
-
-
-class Context(NamedTuple):
-    """Holds what an axis may need to know when it changes a program."""
-
-    call: Call
-    variation: Variation
-    adapter: Adapter
-
-
-class Axis:
-    """Offers one kind of variation. A subclass in `AXES` is all that it takes to add one."""
-
-    subject: ClassVar[str]  # Its choices are named "subject=value".
-    phrases: ClassVar[Mapping[str, str]] = {}  # For each value, words that follow "fails when".
-    needs: ClassVar[tuple[Feature, ...]] = ("eager",)  # The device must have one of these, if any.
-
-    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        """Lists those that a valid call allows."""
-        raise NotImplementedError
-
-    def choices_if_invalid(self, call: Call) -> Iterable[Choice]:
-        """Lists those that an invalid call allows, and that leave it invalid."""
-        return ()
-
-    def changes_values(self, choice: Choice) -> bool:
-        """Tells whether the choice changes the expected result, as other input values do."""
-        return False
-
-    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
-        return call
-
-    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
-        """Raises `Unjudgeable` if the variation turns out to be no valid call."""
-        return program
-
-    def describe(self, choice: Choice) -> str:
-        return self.phrases[choice.value]
 
 
 class FormAxis(Axis):
@@ -123,7 +90,7 @@ class FormAxis(Axis):
             names = [next(iter(program.inputs))]
         else:
             parts = call.expected.parts[: call.expected.returned]
-            names = _out_names(len(parts))
+            names = out_names(len(parts))
             outs = {}
             for name, part in zip(names, parts, strict=True):
                 shape = (0,) if choice.value == "empty_out" else part.shape
@@ -140,56 +107,11 @@ class FormAxis(Axis):
         return self.phrases.get(choice.value, f"it is spelled in the `{choice.value}` form")
 
 
-def _out_names(count: int) -> list[str]:
-    return [OUT.name] if count == 1 else [f"{OUT.name}_{at}" for at in range(count)]
-
-
 def _asserting(
     program: Program, kind: str, what: str, actual: Node, value: object = True
 ) -> Program:
     assertion = Node(helpers.assert_equal, (kind, what, actual, value))
     return program._replace(assertions=(*program.assertions, assertion))
-
-
-class SpecialValuesAxis(Axis):
-    """Some elements of each float tensor are replaced by a value where kernels go wrong."""
-
-    subject = "special"
-    needs = ()
-    phrases: ClassVar = {
-        "nan": "some values are NaN",
-        "infinite": "some values are infinite",
-        "zero": "some values are zero",
-        "large": "some values are as large as 100",
-    }
-    _VALUES: ClassVar = {
-        "nan": (math.nan,),
-        "infinite": (math.inf, -math.inf),
-        "zero": (-0.0, 0.0),
-        "large": (100.0, -100.0),  # Its exponential overflows float32.
-    }
-
-    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        # The default suites choose such values themselves, and PyTorch does not settle
-        # gradients there.
-        is_defined = call.oracle.takes_any_values and not call.is_gradient
-        takes_them = is_defined and call.expected.takes_any_values
-        if takes_them and any(t.is_floating_point() for t in call.program.values.values()):
-            yield from (Choice(self.subject, name) for name in self._VALUES)
-
-    def changes_values(self, choice: Choice) -> bool:
-        return True
-
-    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
-        floats = {n: t for n, t in call.program.values.items() if t.is_floating_point()}
-        changed = {}
-        for position, (name, tensor) in enumerate(floats.items()):
-            changed[name] = tensor.clone(memory_format=torch.contiguous_format)
-            # Far enough apart that most results of a reduction still hold a number.
-            flat, step = changed[name].view(-1), math.isqrt(tensor.numel()) * 2 + 3
-            for turn, value in enumerate(self._VALUES[choice.value]):
-                flat[position % 2 + turn * step :: step * 2] = value
-        return call.with_program(call.program.with_values(changed))
 
 
 class LayoutAxis(Axis):
@@ -255,7 +177,7 @@ class LayoutAxis(Axis):
         name, call = choice.subject, context.call
         traits = frozenset([each.value for each in context.variation if each.subject == name])
         if name not in call.program.inputs:
-            names = _out_names(call.expected.returned) if name == OUT.name else [name]
+            names = out_names(call.expected.returned) if name == OUT.name else [name]
             outs = {n: program.inputs[n].values for n in names}
             laid_out = {n: destination(n, tuple(t.shape), t.dtype, traits) for n, t in outs.items()}
             return program.with_inputs(laid_out)
@@ -561,12 +483,18 @@ def graph_limits(adapter: Adapter) -> GraphLimits:
 
 # The order is that in which choices are offered to the planner, and applied.
 AXES: tuple[Axis, ...] = (
+    SizeAxis(),
+    TransformAxis(),
     FormAxis(),
     SpecialValuesAxis(),
     LayoutAxis(),
     GivenLayoutAxis(),
+    StretchAxis(),
+    FarAxis(),
     RouteAxis(),
+    DirtAxis(),
     StateAxis(),
+    ModeAxis(),
     ReadAxis(),
     ReuseAxis(),
     PrecisionAxis(),
@@ -575,7 +503,6 @@ _BY_SUBJECT = {axis.subject: axis for axis in AXES}
 
 # Each call with other values holds its own bounds, which can be large. Pairs reuse only a few.
 _MOST_CALLS_KEPT = 5
-NO_VALID_CALL = "the CPU does not take this variation of the call"
 
 
 def axis_of(choice: Choice) -> Axis:
@@ -593,6 +520,25 @@ def choices_for(call: Call, adapter: Adapter) -> tuple[Choice, ...]:
     return tuple(choice for choice in choices if call.allows(*choice))
 
 
+def extremes_for(call: Call, adapter: Adapter) -> list[Choice]:
+    """Lists the choices that cost too much for every case, and so have cases of their own."""
+    axes = (axis for axis in AXES if not axis.needs or adapter.features.intersection(axis.needs))
+    choices = (choice for axis in axes for choice in axis.extremes(call, adapter))
+    return [choice for choice in choices if call.allows(*choice)]
+
+
+def is_offered(call: Call, variation: Variation, adapter: Adapter) -> bool:
+    """Tells whether some planner could choose this variation for this call."""
+    choices = choices_for(call, adapter)
+    unusual = variation.difference(choices, with_views(call, choices))
+    return not unusual or (call.is_valid and unusual.issubset(extremes_for(call, adapter)))
+
+
+def milder_than(variation: Variation, call: Call, adapter: Adapter) -> Iterator[Variation]:
+    milder = (combined(each) for choice in variation for each in axis_of(choice).milder(choice))
+    return (each for each in milder if is_offered(call, each, adapter))
+
+
 def with_views(call: Call, choices: Iterable[Choice]) -> list[Choice]:
     """Adds views of one dimension for each tensor that has a layout among these choices.
 
@@ -606,7 +552,7 @@ def with_views(call: Call, choices: Iterable[Choice]) -> list[Choice]:
     }
     found = [choice for choice in offered if not choice.is_of_an_out]
     if Choice(OUT.name, "offset") in offered:
-        outs = dict(zip(_out_names(call.expected.returned), call.expected.parts, strict=False))
+        outs = dict(zip(out_names(call.expected.returned), call.expected.parts, strict=False))
         found += [
             Choice(name, each.value) for name in outs for each in offered if each.is_of_an_out
         ]

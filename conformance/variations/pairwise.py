@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 
 from conformance.formats.results import Level
-from conformance.inputs.covering import CoveringArray
+from conformance.inputs.covering import CoveringArray, TripleArray
 from conformance.oracles.call import Call
 from conformance.program.data import forward_call, forward_of
 from conformance.variations.axes import with_views
 from conformance.variations.layouts import FORMATS, TRAITS
+from conformance.variations.special import SpecialValuesAxis
 from conformance.variations.variation import (
     DETERMINISTIC,
     IN_PLACE,
@@ -30,13 +31,17 @@ class PairwisePlanner:
     Triage finds which of a failing variation's choices matter.
     """
 
-    def __init__(self, case_id: str, level: Level) -> None:
-        self._array = CoveringArray(case_id)
+    def __init__(self, case_id: str, level: Level, *, in_triples: bool = False) -> None:
+        self._array = TripleArray(case_id) if in_triples else CoveringArray(case_id)
+        self._in_triples = in_triples
         self._count = _VARIATIONS_OF_A_CALL[level]
 
     def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
         given, layouts = _features_of(call), [c for c in with_views(call, choices) if c.is_layout]
         variations = [combined(choice) for choice in choices if choice.subject in _TRIED_ALONE]
+        if self._in_triples:  # The op's pairwise cases have those that are tried alone.
+            given, variations = given | _shapes_of(call), []
+            choices = (*choices, *SpecialValuesAxis.of_one_element(call))
         # Images have kernels for channels-last, and the most dimensions to take a view of.
         is_image = any(values.ndim in (4, 5) for values in call.program.values.values())
         for turn in range(self._count + is_image):
@@ -45,6 +50,9 @@ class PairwisePlanner:
             picked += self._layouts(layouts, picked)
             if turn % 2:  # Special values can hide a wrong result, so half have none.
                 picked += self._extra(choices, picked)
+            else:  # Poison hides nothing, but a stray read of a decoy may show where NaN does not.
+                dirty = [each for each in choices if each.subject == "dirty"]
+                picked += [each for each in dirty if TO_OUT in picked or not each.needs_out]
             self._array.end_row()
             variations.append(frozenset(picked))
         return list(filter(None, dict.fromkeys(variations)))
@@ -118,4 +126,13 @@ def _features_of(call: Call) -> dict[str, Hashable]:
         features["size"] = longest.bit_length() // 3
         features["remainder"] = longest >= 63 and min((longest + 1) % 64, 3)
         features["axes after the longest"] = shape and min(shape[::-1].index(longest), 2)
+    return features
+
+
+def _shapes_of(call: Call) -> dict[str, Hashable]:
+    """Says of each dimension whether it is empty, 1, short or past a tile, and gives the dtype."""
+    features: dict[str, Hashable] = {"dtypes": call.dtypes}
+    for name, values in list(call.program.values.items())[:2]:
+        for dim, size in enumerate(reversed(values.shape)):
+            features[f"{name} {dim}"] = min(size, 2) + (size > 8)
     return features

@@ -37,6 +37,12 @@ class Choice(NamedTuple):
         """Its subject is "out" for all of a call's, or as in "out_1", one of several."""
         return self.subject == "out" or self.subject.removeprefix("out_").isdigit()
 
+    @property
+    def needs_out(self) -> bool:
+        """Tells whether it changes `out`, so that the call must have that form."""
+        is_far_out = self.subject == "far" and self.value.rsplit("_", 4)[0] == "out"
+        return self.is_of_an_out or is_far_out or self == ("dirty", "out")
+
 
 Variation = frozenset[Choice]
 PLAIN: Variation = frozenset()
@@ -46,18 +52,19 @@ IN_PLACE = Choice("form", "in_place")
 AS_GIVEN = Choice("layout", "as_given")
 DETERMINISTIC = Choice("state", "deterministic")
 WIDENED = Choice("read", "widened")
+DIRTY_AROUND, DIRTY_OUT, DIRTY_FREED = (Choice("dirty", v) for v in ("around", "out", "freed"))
 _REPEATS = {Choice("state", "again"), Choice("state", "among_others"), DETERMINISTIC}
 
 
 def combined(*choices: Choice) -> Variation:
     """Joins the choices, and adds the form that a layout of `out` needs."""
-    needs_out = any(choice.is_of_an_out for choice in choices)
+    needs_out = any(choice.needs_out for choice in choices)
     return frozenset((*choices, TO_OUT) if needs_out else choices)
 
 
 def named_choices(variation: Variation) -> list[Choice]:
     """Sorts the choices, and leaves out the form that a layout of `out` implies."""
-    has_out_layout = any(choice.is_of_an_out for choice in variation)
+    has_out_layout = any(choice.needs_out for choice in variation)
     return sorted(variation - {TO_OUT} if has_out_layout else variation)
 
 
@@ -68,15 +75,32 @@ def label(variation: Variation) -> str:
 
 def is_coherent(variation: Variation) -> bool:
     """Tells whether the choices can all be made at once."""
-    aspects = {(c.subject, TRAITS[c.value].aspect if c.is_layout else "") for c in variation}
+    aspects = set(map(_aspect_of, variation))
     subjects = {choice.subject for choice in variation}
-    if TO_OUT not in variation and any(choice.is_of_an_out for choice in variation):
+    if TO_OUT not in variation and any(choice.needs_out for choice in variation):
         return False
     if IN_PLACE in variation and not _REPEATS.isdisjoint(variation):
         return False
     if "route" in subjects and "form" in subjects and TO_OUT not in variation:
         return False  # Only `to` and `copy_` can move a tensor.
+    if DIRTY_AROUND in variation and AS_GIVEN in variation:
+        return False  # Each input would get a buffer of its own.
     return len(aspects) == len(variation)
+
+
+def _aspect_of(choice: Choice) -> tuple[str, str]:
+    """A variation has at most one choice of each aspect."""
+    if choice.subject == "dirty":
+        return choice
+    return choice.subject, TRAITS[choice.value].aspect if choice.is_layout else ""
+
+
+def all_dirty(choices: tuple[Choice, ...]) -> list[Variation]:
+    """Poisons all that can be at once: for a new result, and then for `out` and after offsets."""
+    dirty = [choice for choice in (DIRTY_AROUND, DIRTY_FREED) if choice in choices]
+    more = [each for each in choices if each.value == "offset" and not each.is_of_an_out]
+    more += [DIRTY_OUT] if DIRTY_OUT in choices and TO_OUT in choices else []
+    return [combined(*dirty), combined(*dirty, *more)] if dirty else []
 
 
 def simpler_than(variation: Variation) -> Iterator[Variation]:
@@ -110,8 +134,8 @@ class _Candidates:
     """Lists the variations that a call's choices make. Many calls never need the pairs."""
 
     def __init__(self, choices: tuple[Choice, ...]) -> None:
-        self._choices = choices
-        self.singles = [combined(choice) for choice in choices]
+        self._choices = tuple(choice for choice in choices if choice.subject != "dirty")
+        self.singles = [*map(combined, self._choices), *dict.fromkeys(all_dirty(choices))]
         # Each of these reaches code of its own, whatever the sizes and the dtype.
         subjects = {"form", "route", "precision"}
         self.other_kernels = [v for v in self.singles if {c.subject for c in v} <= subjects]
@@ -129,6 +153,15 @@ class _Candidates:
                 if _is_key(first, second) and second.is_layout:  # A copy may take a short cut.
                     key.extend(pair | {route} for route in routes)
         return key, others
+
+    @cached_property
+    def routed_copies(self) -> list[Variation]:
+        """A copy within one dtype has the most short cuts, so each layout goes each way."""
+        layouts = [choice for choice in self._choices if choice.is_layout]
+        routes = [choice for choice in self._choices if choice.subject == "route"]
+        pairs = [combined(*pair) for pair in itertools.product(layouts, routes)]
+        into_out = [pair | {TO_OUT} for pair in pairs] if TO_OUT in self._choices else []
+        return [each for each in dict.fromkeys([*pairs, *into_out]) if each not in self.pairs[0]]
 
     @cached_property
     def key_combinations(self) -> list[Variation]:
@@ -203,6 +236,7 @@ class SamplingPlanner:
     ) -> list[Variation]:
         if self._level == "exhaustive":
             combinations = [] if call.oracle.is_exact else candidates.key_combinations
+            combinations = candidates.routed_copies if _is_a_plain_copy(call) else combinations
             return [*candidates.singles, *itertools.chain(*candidates.pairs), *combinations]
         samples = self._samples or (call.oracle.is_the_cpu and self._level == "smoke")
         if samples or min(_sizes(call)) == 0 or not call.dtypes <= _STANDARD:
@@ -210,7 +244,12 @@ class SamplingPlanner:
         key = []
         if self._effort.key_pairs and _size_of(call) > 1:
             key = candidates.pairs[0] if call.oracle.is_exact else candidates.key_combinations
+            key = [*key, *candidates.routed_copies] if _is_a_plain_copy(call) else key
         return [*candidates.singles, *key, *islice(pairs, self._effort.first_pairs)]
+
+
+def _is_a_plain_copy(call: Call) -> bool:
+    return call.spec.is_transfer and len(call.dtypes) == 1
 
 
 def _checksum(program: Program) -> int:

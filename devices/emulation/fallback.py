@@ -17,6 +17,7 @@ _NEED_CONTIGUOUS = {"avg_pool3d", "gelu", "linalg_lu", "lu_unpack", "narrow_copy
 _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_norm_backward"}
 _NEED_CONTIGUOUS |= {"batch_norm_backward", "native_batch_norm_backward"}
 _NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular", "baddbmm", "nansum"}
+_NEED_CONTIGUOUS |= {"_cummax_helper", "_cummin_helper", "cummax", "cummin"}
 _ANTIALIASED = {"_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"}
 NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
 NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}

@@ -14,7 +14,9 @@ from conformance.devices.emulation.dtypes import NUMPY, TORCH, Array
 
 CPU = torch.device("cpu")
 JUNK = 0x6B  # Fills fresh memory, so that an output which nothing wrote to shows.
-_MOST_JUNK = 2**28  # Bytes. The rest of a huge buffer takes up no memory until it is used.
+# Bytes. A larger buffer is fresh from the system and holds zeros, so only its start gets junk.
+# The rest takes up no memory until it is used.
+_MOST_JUNK, _JUNK_IF_LARGER = 2**25, 2**16
 
 
 class _Bytes:
@@ -34,7 +36,8 @@ def adopt(buffer: torch.Tensor, card: int) -> torch.Tensor:
     """Turn a fresh CPU tensor into fresh memory on a card."""
     chips.installed.require_storage(buffer.dtype)
     if not torch.are_deterministic_algorithms_enabled():  # That mode has its own filling.
-        ctypes.memset(buffer.data_ptr(), JUNK, min(buffer.untyped_storage().nbytes(), _MOST_JUNK))
+        size = buffer.untyped_storage().nbytes()
+        ctypes.memset(buffer.data_ptr(), JUNK, size if size <= _MOST_JUNK else _JUNK_IF_LARGER)
     return torch_private.relabel(buffer, card)
 
 

@@ -8,6 +8,7 @@ from conformance.devices.faults import (  # noqa: F401  (Importing registers the
     copies,
     derivatives,
     elementwise,
+    extremes,
     factories,
     histc,
     indexing,

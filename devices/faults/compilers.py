@@ -9,7 +9,6 @@ from conformance.devices.emulation import compiler
 from conformance.devices.emulation.compiler import name_of
 from conformance.devices.faults.fault import PYTORCH, Fault, Step
 
-_INDEXED_WRITES = ("index_put_", "index_copy_", "index_add_")
 _POINTWISE = {
     *("add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "relu", "clamp", "where"),
     *("sin", "cos", "tanh", "sigmoid", "exp", "gelu", "silu", "maximum", "minimum"),
@@ -56,16 +55,18 @@ def _fuses_foreach_add(clean: Step, graph: fx.Graph) -> None:
 
 @_fault(
     "index-put-then-own-flip",
-    "after an indexed write to an input, adding its own flip reads elements already written",
+    "after `x[arange(len(x))] = x * 3` on an input, adding its own flip reads what is written",
     "issues/198270",
 ).replaces(compiler.rewrite)
 def _fuses_write_back(clean: Step, graph: fx.Graph) -> None:
     clean(graph)
     written = set()
     for node in graph.nodes:
-        if name_of(node) in _INDEXED_WRITES:
-            written.add(node.args[0])
-        elif name_of(node) == "add_" and node.args[0] in written:
+        if name_of(node) in ("setitem", "__setitem__"):
+            target, index, source = node.args
+            if name_of(index) == "arange" and name_of(source) == "mul" and target in source.args:
+                written.add(target)
+        elif name_of(node) in ("add_", "iadd") and node.args[0] in written:
             target, other = node.args[:2]
             if _is_flip_of_input(other, target):
                 _fuse_with_flip(node, target, other)
@@ -73,12 +74,27 @@ def _fuses_write_back(clean: Step, graph: fx.Graph) -> None:
 
 @_fault(
     "eval-dropout-loses-mutation",
-    "dropout with training=False copies an input, so a write to its result misses the input",
+    "dropout with training=False copies an input, so adding to its result misses the input",
     "issues/195422",
 ).replaces(compiler.run_node)
 def _copies_in_dropout(clean: Step, node: fx.Node, args: Any, kwargs: Any) -> Any:
     result = clean(node, args, kwargs)
-    return result.clone() if name_of(node) == "dropout" and result is args[0] else result
+    if name_of(node) != "dropout" or node.all_input_nodes[0].op != "placeholder":
+        return result
+    is_added_to = any(name_of(user) == "add_" and user.args[0] is node for user in node.users)
+    return result.clone() if is_added_to and result is args[0] else result
+
+
+@Fault(
+    "compiled-writes-lost-in-inference-mode",
+    "programs",
+    "in inference mode, where tensors count no versions, a write to an input is dropped",
+    is_in_compiler=True,
+).replaces(compiler.run_graph)
+def _misses_writes(clean: Step, module: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
+    if torch.is_inference_mode_enabled():
+        inputs = tuple(each.clone() if torch.is_tensor(each) else each for each in inputs)
+    return clean(module, inputs)
 
 
 @_fault(

@@ -11,12 +11,16 @@ import torch
 
 from conformance.api import Device, InvalidCall, is_asked_for
 from conformance.suites.common.canonical import CANONICAL
+from conformance.suites.common.families import first_result
 from conformance.suites.opinfo.database import Entry, Sample, entries
 from conformance.suites.opinfo.exceptions import LEFT_OUT, NO_UNIQUE_GRADIENT, for_any_device
+from conformance.suites.pairwise.cases import op_of
+from conformance.suites.pairwise.draw import RECIPES
 
 pytestmark = pytest.mark.sweep
 
 MOST_SAMPLES = 24  # Some entries have a thousand, which differ little. Exhaustive runs them all.
+FEW_SAMPLES = 8
 MOST_ELEMENTS = 2**16  # Large inputs are the families' business.
 STANDARD = {
     "test_samples": {
@@ -25,6 +29,8 @@ STANDARD = {
     },
     "test_gradients": {torch.float32, torch.bfloat16},
 }
+
+_OPS_WITH_A_RECIPE = set(map(op_of, RECIPES))
 
 TAKES_INDICES = {
     *("__getitem__", "index_fill", "index_reduce", "put", "scatter_reduce", "take_along_dim"),
@@ -57,6 +63,11 @@ def _cases_of(test: str, entry: Entry) -> Iterator[tuple[tuple[torch.dtype, ...]
     elif test == "test_index_out_of_range":
         if entry.name.removeprefix("nn.functional.") in TAKES_INDICES:
             yield (), "standard"
+    elif test == "test_extremes":
+        # A recipe's op has such a case already. It also reaches the norms' own kernels, which
+        # count on it to keep empty tensors from them.
+        if entry.name not in _OPS_WITH_A_RECIPE and entry.function is not first_result:
+            yield (_main_dtype(entry),), "standard"
     elif test != "test_left_out":
         if test == "test_gradients" and entry.name in NO_UNIQUE_GRADIENT:
             return
@@ -91,6 +102,14 @@ def _usable(entry: Entry, samples: list[Sample], most: int | None = MOST_SAMPLES
     return [usable[at] for at in sorted(random.Random(0).sample(range(len(usable)), most))]
 
 
+def _share_of(entry: Entry, dtype: torch.dtype, samples: list[Sample]) -> list[Sample]:
+    """The main dtype gets all. The others share them out, since few samples differ by dtype."""
+    if dtype == _main_dtype(entry) or len(samples) <= FEW_SAMPLES:
+        return samples
+    shares = -(-len(samples) // FEW_SAMPLES)
+    return samples[entry.dtypes.index(dtype) % shares :: shares]
+
+
 def _size(sample: Sample) -> int:
     return sum(arg.numel() for arg in sample.args if torch.is_tensor(arg))
 
@@ -103,7 +122,7 @@ def _check_each(device: Device, entry: Entry, samples: list[Sample]) -> None:
 
 def test_samples(device: Device, op: str, dtype: torch.dtype) -> None:
     entry = entries()[op]
-    _check_each(device, entry, _usable(entry, entry.samples(dtype)))
+    _check_each(device, entry, _share_of(entry, dtype, _usable(entry, entry.samples(dtype))))
 
 
 def test_every_sample(device: Device, op: str, dtype: torch.dtype) -> None:
@@ -113,9 +132,30 @@ def test_every_sample(device: Device, op: str, dtype: torch.dtype) -> None:
 
 def test_gradients(device: Device, op: str, dtype: torch.dtype) -> None:
     entry = entries()[op]
-    for args, kwargs in _usable(entry, entry.samples(dtype, requires_grad=True), MOST_SAMPLES // 2):
+    samples = _usable(entry, entry.samples(dtype, requires_grad=True), MOST_SAMPLES // 2)
+    for args, kwargs in _share_of(entry, dtype, samples):
         with suppress(InvalidCall):
             device.check_gradients(entry.function, *args, **kwargs)
+
+
+@pytest.mark.extremes
+def test_extremes(device: Device, op: str, dtype: torch.dtype) -> None:
+    entry = entries()[op]
+    _check_each(device, entry, _fullest(_usable(entry, entry.samples(dtype)), 3))
+    if dtype in entry.gradient_dtypes and entry.name not in NO_UNIQUE_GRADIENT:
+        for args, kwargs in _fullest(_usable(entry, entry.samples(dtype, requires_grad=True)), 2):
+            with suppress(InvalidCall):
+                device.check_gradients(entry.function, *args, **kwargs)
+
+
+def _fullest(samples: list[Sample], count: int) -> list[Sample]:
+    """Picks those whose tensors have the most dimensions with several elements."""
+
+    def dimensions(sample: Sample) -> int:
+        tensors = filter(torch.is_tensor, sample.args)
+        return sum(size > 1 for each in tensors if each.numel() for size in each.shape)
+
+    return sorted(samples, key=dimensions, reverse=True)[:count]
 
 
 def test_invalid_calls(device: Device, op: str) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from conformance.api import FLOAT_DTYPES, STANDARD_DTYPES, InvalidCall, function_named
+from conformance.api import FLOAT_DTYPES, STANDARD_DTYPES
 from conformance.inputs.covering import CoveringArray
 from conformance.suites.opinfo.database import entries_named
 from conformance.suites.opinfo.exceptions import NO_UNIQUE_GRADIENT
@@ -19,11 +19,10 @@ from conformance.suites.pairwise import (  # noqa: F401  (Importing registers th
     shapes,
     windows,
 )
-from conformance.suites.pairwise.draw import FEW, LONG, MANY, RECIPES, Arguments, Draw, Lengths
-from conformance.suites.pairwise.options import with_options
+from conformance.suites.pairwise.checks import Check, check_row
+from conformance.suites.pairwise.draw import FEW, LONG, MANY, RECIPES, Draw, Lengths
 
 Level = Literal["smoke", "standard", "exhaustive"]
-Check = Callable[[Draw, Arguments], None]
 
 _CALLS_WITH_A_LONG_AXIS = 6  # Each takes as long as twenty others.
 _POINTWISE_CALLS_WITH_A_LONG_AXIS = 2
@@ -44,6 +43,21 @@ def names_of(key: str) -> tuple[str, ...]:
     kernels = [f"native_{short}"] if short in ("batch_norm", "group_norm", "layer_norm") else []
     aliases = {name for entry in entries_named(op) for name in entry.aliases}
     return op, key, short, *kernels, *sorted(aliases)
+
+
+def dtypes_of(op: str, *, for_gradients: bool = False) -> list[torch.dtype]:
+    """Lists those that the CPU has for an op or for its gradient, with the main one first."""
+    variants = [entry for entry in entries_named(op) if entry.variant == op] or entries_named(op)
+    if not variants:  # OpInfo does not have every op.
+        listed = set(FLOAT_DTYPES)
+    elif not for_gradients:
+        listed = {dtype for entry in variants for dtype in entry.dtypes}
+    elif op in NO_UNIQUE_GRADIENT:
+        listed = set()
+    else:
+        listed = {dtype for entry in variants for dtype in entry.gradient_dtypes}
+    in_order = dict.fromkeys((torch.float32, torch.int64, torch.complex64, *STANDARD_DTYPES))
+    return [dtype for dtype in in_order if dtype in listed]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +87,7 @@ class Plan:
         for _ in range(count):
             array.start_row()
             draw = Draw(array, op, dtype, lengths, for_gradients=self.for_gradients)
-            try:
-                check(draw, with_options(draw, function_named(op), RECIPES[key](draw)))
-            except InvalidCall:  # Not all options go together, nor with every dtype.
-                array.end_row(is_valid=False)
-            else:
-                array.end_row()
+            check_row(array, key, draw, check)
 
     def _lengths_and_count(self, key: str, dtype: torch.dtype) -> tuple[Lengths, int]:
         is_pointwise = RECIPES[key].__module__ == pointwise.__name__
@@ -88,21 +97,10 @@ class Plan:
                 _POINTWISE_CALLS_WITH_A_LONG_AXIS if is_pointwise else _CALLS_WITH_A_LONG_AXIS,
             )
         is_main = dtype == self._dtypes_of(op_of(key))[0]
-        has_many = is_main or (dtype.is_floating_point and not is_pointwise)
+        # The 16-bit floats have kernels with tiles of their own.
+        has_many = is_main or (dtype in (torch.float16, torch.bfloat16) and not is_pointwise)
         lengths = self.lengths or (MANY if has_many else FEW)
         return lengths, self.rounds[0 if is_main else 1] * (len(lengths.main) + len(lengths.other))
 
     def _dtypes_of(self, op: str) -> list[torch.dtype]:
-        variants = [entry for entry in entries_named(op) if entry.variant == op] or entries_named(
-            op
-        )
-        if not variants:  # OpInfo does not have every op.
-            listed = set(FLOAT_DTYPES)
-        elif not self.for_gradients:
-            listed = {dtype for entry in variants for dtype in entry.dtypes}
-        elif op in NO_UNIQUE_GRADIENT:
-            listed = set()
-        else:
-            listed = {dtype for entry in variants for dtype in entry.gradient_dtypes}
-        in_order = dict.fromkeys((torch.float32, torch.int64, torch.complex64, *STANDARD_DTYPES))
-        return [dtype for dtype in in_order if dtype in listed]
+        return dtypes_of(op, for_gradients=self.for_gradients)

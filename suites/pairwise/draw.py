@@ -37,6 +37,7 @@ MANY = Lengths(
 FEW = Lengths((0, 1, 7, 65, 192, 781, 1023, 4097), (64, 1025))
 PAST_16_BITS = 65537
 LONG = Lengths((PAST_16_BITS,), (PAST_16_BITS,))
+NEXT_TO_NOTHING = 2**-40  # Numbers that differ by this are equal in float32.
 ANY_RANK = (0, 1, 2, 3, 4, 5, 7)  # Many kernels have a general path for more than five.
 
 # The short axes give way to keep a tensor under this size, which takes a millisecond to judge.
@@ -215,6 +216,71 @@ class Draw:
     def dimensions(self) -> int:
         """Of an op with a name such as "conv2d"."""
         return int(self.op[-2])
+
+
+class SmallDraw(Draw):
+    """Makes calls for the engine to take to extremes. Few of their lengths are equal, or 1."""
+
+    _SIZES = (3, 2, 4, 5, 6)
+
+    # For each turn, a place among the ranks from 2 up. The costly extremes go to the first calls,
+    # and a matrix, along either dimension, is what kernels most often have a path of its own for.
+    _RANKS = (0, -1, 0, 1, 2, 3)
+
+    def __init__(
+        self, array: CoveringArray, op: str, dtype: torch.dtype, turn: int, **options: bool
+    ) -> None:
+        self._turn = turn
+        super().__init__(array, op, dtype, FEW, **options)
+        self.data = "uniform"
+
+    def one_of(self, factor: str, *values: Any) -> Any:
+        if factor == "rank" and self._turn < len(self._RANKS):
+            ranks = sorted(rank for rank in values if rank > 1) or values
+            values = (ranks[min(self._RANKS[self._turn], len(ranks) - 1)],)
+        return super().one_of(factor, *values)
+
+    def sizes(self, count: int, **limits: Any) -> list[int]:
+        sizes = [*self._SIZES, *[2] * count][:count]
+        return (
+            sizes
+            if self.flag("the main axis is the shorter")
+            else [*sizes[1:2], *sizes[:1], *sizes[2:]]
+        )
+
+
+class TripleDraw(Draw):
+    """Chooses each size on its own: 1, short, just past a tile, and in an empty call, 0."""
+
+    # By how many dimensions are past a tile, so that a call stays quick to judge.
+    _PAST_A_TILE = (0, 129, 65, 17, 9)
+
+    def __init__(
+        self, array: CoveringArray, op: str, dtype: torch.dtype, *, is_empty: bool, **options: bool
+    ) -> None:
+        super().__init__(array, op, dtype, FEW, **options)
+        self._is_empty = is_empty
+
+    def sizes(
+        self,
+        count: int,
+        *,
+        least: int = 0,
+        most: int = PAST_16_BITS,
+        least_other: int | None = None,
+        most_other: int | None = None,
+    ) -> list[int]:
+        floors = [least, *[least if least_other is None else least_other] * (count - 1)]
+        may_be_empty = [at for at, floor in enumerate(floors) if self._is_empty and not floor]
+        empty = self.one_of("empty dimension", *may_be_empty) if may_be_empty else None
+        kinds: list[Any] = []
+        for at in range(count):
+            has_room = kinds.count("long") < len(self._PAST_A_TILE) - 1
+            others = [1, 3, *(["long"] if has_room else []), *([0] if at in may_be_empty else [])]
+            kinds.append(self.one_of(f"size {at}", *([0] if at == empty else others)))
+        long = min(self._PAST_A_TILE[kinds.count("long")], most, most_other or most)
+        pairs = zip(kinds, floors, strict=True)
+        return [max(long if kind == "long" else kind, floor) for kind, floor in pairs]
 
 
 Recipe = Callable[[Draw], Arguments]

@@ -172,7 +172,7 @@ def one_hot(draw: Draw) -> Arguments:
 
 def _table_and_words(draw: Draw) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The padding index is among the words."""
-    width, rows, count = draw.sizes(3, least=1, most=4160, most_other=PAST_16_BITS)
+    width, rows, count = draw.sizes(3, most=4160, least_other=1, most_other=PAST_16_BITS)
     words = torch.randint(rows, (count, 2))
     padding = draw.one_of("padding_idx", None, 0, -1)
     if padding is not None:
@@ -194,11 +194,15 @@ def embedding(draw: Draw) -> Arguments:
 def embedding_bag(draw: Draw) -> Arguments:
     table, words, options = _table_and_words(draw)
     mode = draw.one_of("mode", "sum", "mean", "max")
+    # `max` has no such option. The CPU divides by the wrong word's count, so all are as frequent.
+    options["scale_grad_by_freq"] = mode != "max" and draw.flag("scale_grad_by_freq")
+    if options["scale_grad_by_freq"]:
+        distinct = words.unique()
+        words = torch.stack([distinct, distinct.roll(1)], 1)
     if draw.flag("offsets"):  # Two bags are empty.
         words = words.flatten()
         starts = [0, 0, len(words) // 2, len(words)]
         options["offsets"] = torch.tensor(starts, dtype=words.dtype)
     if mode == "sum":
         options["per_sample_weights"] = draw.maybe("weights", draw.tensor(words.shape))
-    # The CPU divides by the wrong word's frequency, and `max` has no such option.
-    return arguments(words, table, mode=mode, scale_grad_by_freq=False, **options)
+    return arguments(words, table, mode=mode, **options)

@@ -6,7 +6,15 @@ import torch
 
 from conformance.suites.opinfo.database import Domain, entries, entries_named
 from conformance.suites.opinfo.exceptions import LEFT_OUT
-from conformance.suites.pairwise.draw import RECIPES, Arguments, Draw, Shape, arguments, recipe
+from conformance.suites.pairwise.draw import (
+    NEXT_TO_NOTHING,
+    RECIPES,
+    Arguments,
+    Draw,
+    Shape,
+    arguments,
+    recipe,
+)
 
 # The cast suite has the first, and the others reach the kernels of ops that are here already.
 _COVERED_ELSEWHERE = """
@@ -94,6 +102,8 @@ def prelu(draw: Draw) -> Arguments:
 def clamp(draw: Draw) -> Arguments:
     shape = draw.shape()
     bounds: dict[str, Any] = {"min": draw.one_of("min", 0, 2), "max": draw.one_of("max", 1, 3)}
+    if draw.is_inexact and draw.one_of("the bounds nearly meet", *range(4)) == 0:
+        bounds = {"min": 1.0, "max": 1 + NEXT_TO_NOTHING}
     if draw.flag("tensors for bounds"):
         bounds = {name: draw.wide(draw.broadcastable(name, shape)) for name in bounds}
         if draw.one_of("mixed dtypes", *range(3)) == 0:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from conformance.suites.pairwise.draw import (
+    NEXT_TO_NOTHING,
     PAST_16_BITS,
     Arguments,
     Draw,
@@ -145,6 +146,8 @@ def _padding(draw: Draw, mode: str) -> Arguments:
         for size in shape[: -padded - 1 : -1]
         for side in sides
     ]
+    if draw.flag("only the outermost is padded"):
+        padding[:-2] = [0] * (len(padding) - 2)
     value = draw.scalar() if mode == "constant" else None
     if draw.op == "constant_pad_nd":
         return arguments(draw.tensor(shape), padding, value)
@@ -182,7 +185,7 @@ def arange(draw: Draw) -> Arguments:
 
 @recipe("linspace logspace")
 def even_steps(draw: Draw) -> Arguments:
-    start, end = draw.one_of("ends", (0, 1), (2, 2), (2, 0))
+    start, end = draw.one_of("ends", (0, 1), (2, 2), (2, 0), (2, 2 + NEXT_TO_NOTHING))
     base = {"base": draw.one_of("base", 10.0, 2.0, 0.5)} if draw.op == "logspace" else {}
     return arguments(start, end, *draw.sizes(1), **base, dtype=draw.dtype, device="cpu")
 

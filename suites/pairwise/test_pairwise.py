@@ -4,7 +4,6 @@ The main dtype gets enough calls for most pairs of choices to meet. Each other d
 meet nearly every choice once.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ import torch
 
 from conformance.api import Device, function_named, is_asked_for
 from conformance.inputs.covering import CoveringArray
-from conformance.suites.common.families import check
 from conformance.suites.pairwise import pointwise
 from conformance.suites.pairwise.cases import Plan, names_of, op_of
+from conformance.suites.pairwise.checks import check_gradients, check_values
 from conformance.suites.pairwise.draw import FEW, LONG, RECIPES, Arguments, Draw, Lengths
 from conformance.suites.pairwise.invalid import invalid_calls_like
 
@@ -79,47 +78,25 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(["op", "dtype"], cases)
 
 
-def _check_values(device: Device, draw: Draw, call: Arguments) -> None:
-    check(device, draw.op, *call.args, **call.kwargs)
-
-
-def _check_gradients(device: Device, draw: Draw, call: Arguments) -> None:
-    """Those of each subset of the arguments."""
-    tensors = list(_differentiable(draw, call))
-    wanted = [tensor for at, tensor in enumerate(tensors) if draw.flag(f"gradient {at}")]
-    for tensor in wanted or tensors:
-        tensor.requires_grad_()
-    call.kwargs.pop("inplace", None)  # Autograd lets nothing write to a leaf.
-    device.check_gradients(function_named(draw.op), *call.args, **call.kwargs)
-
-
-def _differentiable(draw: Draw, call: Arguments) -> Iterator[torch.Tensor]:
-    for value in (*call.args, *call.kwargs.values()):
-        for each in value if isinstance(value, list) else [value]:
-            is_inexact = torch.is_tensor(each) and (each.is_floating_point() or each.is_complex())
-            if is_inexact and not any(each is constant for constant in draw.constants):
-                yield each
-
-
 def test_calls(device: Device, op: str, dtype: torch.dtype) -> None:
-    CALLS.run(op, dtype, partial(_check_values, device))
+    CALLS.run(op, dtype, partial(check_values, device))
 
 
 def test_more_calls(device: Device, op: str, dtype: torch.dtype) -> None:
-    MORE_CALLS.run(op, dtype, partial(_check_values, device))
+    MORE_CALLS.run(op, dtype, partial(check_values, device))
 
 
 def test_gradients(device: Device, op: str, dtype: torch.dtype) -> None:
-    GRADIENTS.run(op, dtype, partial(_check_gradients, device))
+    GRADIENTS.run(op, dtype, partial(check_gradients, device))
 
 
 def test_long_axis(device: Device, op: str, dtype: torch.dtype) -> None:
     """Past 2^16, indices of 16 bits wrap, and a grid of threads needs another dimension."""
-    LONG_AXIS.run(op, dtype, partial(_check_values, device))
+    LONG_AXIS.run(op, dtype, partial(check_values, device))
 
 
 def test_long_axis_gradients(device: Device, op: str, dtype: torch.dtype) -> None:
-    LONG_AXIS_GRADIENTS.run(op, dtype, partial(_check_gradients, device))
+    LONG_AXIS_GRADIENTS.run(op, dtype, partial(check_gradients, device))
 
 
 def into(result: torch.Tensor, op: str, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +126,7 @@ def test_invalid_calls(device: Device, op: str, dtype: torch.dtype) -> None:
         call = RECIPES[op](draw)
         array.end_row()
         if invalid := invalid_calls_like(name, function, call):
-            _check_values(device, draw, call)
+            check_values(device, draw, call)
             has_checked = True
         for args, kwargs in invalid:
             device.check_raises(function, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -27,11 +28,14 @@ pytestmark = pytest.mark.sweep
 each_low_dtype = pytest.mark.parametrize("dtype", LOW_DTYPES)
 
 SAMPLES = 3  # Of each op. Other suites see to its values, so a few show its casts.
+# `vmap` takes many ops apart before autocast sees them, so `linear` adds its bias in float32.
+KEPT_WHOLE = ("atan2", "bmm", "cumsum", "exp", "log", "mm", "rsqrt")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "op" in metafunc.fixturenames:
-        metafunc.parametrize("op", [op for op in policies() if is_asked_for(metafunc.config, op)])
+        ops = KEPT_WHOLE if metafunc.function is test_autocast_in_other_modes else policies()
+        metafunc.parametrize("op", [op for op in ops if is_asked_for(metafunc.config, op)])
 
 
 def under_autocast(
@@ -78,17 +82,27 @@ def telling_calls(op: str) -> list[tuple[Function, Sample]]:
     return [fullest, *some_of([call for call in calls if call is not fullest], SAMPLES - 1)]
 
 
+def as_autocast_must(
+    op: str,
+    policy: CastPolicy,
+    _: str,
+    dtype: torch.dtype,
+    function: Function,
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    if policy == "float32" and op in GIVEN_A_DTYPE and args[0].dtype != torch.float64:
+        return function(*args, **kw, dtype=torch.float32)
+    return cast_by_hand(policy, dtype, function, *args, **kw)
+
+
 @pytest.mark.level("standard", smoke={"op": ["linear"], "dtype": [torch.float16]})
 @each_low_dtype
 def test_autocast(device: Device, op: str, dtype: torch.dtype) -> None:
     require_autocast(device, dtype)
     policy = device.cast_policy(op, policies()[op])
-
-    def by_hand(_: str, dtype: torch.dtype, function: Function, /, *args: Any, **kw: Any) -> Any:
-        if policy == "float32" and op in GIVEN_A_DTYPE and args[0].dtype != torch.float64:
-            return function(*args, **kw, dtype=torch.float32)
-        return cast_by_hand(policy, dtype, function, *args, **kw)
-
+    by_hand = partial(as_autocast_must, op, policy)
     under = under_autocast, device.card, dtype
     (function, first), *others = telling_calls(op)
     for args, kwargs in in_each_mix(first, dtype):
@@ -104,6 +118,24 @@ def test_autocast(device: Device, op: str, dtype: torch.dtype) -> None:
     for function, (args, kwargs) in [*mixed, in_float64]:
         with suppress(InvalidCall):
             device.check(*under, function, *args, reference=by_hand, **kwargs)
+
+
+@pytest.mark.modes
+@pytest.mark.level("standard")
+@each_low_dtype
+def test_autocast_in_other_modes(device: Device, op: str, dtype: torch.dtype) -> None:
+    require_autocast(device, dtype)
+    policy = device.cast_policy(op, policies()[op])
+    function, sample = telling_calls(op)[0]
+    # The tensors are in a dtype that autocast has to change.
+    args, kwargs = list(in_each_mix(sample, dtype))[
+        -1 if policy == "widest" else policy == "float32"
+    ]
+    with suppress(InvalidCall):
+        by_hand = partial(as_autocast_must, op, policy)
+        device.check(
+            under_autocast, device.card, dtype, function, *args, reference=by_hand, **kwargs
+        )
 
 
 def without_autocast(_: str, __: torch.dtype, function: Function, /, *args: Any, **kw: Any) -> Any:

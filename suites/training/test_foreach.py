@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from typing import Any
 
 import pytest
@@ -26,7 +26,7 @@ WITH_EMPTY: tuple[tuple[Shape, ...], ...] = (
 )
 # CUDA puts at most 110 tensors in one launch, and cuts each into chunks of 2^16 elements.
 LONG: tuple[Shape, ...] = tuple((1 + at % 5,) for at in range(113))
-LARGE: tuple[Shape, ...] = ((2**16 + 3,), (3,))
+ODD_ITEMS: tuple[Shape, ...] = ((0,), (2**16 + 3,), ())
 
 _DOMAINS = {"acos": (-0.9, 0.9), "asin": (-0.9, 0.9), "tan": (-1.2, 1.2)}
 _DOMAINS |= dict.fromkeys(("log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt"), (0.5, 2))
@@ -124,8 +124,18 @@ def test_foreach_on_odd_lists(device: Device, op: str) -> None:
     for dtypes in ([torch.float32, torch.float16], [torch.bfloat16, torch.float32]):
         for sample, function in zip(samples_of(op, USUAL, dtypes), cycle(forms), strict=False):
             check(device, function, sample)
-    for shapes in (LONG, LARGE):  # The first overload has a scalar for each tensor, if any has.
-        check(device, forms[0], next(samples_of(op, shapes, wide)))
+
+
+@standard
+@pytest.mark.modes
+def test_foreach_on_long_lists(device: Device, op: str) -> None:
+    """Each odd item comes once at the start, in the middle and at the end."""
+    forms = cycle(forms_of(op))
+    for turn in range(len(ODD_ITEMS)):
+        first, middle, last = ODD_ITEMS[turn:] + ODD_ITEMS[:turn]
+        shapes = (first, *LONG[:56], middle, *LONG[56:], last)
+        overloads = list(islice(samples_of(op, shapes, [torch.float32]), turn + 1))
+        check(device, next(forms), overloads[-1])
 
 
 @standard

@@ -97,7 +97,7 @@ def test_a_failure_names_only_the_choices_that_matter(is_hit, smallest):
 
     case = Case(id="suite/case", suite="suite", op="op", status="skipped")
     adapter = Adapter(name="device", type="cpu", features=frozenset({"eager"}))
-    conditions = Conditions(level="standard", seed=0, shields_inputs=True, is_pairwise=True)
+    conditions = Conditions(level="standard", seed=0, shields_inputs=True, planner="pairwise")
     running = CaseRun(case, adapter, conditions)
     with Breaking(is_hit):
         running.run(lambda: test(running.device), test, {"device": running.device})

@@ -226,15 +226,15 @@ def test_the_documented_source_works():
 
 
 def test_the_documented_axis_works(monkeypatch):
-    axis = example_under("Adding an axis")["InferenceAxis"]()
+    axis = example_under("Adding an axis")["NoGradAxis"]()
     monkeypatch.setattr(axes, "AXES", (*axes.AXES, axis))
     monkeypatch.setitem(axes._BY_SUBJECT, axis.subject, axis)
 
     def function(x):
-        return x + torch.is_inference_mode_enabled()
+        return x + (not torch.is_grad_enabled())
 
     case = case_of(lambda device: device.check(function, torch.rand(3), reference=torch.clone))
-    assert case.variations == ["mode=inference"]
+    assert case.variations == ["autograd=off"]
 
 
 def findings_after(before, now):

@@ -347,7 +347,7 @@ def record(program: Program, arithmetic: Arithmetic) -> Tape:
             compared.append(leaf)
         elif leaf is not None:
             tape.uncompared.append(f"a result of type {type(leaf).__name__} cannot be compared")
-    if _holds_new_tensors(given, copies):
+    if len(given) == 1 and _holds_new_tensors(given, copies):  # Later nodes get earlier results.
         tape.uncompared.append("a tensor that the call stores in an argument is not compared")
     tape.returns_an_empty_list = not leaves and isinstance(returned[0], list | tuple)
     if isinstance(returned[0], dict) and all(map(torch.is_tensor, returned[0].values())):

@@ -1,16 +1,17 @@
-"""Draws short programs at random, for `--suite=programs`."""
+"""Makes short programs, at random or to a plan, for `--suite=programs`."""
 
 import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from conformance.devices import Adapter
+from conformance.devices import Adapter, Feature
 from conformance.devices.torch_private import storage_id
 from conformance.errors import Gap, Unjudgeable, unknown
 from conformance.ops.spec import OpSpec
@@ -29,13 +30,15 @@ from conformance.program.data import (
     define,
     given_layouts,
 )
-from conformance.sources.generated.data import Arguments, Generated, Step, side_by_side
-from conformance.sources.generated.generator import THEMES, Calls, Generator
+from conformance.sources.generated.data import MODES, Arguments, Generated, Step, side_by_side
+from conformance.sources.generated.generator import THEMES, WRITES, Calls, Generator, Theme
+from conformance.sources.generated.planning import PLANS
 from conformance.sources.generated.shrinking import STAGES, step_alone
 from conformance.sources.generated.soundness import Trace, Unsound, traces_of
 
 _FUNCTION = Ref("program")
 _MOST_IN_A_PACK = 4  # A pack that fails costs each of its programs a compilation of its own.
+_CAST_BY_AUTOCAST = ("addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "mv")
 
 
 def generated_calls(
@@ -44,25 +47,70 @@ def generated_calls(
     """Draws programs on a theme. Each group comes with a call that makes them side by side."""
     if theme_name not in THEMES:
         raise unknown("theme", theme_name, THEMES)
-    theme = THEMES[theme_name]
+    generator = _generator(adapter, THEMES[theme_name], dtype)
+    programs = [generator.program() for _ in range(count)]
+    # One program that must be compiled again for a later call would have its whole pack be.
+    packs = packs and generator.theme.calls in (Calls.ONCE, Calls.WITH_OTHER_SHAPES)
+    return _grouped(op, adapter, programs, packs=packs)
+
+
+def planned_calls(
+    op: str, adapter: Adapter, plan: str, part: int, parts: int, *, backward: bool, packs: bool
+) -> Iterator[tuple[list[Call], Call | None]]:
+    """Makes one part of the programs that a plan needs, in groups as `generated_calls` does."""
+    if plan not in PLANS:
+        raise unknown("plan", plan, PLANS)
+    needs: tuple[Feature, ...] = ("graph_gradients",) if backward else ()
+    theme = Theme(families=(WRITES,), has_gradients=backward, needs=needs)
+    planned = PLANS[plan](_generator(adapter, theme, torch.float32), part, parts)
+    return _grouped(op, adapter, [each.program for each in planned], packs=packs)
+
+
+def _generator(adapter: Adapter, theme: Theme, dtype: torch.dtype) -> Generator:
     for feature in theme.needs:
         if not adapter.is_eager_or_has(feature):
             raise Unjudgeable(f"needs the feature `eager` or `{feature}`", Gap.HARMLESS)
-    builder = CallBuilder(op, adapter.operand_bits(), adapter.is_eager_or_has("graph_in_place"))
-    generator = Generator(
+    if theme.calls is Calls.WITH_AND_WITHOUT_AUTOCAST and not _has_the_usual_autocast(adapter):
+        raise Unjudgeable("needs autocast to bfloat16, with PyTorch's cast lists", Gap.HARMLESS)
+    return Generator(
         random=random.Random(int(torch.randint(2**31, ()))),
         theme=theme,
         dtype=dtype,
         takes_views=adapter.is_eager_or_has("graph_layouts"),
-        writes_inputs=builder.writes_inputs,
+        writes_inputs=adapter.is_eager_or_has("graph_in_place"),
     )
-    programs = [generator.program() for _ in range(count)]
-    # One program that needs a number to be constant would have its whole pack compiled again.
-    size = _MOST_IN_A_PACK if packs and theme.calls is not Calls.WITH_OTHER_SCALARS else 1
-    for start in range(0, count, size):
+
+
+def _has_the_usual_autocast(adapter: Adapter) -> bool:
+    if any(map(adapter.declarations.autocast_of, _CAST_BY_AUTOCAST)):
+        return False
+    with suppress(AssertionError, RuntimeError), torch.autocast(adapter.type, torch.bfloat16):
+        return torch.is_autocast_enabled(adapter.type)  # It only warns of a dtype that it lacks.
+    return False
+
+
+def _grouped(
+    op: str, adapter: Adapter, programs: list[Generated], *, packs: bool
+) -> Iterator[tuple[list[Call], Call | None]]:
+    builder = CallBuilder(op, adapter.operand_bits(), adapter.is_eager_or_has("graph_in_place"))
+    size = _MOST_IN_A_PACK if packs else 1
+    for start in range(0, len(programs), size):
         group = programs[start : start + size]
         pack = builder.call_if_sound(side_by_side(group)) if len(group) > 1 else None
-        yield list(map(builder.call_of, group)), pack
+        yield list(filter(None, map(builder.call_if_sound, group))), pack
+
+
+class _WithoutModes(ReferenceOracle):
+    """Only autocast may change a result. The other modes would hide ops from the tape."""
+
+    def on_the_cpu(self, program: Program) -> Program:
+        def plain(node: Node) -> Node:
+            if node.function is not helpers.call_in or node.args[0] is MODES["autocast"]:
+                return node
+            inside: Subprogram = node.args[1]
+            return replace(inside.nodes[0], name=node.name)
+
+        return program._replace(nodes=tuple(map(plain, program.nodes)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -153,7 +201,7 @@ class CallBuilder:
             needs_fresh_inputs=True,
         )
         program = program.with_inputs(given_layouts(program))
-        oracle = ReferenceOracle(operand_bits=self.operand_bits, allows_rewriting=True)
+        oracle = _WithoutModes(operand_bits=self.operand_bits, allows_rewriting=True)
         return GeneratedCall(
             self.op, define, OpSpec(), program, oracle, generated=generated, builder=self
         )
@@ -196,7 +244,10 @@ class _ProgramParts:
         self.nodes += (Node(Method("requires_grad_"), (leaf,)) for leaf in leaves)
 
         result = Ref(RESULT if number == count else RESULT + suffix)
-        self._add_output(result, Node(_FUNCTION, tuple(given.values()), name=result.name))
+        call = Node(_FUNCTION, tuple(given.values()), name=RESULT)
+        if mode := generated.modes and generated.modes[number - 1]:
+            call = Node(helpers.call_in, (MODES[mode], Subprogram((), (call,))))
+        self._add_output(result, replace(call, name=result.name))
         for at, name in enumerate(generated.returned):
             self.result_names.append(f"`{name}`{where}")
             label = f"the returned {name}" if name in arguments else name

@@ -1,7 +1,6 @@
 """A generated program is one short function, with the calls that are made of it."""
 
 import copy
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -9,11 +8,17 @@ from typing import Any
 
 import torch
 
-from conformance.program.data import Node, Ref, names_in, substituted
+from conformance.program import helpers
+from conformance.program.data import InTorch, Node, Place, Ref, names_in, substituted
 
 Arguments = Mapping[str, Any]  # CPU tensors and numbers, by the name of their parameter.
 _SHORTEST = 2  # Compilers treat the lengths 0 and 1 as constants.
-_NEAR = 2e-7  # About the least that changes a float32 below 4. Six decimals do not show it.
+MODES = {
+    "inference": Node(InTorch("inference_mode")),
+    "no_grad": Node(InTorch("no_grad")),
+    "deterministic": Node(helpers.deterministic_mode),
+    "autocast": Node(helpers.autocast_on, (Place.CARD, torch.bfloat16)),
+}
 
 
 class Behaviour(Enum):
@@ -50,6 +55,7 @@ class Generated:
     steps: tuple[Step, ...] = ()
     returned: tuple[str, ...] = ()
     leaves: tuple[str, ...] = ()  # The parameters whose gradients are judged.
+    modes: tuple[str, ...] = ()  # For each call, if any has one: a key of `MODES`, or "".
 
     @property
     def parameters(self) -> list[str]:
@@ -83,7 +89,7 @@ class Generated:
         )
         calls = tuple({new[name]: value for name, value in call.items()} for call in self.calls)
         leaves = tuple(new[name] for name in self.leaves)
-        return Generated(calls, steps, self.returned, leaves).with_replaced(new)
+        return Generated(calls, steps, self.returned, leaves, self.modes).with_replaced(new)
 
     def pruned(self) -> "Generated":
         """Drops the steps and the parameters that nothing uses."""
@@ -94,7 +100,7 @@ class Generated:
                 steps.insert(0, step)
         calls = tuple({n: value for n, value in call.items() if n in used} for call in self.calls)
         leaves = tuple(name for name in self.leaves if name in used)
-        return Generated(calls, tuple(steps), self.returned, leaves)
+        return Generated(calls, tuple(steps), self.returned, leaves, self.modes)
 
     def numbered_afresh(self, suffix: str = "") -> "Generated":
         """Tensors are x0, x1 and so on, numbers s0, s1, and values v0, v1."""
@@ -146,30 +152,18 @@ def with_length(arguments: Arguments, old: int, new: int) -> Arguments:
     """Each axis of the old length is cut to the new one. The tensors become contiguous."""
 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
-        return _dense(tensor[tuple(slice(new if size == old else size) for size in tensor.shape)])
+        return dense(tensor[tuple(slice(new if size == old else size) for size in tensor.shape)])
 
-    return _map_tensors(cut, arguments)
+    return map_tensors(cut, arguments)
 
 
 def contiguous(arguments: Arguments) -> Arguments:
-    return _map_tensors(_dense, arguments)
+    return map_tensors(dense, arguments)
 
 
-def nearly_alike(arguments: Arguments, generator: random.Random) -> list[Arguments]:
-    """Each differs from the first call in one thing, which the key of a cache could leave out."""
-    near = {n: v + _NEAR if type(v) is float else v for n, v in copy.deepcopy(arguments).items()}
-    changes: list[Callable[[torch.Tensor], torch.Tensor]] = [
-        lambda t: _dense(t.transpose(0, -1)).transpose(0, -1),  # Other strides.
-        lambda t: _dense(t.transpose(0, -1)),  # As many elements, in another shape.
-        lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape),  # An offset.
-    ]
-    changed = _map_tensors(generator.choice(changes), arguments)
-    return [near, changed, with_other_values(arguments, 1)]
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], arguments: Arguments) -> Arguments:
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], arguments: Arguments) -> Arguments:
     return {name: change(v) if torch.is_tensor(v) else v for name, v in arguments.items()}

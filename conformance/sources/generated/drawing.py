@@ -12,7 +12,8 @@ from conformance.sources.generated.data import Behaviour, Generated, Step
 from conformance.sources.generated.soundness import Trace, Unsound
 
 Item = TypeVar("Item")
-Recipe = Callable[["Drawing", Ref], object]  # It adds steps that start from the given value.
+# It adds steps that start from the given value, and names what they give or write to.
+Recipe = Callable[["Drawing", Ref], Ref]
 
 # Short lengths keep a program readable. The long ones leave a tail after a whole vector.
 _SHORT = (2, 3, 4, 4, 5, 6, 8, 8)
@@ -31,15 +32,14 @@ class Drawing:
         self.program = Generated(calls=({},))
         self.trace = Trace.of(self.program, {})
 
-    def attempt(self, recipe: Recipe, start: Ref) -> bool:
+    def attempt(self, recipe: Recipe, start: Ref) -> Ref | None:
         """Follows the recipe, or if that fails, leaves the program as it was."""
         before = self.program, self.trace
         try:
-            recipe(self, start)
+            return recipe(self, start)
         except Unsound:
             self.program, self.trace = before
-            return False
-        return True
+            return None
 
     def one_of(self, items: Sequence[Item]) -> Item:
         if not items:
@@ -112,7 +112,8 @@ class Drawing:
         is_leaf = self._has_gradients and torch.is_tensor(value) and value.is_floating_point()
         if is_leaf and (not program.leaves or self.chance(0.7)):
             program = replace(program, leaves=(*program.leaves, name))
-        self._set_program(replace(program, calls=({**program.calls[0], name: value},)))
+        self.program = replace(program, calls=({**program.calls[0], name: value},))
+        self.trace = self.trace.with_argument(name, value, is_leaf=name in program.leaves)
         return Ref(name)
 
     def constant(self, like: Ref) -> float | int:
@@ -151,16 +152,22 @@ class Drawing:
         node = call(function, *args, **kwargs)
         return self.add_step(Step(name_of(node), node, behaviour))
 
-    def write(self, behaviour: Behaviour, method: str, target: Ref, *args: Any, **kw: Any) -> None:
-        self.add_step(Step(method, call(method, target, *args, **kw), behaviour, target.name))
+    def write(self, behaviour: Behaviour, method: str, target: Ref, *args: Any, **kw: Any) -> Ref:
+        return self.add_step(
+            Step(method, call(method, target, *args, **kw), behaviour, target.name)
+        )
 
     def add_step(self, step: Step) -> Ref:
         name = "" if step.target else f"v{len(self.program.steps)}"
         step = replace(step, node=replace(step.node, name=name))
-        self._set_program(replace(self.program, steps=(*self.program.steps, step)))
+        program = replace(self.program, steps=(*self.program.steps, step))
+        if step.target:  # A write could not be taken back, so it gets fresh tensors.
+            self.start_again(program)
+        else:
+            self.trace, self.program = self.trace.with_step(step), program
         return Ref(name or step.target)
 
-    def _set_program(self, program: Generated) -> None:
+    def start_again(self, program: Generated) -> None:
         self.trace, self.program = Trace.of(program, program.calls[0]), program
 
     def _random_values(self, shape: Shape, dtype: torch.dtype, scale: float) -> torch.Tensor:

@@ -11,35 +11,43 @@ import torch
 from conformance.devices import Feature
 from conformance.devices.torch_private import storage_id
 from conformance.program.data import Ref
-from conformance.sources.generated import recipes
+from conformance.sources.generated import guards, recipes
 from conformance.sources.generated.data import (
     Arguments,
     Behaviour,
     Generated,
     lengths_in,
-    nearly_alike,
     with_length,
     with_other_scalars,
+    with_other_values,
 )
 from conformance.sources.generated.drawing import Drawing, Recipe
-from conformance.sources.generated.recipes import (
-    IDENTITIES,
-    LAYERS,
-    MOVEMENTS,
-    POINTWISE,
-    REDUCTIONS,
-    VIEWS,
-    WITH_SCALARS,
-    WRITES,
-)
 from conformance.sources.generated.soundness import Unsound, traces_of
 
 Family = Sequence[Recipe]
 
+OPS = {name: recipe for kind in recipes.KINDS for name, recipe in kind.items()}
+POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS, IDENTITIES, LAYERS, WRITES = (
+    tuple(kind.values()) for kind in recipes.KINDS
+)
 _REPEATS: Family = (recipes.repeated,)
 _ANY = (POINTWISE, POINTWISE, POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS)
 _ATTEMPTS_AT_A_STEP = 20
+_MOST_CHANGES = 4  # Dynamo compiles one function at most eight times.
 _ATTEMPTS_AT_A_PROGRAM = 200  # So that a theme which a dtype cannot have ends in an error.
+
+
+def _named(names: str) -> Family:
+    return [
+        recipe for name in names.split() for key, recipe in OPS.items() if name in key.split("|")
+    ]
+
+
+_SCALINGS = _named("scalar_mul scalar_mul scalar_add scalar_div")
+_WITH_SCALARS = _named(
+    "scalar_add scalar_mul masked_fill lerp pad full_like elu elu" + " clamp rms_norm" * 4
+)
+_ARITHMETIC, _PRODUCTS = _named("add sub mul"), _named("linear matmul addmm")
 
 
 class Calls(Enum):
@@ -49,6 +57,9 @@ class Calls(Enum):
     WITH_OTHER_SCALARS = auto()
     WITH_OTHER_SHAPES = auto()
     NEARLY_ALIKE = auto()  # Each call differs from the first in one small thing.
+    WITH_OTHER_OVERLAPS = auto()
+    IN_OTHER_MODES = auto()
+    WITH_AND_WITHOUT_AUTOCAST = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +97,8 @@ THEMES = {
     ),
     "scalars": Theme(
         # A compiler can make a tensor of the number for the first op, and often not for the next.
-        first=(recipes.scaled, recipes.scaled, recipes.with_a_scalar),
-        families=(*[WITH_SCALARS] * 4, POINTWISE),
+        first=_SCALINGS,
+        families=(*[_WITH_SCALARS] * 4, POINTWISE),
         length=(2, 3),
         calls=Calls.WITH_OTHER_SCALARS,
         needs=("graph_reuse", "graph_arguments"),
@@ -99,11 +110,32 @@ THEMES = {
         needs=("graph_reuse",),
     ),
     "repeats": Theme(
-        first=WITH_SCALARS,
-        families=(WITH_SCALARS, *_ANY),
+        first=_WITH_SCALARS,
+        families=(_WITH_SCALARS, *_ANY),
         length=(1, 2),
         calls=Calls.NEARLY_ALIKE,
         needs=("graph_reuse", "graph_arguments", "graph_layouts"),
+    ),
+    "aliases": Theme(
+        first=WRITES,
+        families=(WRITES, POINTWISE, REDUCTIONS),
+        length=(1, 2),
+        calls=Calls.WITH_OTHER_OVERLAPS,
+        needs=("graph_reuse", "graph_layouts", "graph_in_place"),
+    ),
+    "modes": Theme(
+        families=(*_ANY, LAYERS, IDENTITIES, WRITES, WRITES),
+        length=(2, 4),
+        calls=Calls.IN_OTHER_MODES,
+        needs=("graph_reuse", "compiles"),
+    ),
+    # Every backend's autocast treats these ops alike.
+    "autocast": Theme(
+        first=_PRODUCTS,
+        families=(_PRODUCTS, _ARITHMETIC),
+        length=(1, 3),
+        calls=Calls.WITH_AND_WITHOUT_AUTOCAST,
+        needs=("graph_reuse", "compiles"),
     ),
 }
 
@@ -121,46 +153,62 @@ class Generator:
     def program(self) -> Generated:
         for _ in range(_ATTEMPTS_AT_A_PROGRAM):
             with suppress(Unsound):
-                program = self._function()
-                if not program.steps:
-                    continue
-                program = replace(program, calls=tuple(self._calls_like(program.calls[0])))
-                writes = traces_of(program)[0].writes_an_input
-                if program.returned or writes:
-                    return program.numbered_afresh()
+                return self.finished(self._drawing())
         raise ValueError(f"no program on this theme can be drawn in {self.dtype}")
 
-    def _function(self) -> Generated:
+    def new_drawing(self) -> Drawing:
         theme = self.theme
         draw = Drawing(
             self.random, self.dtype, has_gradients=theme.has_gradients, has_views=self.takes_views
         )
         self._add_first_inputs(draw)
+        return draw
+
+    def finished(self, draw: Drawing) -> Generated:
+        """Picks what the function returns, and how it is called. Raises `Unsound`."""
+        if not self.writes_inputs and draw.trace.writes_an_input:
+            raise Unsound("the device cannot show a write to an input")
+        # A device may lose what it does not have to return, so only some values are.
+        steps, values = draw.program.steps, draw.trace.values
+        used = {name for step in steps for name in step.operands}
+        written = {storage_id(values[step.target]) for step in steps if step.target}
+        returned = [
+            name
+            for name in draw.program.values
+            if name not in used or draw.chance(0.7 if storage_id(values[name]) in written else 0.1)
+        ]
+        returned += [step.target for step in steps[-1:] if step.target in draw.program.values]
+        program = replace(draw.program, returned=tuple(dict.fromkeys(returned))).pruned()
+        if not (program.steps and (program.returned or draw.trace.writes_an_input)):
+            raise Unsound("nothing comes of it")
+        program = self._with_its_calls(program)
+        traces_of(program)
+        return program.numbered_afresh()
+
+    def _drawing(self) -> Drawing:
+        theme, draw = self.theme, self.new_drawing()
         for number in range(self.random.randint(*theme.length)):
             family = theme.first if theme.first and not number else draw.one_of(theme.families)
             self._add_a_step(draw, family)
-        program = draw.program
-        # A device may lose what it does not have to return, so only some values are.
-        used = {name for step in program.steps for name in step.operands}
-        used -= {step.target for step in program.steps}
-        returned = [name for name in program.values if name not in used or draw.chance(0.15)]
-        if not self.writes_inputs and draw.trace.writes_an_input:
-            raise Unsound("the device cannot show a write to an input")
-        return replace(program, returned=tuple(returned)).pruned()
+        if theme.calls is Calls.WITH_OTHER_OVERLAPS:  # It reads the other input after the writes.
+            draw.add(Behaviour.ARITHMETIC, torch.add, Ref("x1"), draw.one_of((1, Ref("x0"))))
+        return draw
 
     def _add_first_inputs(self, draw: Drawing) -> None:
         shape = draw.new_shape()
         if self.theme.has_overlapping_inputs:
             base = draw.tensor(draw.input((shape[0] + 1, *shape[1:]), self.dtype)).clone()
-            draw.program = Generated(calls=({},))
             pairs = (base[1:], base[:-1]), (base, base[:]), (base, base[1]), (base[::2], base[1:])
-            for view in draw.one_of(pairs):
-                draw.parameter("x", view)
+            draw.start_again(
+                Generated(calls=(dict(zip(("x0", "x1"), draw.one_of(pairs), strict=True)),))
+            )
         else:
             first = draw.input(shape, self.dtype)
             has_writes = WRITES in (self.theme.first, *self.theme.families)
             if has_writes and not self.writes_inputs:
                 draw.add(Behaviour.MOVES, torch.clone, first)
+        if self.theme.calls is Calls.WITH_OTHER_OVERLAPS:
+            draw.input(shape, self.dtype)
         if self.theme.calls in (Calls.WITH_OTHER_SCALARS, Calls.NEARLY_ALIKE):
             floats = (0.0, 0.5, 1.0) if self.theme.calls is Calls.NEARLY_ALIKE else (0.25, 0.5)
             draw.parameter("s", draw.one_of(floats if self.dtype.is_floating_point else (2, 3)))
@@ -183,18 +231,51 @@ class Generator:
         storage = storage_id(tensors[draw.one_of(names[:1])])
         return Ref(draw.one_of([n for n, t in tensors.items() if storage_id(t) == storage]))
 
-    def _calls_like(self, first: Arguments) -> list[Arguments]:
-        """A compiler makes dynamic what the second call changes. The third then reuses that."""
+    def _with_its_calls(self, program: Generated) -> Generated:
+        first, modes = program.calls[0], list[str]()
         match self.theme.calls:
+            case Calls.ONCE:
+                return program
             case Calls.WITH_OTHER_SCALARS:
-                return [with_other_scalars(first, shift) for shift in range(3)]
+                calls = [with_other_scalars(first, shift) for shift in range(3)]
             case Calls.WITH_OTHER_SHAPES:
-                lengths = [length for length in lengths_in(first) if length > 3]
-                if not lengths:
-                    raise Unsound("no axis is long enough to vary")
-                old = self.random.choice(lengths)
-                new = self.random.sample(range(2, old), 2)
-                return [*(with_length(first, old, each) for each in new), first]
+                calls = self._in_other_shapes(first)
             case Calls.NEARLY_ALIKE:
-                return [first, *nearly_alike(first, self.random)]
-        return [first]
+                changes = [*guards.OF_SCALARS.values(), *guards.OF_TENSORS.values()]
+                calls = [
+                    first,
+                    *self._changed(program, changes[:1]),
+                    *self._changed(program, changes[1:]),
+                ]
+            case Calls.WITH_OTHER_OVERLAPS:
+                calls = self._changed(program, list(guards.OF_MEMORY.values()))
+                if len(calls) < len(guards.OF_MEMORY):
+                    raise Unsound("some overlap leaves its result open")
+            case Calls.IN_OTHER_MODES:
+                modes = ["inference", *self.random.sample(["", "no_grad", "deterministic"], 2)]
+            case Calls.WITH_AND_WITHOUT_AUTOCAST:
+                modes = ["", "autocast"]
+        if modes:
+            self.random.shuffle(modes)
+            calls = [with_other_values(first, shift) for shift in range(len(modes))]
+        return replace(program, calls=tuple(calls), modes=tuple(modes))
+
+    def _in_other_shapes(self, first: Arguments) -> list[Arguments]:
+        """A compiler makes dynamic what the second call changes. The third then reuses that."""
+        lengths = [length for length in lengths_in(first) if length > 3]
+        if not lengths:
+            raise Unsound("no axis is long enough to vary")
+        old = self.random.choice(lengths)
+        new = self.random.sample(range(2, old), 2)
+        return [*(with_length(first, old, each) for each in new), first]
+
+    def _changed(self, program: Generated, changes: list[guards.Change]) -> list[Arguments]:
+        """Makes a call with each of a few of the changes that leave the program sound."""
+        calls: list[Arguments] = []
+        for change in self.random.sample(changes, len(changes)):
+            with suppress(Unsound, IndexError):
+                if len(calls) < _MOST_CHANGES:
+                    call = change(program.calls[0])
+                    traces_of(replace(program, calls=(call,)))
+                    calls.append(call)
+        return calls

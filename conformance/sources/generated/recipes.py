@@ -1,20 +1,47 @@
-"""Lists the ops that programs are made of, in families. A recipe adds one of them to a drawing.
+"""Lists the ops that programs are made of, by kind. A recipe adds one of them to a drawing.
 
 A recipe need not check its operand: the CPU rejects what does not fit, and another is drawn.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from conformance.program.data import Node, Operator, Ref
+from conformance.program.data import Node, Operator, Place, Ref
 from conformance.sources.generated.data import Behaviour, Step
 from conformance.sources.generated.drawing import Drawing, Recipe, call, name_of
 from conformance.sources.generated.soundness import Unsound
 
 MOVES, ARITHMETIC, ROUNDS = Behaviour.MOVES, Behaviour.ARITHMETIC, Behaviour.ROUNDS
 HAS_A_KINK, JUMPS = Behaviour.HAS_A_KINK, Behaviour.JUMPS
+
+Family = dict[str, Recipe]
+OpRecipe = Callable[[Drawing, Ref, str], Ref]
+
+POINTWISE: Family = {}
+REDUCTIONS: Family = {}
+MOVEMENTS: Family = {}
+VIEWS: Family = {}
+IDENTITIES: Family = {}
+LAYERS: Family = {}
+WRITES: Family = {}
+KINDS = POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS, IDENTITIES, LAYERS, WRITES
+
+
+def _ops(family: Family, names: str) -> Callable[[OpRecipe], OpRecipe]:
+    """Registers a recipe for each name. As an op, "sin|cos" is one, which draws either."""
+
+    def register(function: OpRecipe) -> OpRecipe:
+        def recipe(draw: Drawing, x: Ref, name: str) -> Ref:
+            return function(draw, x, draw.one_of(name.split("|")))
+
+        family.update({name: partial(recipe, name=name) for name in names.split()})
+        return function
+
+    return register
 
 
 def _require(is_met: object) -> None:
@@ -26,6 +53,10 @@ def _require_floats(draw: Drawing, x: Ref) -> None:
     _require(draw.tensor(x).is_floating_point())
 
 
+def _function(op: str) -> Any:
+    return getattr(torch, op, None) or getattr(functional, op)
+
+
 def _add_node(draw: Drawing, behaviour: Behaviour, node: Node, **facts: Any) -> Ref:
     return draw.add_step(Step(name_of(node), node, behaviour, **facts))
 
@@ -34,258 +65,302 @@ def _item(of: Any, index: Any) -> Node:
     return Node(Operator("[]"), (of, index))
 
 
+def _ramp(length: int) -> Node:
+    """Compilers work out such indices when they compile, and may then drop the indexing."""
+    return call(torch.arange, length, device=Place.CARD)
+
+
 # Pointwise ops.
 
 
-def arithmetic(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.add, torch.sub, torch.mul))
+@_ops(POINTWISE, "add sub mul")
+def _arithmetic(draw: Drawing, x: Ref, op: str) -> Ref:
     other = draw.operand_like(x)
-    options = {"alpha": draw.scalar(x)} if function is not torch.mul and draw.chance(0.2) else {}
-    return draw.add(ARITHMETIC, function, *draw.random.sample((x, other), 2), **options)
+    options = {"alpha": draw.scalar(x)} if op != "mul" and draw.chance(0.2) else {}
+    return draw.add(ARITHMETIC, _function(op), *draw.random.sample((x, other), 2), **options)
 
 
-def with_a_scalar(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.add, torch.sub, torch.rsub, torch.mul, torch.div))
-    if function is torch.div:
-        return draw.add(ROUNDS, function, x, draw.scalar(x))
-    return draw.add(ARITHMETIC, function, x, draw.scalar(x))
+@_ops(POINTWISE, "scalar_add|scalar_sub|scalar_rsub scalar_mul scalar_div")
+def _with_a_scalar(draw: Drawing, x: Ref, op: str) -> Ref:
+    behaviour = ROUNDS if op == "scalar_div" else ARITHMETIC
+    return draw.add(behaviour, _function(op.removeprefix("scalar_")), x, draw.scalar(x))
 
 
-def scaled(draw: Drawing, x: Ref) -> Ref:
-    return draw.add(ARITHMETIC, torch.mul, x, draw.scalar(x))
-
-
-def smooth(draw: Drawing, x: Ref) -> Ref:
+@_ops(POINTWISE, "sin|cos|atan|erf tanh|sigmoid exp|expm1 gelu|silu")
+def _smooth(draw: Drawing, x: Ref, op: str) -> Ref:
     _require_floats(draw, x)
-    functions = (torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.exp, torch.atan)
-    return draw.add(ROUNDS, draw.one_of((*functions, functional.gelu, functional.silu)), x)
+    return draw.add(ROUNDS, _function(op), x)
 
 
-def positive_domain(draw: Drawing, x: Ref) -> Ref:
+@_ops(POINTWISE, "sqrt|rsqrt|reciprocal log|log1p div")
+def _of_a_positive(draw: Drawing, x: Ref, op: str) -> Ref:
     _require_floats(draw, x)
+    if op == "div" and draw.tensor(x).min() < 0.5:
+        divisor = draw.positive(draw.operand_like(x))
+        return _add_node(draw, ROUNDS, call(torch.div, x, divisor), positive=divisor.name)
     positive = draw.positive(x)
-    function = draw.one_of((torch.sqrt, torch.rsqrt, torch.log, torch.reciprocal, torch.div))
-    first = [draw.operand_like(x)] if function is torch.div else []
-    return _add_node(draw, ROUNDS, call(function, *first, positive), positive=positive.name)
+    first = [draw.operand_like(x)] if op == "div" else []
+    return _add_node(draw, ROUNDS, call(_function(op), *first, positive), positive=positive.name)
 
 
-def ternary(draw: Drawing, x: Ref) -> Ref:
-    if draw.chance(0.5):
-        others = draw.operand_like(x), draw.operand_like(x)
-        return draw.add(ARITHMETIC, torch.addcmul, x, *others, value=draw.scalar(x))
-    return draw.add(ROUNDS, torch.lerp, x, draw.operand_like(x), draw.scalar(x))
+@_ops(POINTWISE, "addcmul|lerp")
+def _ternary(draw: Drawing, x: Ref, op: str) -> Ref:
+    if op == "lerp":
+        return draw.add(ROUNDS, torch.lerp, x, draw.operand_like(x), draw.scalar(x))
+    others = draw.operand_like(x), draw.operand_like(x)
+    return draw.add(ARITHMETIC, torch.addcmul, x, *others, value=draw.scalar(x))
 
 
-def power(draw: Drawing, x: Ref) -> Ref:
-    if draw.chance(0.5):
+@_ops(POINTWISE, "neg pow")
+def _power(draw: Drawing, x: Ref, op: str) -> Ref:
+    if op == "neg":
         return draw.add(MOVES, torch.neg, x)
     return draw.add(ROUNDS, torch.pow, x, draw.one_of((2, 3)))
 
 
-def kink(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.relu, torch.abs, torch.maximum, torch.minimum))
-    other = [draw.operand_like(x)] if function in (torch.maximum, torch.minimum) else []
-    return draw.add(HAS_A_KINK, function, x, *other)
+@_ops(POINTWISE, "relu abs maximum|minimum clamp")
+def _kink(draw: Drawing, x: Ref, op: str) -> Ref:
+    if op == "clamp":
+        bounds = draw.one_of((["min"], ["max"], ["min", "max"]))
+        return draw.add(HAS_A_KINK, torch.clamp, x, **{name: draw.scalar(x) for name in bounds})
+    other = [draw.operand_like(x)] if op in ("maximum", "minimum") else []
+    return draw.add(HAS_A_KINK, _function(op), x, *other)
 
 
-def clamp(draw: Drawing, x: Ref) -> Ref:
-    return draw.add(HAS_A_KINK, torch.clamp, x, **{draw.one_of(("min", "max")): draw.scalar(x)})
+@_ops(POINTWISE, "elu|leaky_relu|softplus")
+def _activation(draw: Drawing, x: Ref, op: str) -> Ref:
+    _require_floats(draw, x)
+    return draw.add(ROUNDS, getattr(functional, op), x, draw.float_parameter())
+
+
+@_ops(POINTWISE, "lt|ge|eq|ne")
+def _comparison(draw: Drawing, x: Ref, op: str) -> Ref:
+    other = draw.operand_like(x) if draw.chance(0.5) else draw.constant(x)
+    return draw.add(JUMPS, _function(op), x, other)
 
 
 def _mask(draw: Drawing, x: Ref) -> Ref:
+    if draw.tensor(x).dtype == torch.bool:
+        return x
     if not draw.trace.is_exact(x.name) or draw.chance(0.3):
         return draw.input(draw.shape(x), torch.bool)
-    other = draw.operand_like(x) if draw.chance(0.5) else draw.constant(x)
-    return draw.add(JUMPS, draw.one_of((torch.lt, torch.ge, torch.eq, torch.ne)), x, other)
+    return POINTWISE["lt|ge|eq|ne"](draw, x)
 
 
-def choose(draw: Drawing, x: Ref) -> Ref:
-    if draw.chance(0.5):
-        return draw.add(MOVES, torch.where, _mask(draw, x), x, draw.operand_like(x))
-    return draw.add(MOVES, torch.masked_fill, x, _mask(draw, x), draw.scalar(x))
+@_ops(POINTWISE, "where masked_fill")
+def _choice(draw: Drawing, x: Ref, op: str) -> Ref:
+    mask = _mask(draw, x)
+    x = draw.input(draw.shape(x), draw.dtype) if mask == x else x
+    if op == "where":
+        return draw.add(MOVES, torch.where, mask, x, draw.operand_like(x))
+    return draw.add(MOVES, torch.masked_fill, x, mask, draw.scalar(x))
 
 
-def jump(draw: Drawing, x: Ref) -> Ref:
-    if draw.chance(0.3):
-        return _mask(draw, x)
-    if draw.tensor(x).is_floating_point():
-        return draw.add(JUMPS, draw.one_of((torch.floor, torch.round, torch.sign, torch.trunc)), x)
-    signs = (1, -1) if draw.tensor(x).dtype.is_signed else (1,)
-    divisor = draw.one_of((2, 3, 4, 7)) * draw.one_of(signs)
-    if draw.chance(0.5):
-        return draw.add(JUMPS, draw.one_of((torch.remainder, torch.fmod)), x, divisor)
-    return draw.add(JUMPS, torch.div, x, divisor, rounding_mode=draw.one_of(("floor", "trunc")))
+@_ops(POINTWISE, "floor|round|sign|trunc")
+def _rounding(draw: Drawing, x: Ref, op: str) -> Ref:
+    return draw.add(JUMPS, _function(op), x)
 
 
-def bitwise(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor, None))
-    if function is None:
-        return draw.add(JUMPS, torch.bitwise_not, x)
-    return draw.add(JUMPS, function, x, draw.operand_like(x))
+@_ops(POINTWISE, "remainder|fmod floor_div|trunc_div")
+def _whole_division(draw: Drawing, x: Ref, op: str) -> Ref:
+    dtype = draw.tensor(x).dtype
+    # A float's divisor is a power of two, so that a product by its reciprocal is exact too.
+    sizes = (2, 4) if dtype.is_floating_point else (2, 3, 4, 7)
+    divisor = draw.one_of(sizes) * draw.one_of((1, -1) if dtype.is_signed else (1,))
+    if op.endswith("_div"):
+        return draw.add(JUMPS, torch.div, x, divisor, rounding_mode=op.removesuffix("_div"))
+    return draw.add(JUMPS, _function(op), x, divisor)
 
 
-def cast(draw: Drawing, x: Ref) -> Ref:
-    dtype = draw.one_of((torch.float32, torch.float16, torch.int32, torch.int64, torch.bool))
-    if dtype.is_floating_point:
-        is_widening = dtype == torch.float32
-        return draw.add(MOVES if is_widening else ROUNDS, "to", x, dtype)
-    return draw.add(JUMPS, "to", x, dtype)
+@_ops(POINTWISE, "bitwise_and|bitwise_or|bitwise_xor|bitwise_not")
+def _bitwise(draw: Drawing, x: Ref, op: str) -> Ref:
+    return draw.add(JUMPS, _function(op), x, *([] if "not" in op else [draw.operand_like(x)]))
+
+
+@_ops(POINTWISE, "float32 float16|bfloat16 int32|int64 bool")
+def _cast(draw: Drawing, x: Ref, op: str) -> Ref:
+    dtype = getattr(torch, op)
+    is_widening = dtype == torch.float32
+    behaviour = MOVES if is_widening else ROUNDS if dtype.is_floating_point else JUMPS
+    return draw.add(behaviour, "to", x, dtype)
 
 
 # Reductions.
 
 
-def total(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.sum, torch.sum, torch.mean, torch.var, torch.logsumexp))
-    behaviour = ARITHMETIC if function is torch.sum else ROUNDS
-    if function is not torch.logsumexp and draw.chance(0.2):
-        return draw.add(behaviour, function, x)
-    return draw.add(behaviour, function, x, draw.dim(x), keepdim=draw.chance(0.6))
+@_ops(REDUCTIONS, "sum mean var|std logsumexp")
+def _total(draw: Drawing, x: Ref, op: str) -> Ref:
+    behaviour = ARITHMETIC if op == "sum" else ROUNDS
+    if op != "logsumexp" and draw.chance(0.15):
+        return draw.add(behaviour, _function(op), x)
+    result = draw.add(behaviour, _function(op), x, draw.dim(x), keepdim=draw.chance(0.6))
+    _require(op != "std" or draw.tensor(result).min() > 0.125)  # A root has a pole at zero.
+    return result
 
 
-def extreme(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.amax, torch.amin, torch.argmax, torch.argmin))
-    behaviour = HAS_A_KINK if function in (torch.amax, torch.amin) else JUMPS
-    dim = None if behaviour is JUMPS and draw.chance(0.3) else draw.dim(x)
-    return draw.add(behaviour, function, x, dim, keepdim=draw.chance(0.5))
+@_ops(REDUCTIONS, "amax|amin argmax|argmin any|all")
+def _extreme(draw: Drawing, x: Ref, op: str) -> Ref:
+    behaviour = HAS_A_KINK if op in ("amax", "amin") else JUMPS
+    dim = None if op.startswith("arg") and draw.chance(0.3) else draw.dim(x)
+    return draw.add(behaviour, _function(op), x, dim, keepdim=draw.chance(0.5))
 
 
-def along_a_dim(draw: Drawing, x: Ref) -> Ref:
-    function = draw.one_of((torch.cumsum, torch.softmax, torch.log_softmax))
-    return draw.add(ARITHMETIC if function is torch.cumsum else ROUNDS, function, x, draw.dim(x))
+@_ops(REDUCTIONS, "cumsum softmax|log_softmax")
+def _along_a_dim(draw: Drawing, x: Ref, op: str) -> Ref:
+    return draw.add(ARITHMETIC if op == "cumsum" else ROUNDS, _function(op), x, draw.dim(x))
 
 
-def ordered(draw: Drawing, x: Ref) -> Ref:
-    node = call(torch.sort, x, dim=draw.dim(x), descending=draw.chance(0.5), stable=True)
+@_ops(REDUCTIONS, "sort max|min")
+def _ordered(draw: Drawing, x: Ref, op: str) -> Ref:
+    """PyTorch settles the indices of each of these, even where values are tied."""
+    options = {"descending": draw.chance(0.5), "stable": True} if op == "sort" else {}
+    node = call(_function(op), x, dim=draw.dim(x), **options)
     return _add_node(draw, JUMPS, _item(node, draw.one_of((0, 1))))
 
 
 # Ops that move elements to other places.
 
 
-def rearranged(draw: Drawing, x: Ref) -> Ref:
+@_ops(MOVEMENTS, "flip roll index_select")
+def _rearranged(draw: Drawing, x: Ref, op: str) -> Ref:
     """Makes a new tensor of the same shape."""
     dim, shape = draw.dim(x), draw.shape(x)
-    match draw.one_of(("flip", "flip", "roll", "select", "transpose")):
-        case "flip":
-            return draw.add(MOVES, torch.flip, x, (dim,))
-        case "roll":
-            return draw.add(MOVES, torch.roll, x, draw.one_of((1, -1, 2)), dim)
-        case "select":
-            index = draw.indices(shape[dim], (shape[dim],))
-            return draw.add(MOVES, torch.index_select, x, dim, index)
-    _require(len(shape) > 1 and shape[-1] == shape[-2])
-    return draw.add(MOVES, torch.clone, draw.add(MOVES, torch.transpose, x, -1, -2))
+    if op == "flip":
+        return draw.add(MOVES, torch.flip, x, (dim,))
+    if op == "roll":
+        return draw.add(MOVES, torch.roll, x, draw.one_of((1, -1, 2)), dim)
+    return draw.add(MOVES, torch.index_select, x, dim, draw.indices(shape[dim], (shape[dim],)))
 
 
-def joined(draw: Drawing, x: Ref) -> Ref:
+@_ops(MOVEMENTS, "cat stack")
+def _joined(draw: Drawing, x: Ref, op: str) -> Ref:
     parts = [x, *(draw.operand_like(x, may_broadcast=False) for _ in range(draw.one_of((1, 2))))]
-    return draw.add(MOVES, draw.one_of((torch.cat, torch.cat, torch.stack)), parts, draw.dim(x))
+    return draw.add(MOVES, _function(op), draw.random.sample(parts, len(parts)), draw.dim(x))
 
 
-def padded(draw: Drawing, x: Ref) -> Ref:
+@_ops(MOVEMENTS, "pad")
+def _padded(draw: Drawing, x: Ref, op: str) -> Ref:
     ends = draw.one_of((0, 1, 2, -1)), draw.one_of((0, 1, 3))
+    if draw.tensor(x).is_floating_point() and draw.chance(0.25):
+        return draw.add(MOVES, functional.pad, x, ends, mode=draw.one_of(("reflect", "replicate")))
     return draw.add(MOVES, functional.pad, x, ends, value=draw.scalar(x))
 
 
-def gathered(draw: Drawing, x: Ref) -> Ref:
+@_ops(MOVEMENTS, "gather index tril|triu repeat|repeat_interleave")
+def _gathered(draw: Drawing, x: Ref, op: str) -> Ref:
     dim, shape = draw.dim(x), draw.shape(x)
-    match draw.one_of(("gather", "index", "triangle", "repeat")):
+    match op:
         case "gather":
             return draw.add(MOVES, torch.gather, x, dim, draw.indices(shape[dim], shape))
         case "index":
-            return _add_node(draw, MOVES, _item(x, draw.indices(shape[0], (draw.length(),))))
-        case "triangle":
-            function = draw.one_of((torch.tril, torch.triu))
-            return draw.add(MOVES, function, x, draw.one_of((-1, 0, 1)))
-    return draw.add(MOVES, "repeat", x, *(draw.one_of((1, 2)) for _ in shape))
+            is_a_ramp = draw.chance(0.25)
+            index = _ramp(shape[0]) if is_a_ramp else draw.indices(shape[0], (draw.length(),))
+            return _add_node(draw, MOVES, _item(x, index))
+        case "repeat":
+            return draw.add(MOVES, op, x, *(draw.one_of((1, 2)) for _ in shape))
+        case "repeat_interleave":
+            return draw.add(MOVES, torch.repeat_interleave, x, 2, dim)
+    return draw.add(MOVES, _function(op), x, draw.one_of((-1, 0, 1)))
 
 
-def scattered(draw: Drawing, x: Ref) -> Ref:
-    dim, shape = draw.dim(x), draw.shape(x)
-    if draw.chance(0.5):
-        index, source = draw.indices(shape[dim], shape), draw.operand_like(x, may_broadcast=False)
-        return draw.add(ARITHMETIC, torch.scatter_add, x, dim, index, source)
+@_ops(MOVEMENTS, "scatter_add|index_add slice_scatter|select_scatter")
+def _scattered(draw: Drawing, x: Ref, op: str) -> Ref:
+    dim, shape, dtype = draw.dim(x), draw.shape(x), draw.tensor(x).dtype
+    if op.endswith("add"):
+        index = draw.indices(shape[dim], shape if op == "scatter_add" else (shape[dim],))
+        operands = draw.random.sample([x, draw.operand_like(x, may_broadcast=False)], 2)
+        return draw.add(ARITHMETIC, _function(op), operands[0], dim, index, operands[1])
     start = draw.one_of(range(shape[dim]))
-    source = draw.operand_like(draw.add(MOVES, torch.narrow, x, dim, 0, 1), may_broadcast=False)
+    if op == "select_scatter":
+        source = draw.input(draw.tensor(x).select(dim, 0).shape, dtype)
+        return draw.add(MOVES, torch.select_scatter, x, source, dim, start)
+    source = draw.input(draw.tensor(x).narrow(dim, 0, 1).shape, dtype)
     return draw.add(MOVES, torch.slice_scatter, x, source, dim, start, start + 1)
 
 
 # Views.
 
 
-def view(draw: Drawing, x: Ref) -> Ref:
-    dim, shape = draw.dim(x), draw.shape(x)
-    match draw.one_of(("slice", "slice", "select", "transpose", "reshape", "other")):
-        case "slice":
-            part = slice(draw.one_of((None, 1)), draw.one_of((None, -1)), draw.one_of((None, 2)))
-            whole = [slice(None)] * (dim % len(shape))
-            return _add_node(draw, MOVES, _item(x, (*whole, part) if whole else part))
-        case "select":
-            return draw.add(MOVES, torch.select, x, dim, draw.one_of((0, 1, -1)))
-        case "transpose":
-            return draw.add(MOVES, torch.transpose, x, dim, draw.dim(x))
-        case "reshape":
-            sizes = draw.one_of(((-1,), (2, -1), (-1, 2), (-1, shape[0])))
-            node = call(draw.one_of(("view", "reshape")), x, sizes)
-            return _add_node(draw, MOVES, node, needs_dense=True)
-    function = draw.one_of((torch.unsqueeze, torch.diagonal, "expand"))
-    arguments = {torch.unsqueeze: [dim], "expand": [2, *(-1 for _ in shape)]}.get(function, [])
-    return draw.add(MOVES, function, x, *arguments)
+def _part(draw: Drawing, x: Ref) -> Any:
+    part = slice(draw.one_of((None, 1)), draw.one_of((None, -1)), draw.one_of((None, 2)))
+    whole = [slice(None)] * (draw.dim(x) % len(draw.shape(x)))
+    return (*whole, part) if whole else part
 
 
-def piece(draw: Drawing, x: Ref) -> Ref:
-    function, dim = draw.one_of((torch.split, torch.split, torch.chunk, torch.unbind)), draw.dim(x)
-    size = [] if function is torch.unbind else [draw.one_of((2, 3))]
-    return _add_node(draw, MOVES, _item(call(function, x, *size, dim), draw.one_of((0, 1, -1))))
+@_ops(VIEWS, "slice select transpose|permute view|reshape unsqueeze expand diagonal|unfold")
+def _view(draw: Drawing, x: Ref, op: str) -> Ref:
+    shape = draw.shape(x)
+    if op in ("view", "reshape"):
+        sizes = draw.one_of(((-1,), (2, -1), (-1, 2), (-1, *shape[:1])))
+        return _add_node(draw, MOVES, call(op, x, sizes), needs_dense=True)
+    if op == "slice":
+        return _add_node(draw, MOVES, _item(x, _part(draw, x)))
+    arguments: dict[str, Callable[[], list[Any]]] = {
+        "select": lambda: [draw.dim(x), draw.one_of((0, 1, -1))],
+        "transpose": lambda: [draw.dim(x), draw.dim(x)],
+        "permute": lambda: [draw.random.sample(range(len(shape)), len(shape))],
+        "unsqueeze": lambda: [draw.one_of(range(len(shape) + 1))],
+        "expand": lambda: [2, *(3 if size == 1 else -1 for size in shape)],
+        "diagonal": lambda: [draw.one_of((0, 1))],
+        "unfold": lambda: [draw.dim(x), 2, draw.one_of((1, 2))],
+    }
+    return draw.add(MOVES, getattr(torch, op, op), x, *arguments[op]())
+
+
+@_ops(VIEWS, "split|chunk unbind")
+def _piece(draw: Drawing, x: Ref, op: str) -> Ref:
+    size = [] if op == "unbind" else [draw.one_of((2, 3))]
+    node = call(_function(op), x, *size, draw.dim(x))
+    return _add_node(draw, MOVES, _item(node, draw.one_of((0, 1, -1))))
 
 
 # Ops that change no value, and so invite a compiler to drop them.
 
 
-def same_tensor(draw: Drawing, x: Ref) -> Ref:
+@_ops(IDENTITIES, "dropout alpha_dropout|squeeze|view_as same_dtype|contiguous detach")
+def _same_tensor(draw: Drawing, x: Ref, op: str) -> Ref:
     """PyTorch returns the operand itself, or a view of all of it."""
-    dropout = draw.one_of((functional.dropout, functional.dropout, functional.alpha_dropout))
-    node = draw.one_of(
-        (
-            call(dropout, x, 0.5, training=False),
-            call(torch.squeeze, call(torch.unsqueeze, x, 0), 0),
-            call("to", x, draw.tensor(x).dtype),
-            call("contiguous", x),
-            call("detach", x),
-            call("view_as", x, x),
-        )
-    )
-    return _add_node(draw, MOVES, node, needs_dense=name_of(node) == "contiguous")
+    nodes = {
+        "dropout": call(functional.dropout, x, 0.3, training=False),
+        "alpha_dropout": call(functional.alpha_dropout, x, 0.3, training=False),
+        "squeeze": call(torch.squeeze, call(torch.unsqueeze, x, 0), 0),
+        "view_as": call("view_as", x, x),
+        "same_dtype": call("to", x, draw.tensor(x).dtype),
+    }
+    return _add_node(draw, MOVES, nodes.get(op, call(op, x)), needs_dense=op == "contiguous")
 
 
-def same_values(draw: Drawing, x: Ref) -> Ref:
+@_ops(
+    IDENTITIES,
+    """clone|copy add_0|sub_0|add_zeros mul_1|pow_1|mul_ones cat_one|pad_0|roll_0|repeat_1
+    flip_twice|neg_twice|scatter_all""",
+)
+def _same_values(draw: Drawing, x: Ref, op: str) -> Ref:
     """PyTorch returns a new tensor."""
-    dim = draw.dim(x)
-    node = draw.one_of(
-        (
-            call(torch.clone, x),
-            call(draw.one_of((torch.add, torch.sub)), x, 0),
-            call(draw.one_of((torch.mul, torch.pow)), x, 1),
-            call(torch.cat, [x], dim),
-            call(functional.pad, x, (0, 0)),
-            call(torch.roll, x, 0, dim),
-            call("repeat", x, *(1 for _ in draw.shape(x))),
-            call("to", x, draw.tensor(x).dtype, copy=True),
-            call(torch.flip, call(torch.flip, x, (dim,)), (dim,)),
-            call(torch.neg, call(torch.neg, x)),
-            call(torch.slice_scatter, call(torch.zeros_like, x), x, dim),
-            call(torch.add, x, call(torch.zeros_like, x)),
-            call(torch.mul, call(torch.ones_like, x), x),
-        )
-    )
-    return _add_node(draw, MOVES, node)
+    dim, zeros = draw.dim(x) if draw.shape(x) else 0, call(torch.zeros_like, x)
+    nodes = {
+        "clone": call(torch.clone, x),
+        "copy": call("to", x, draw.tensor(x).dtype, copy=True),
+        "add_0": call(torch.add, x, 0),
+        "sub_0": call(torch.sub, x, 0),
+        "add_zeros": call(torch.add, x, zeros),
+        "mul_1": call(torch.mul, x, 1),
+        "pow_1": call(torch.pow, x, 1),
+        "mul_ones": call(torch.mul, call(torch.ones_like, x), x),
+        "cat_one": call(torch.cat, [x], dim),
+        "pad_0": call(functional.pad, x, (0, 0)),
+        "roll_0": call(torch.roll, x, 0, dim),
+        "repeat_1": call("repeat", x, [1] * len(draw.shape(x))),
+        "flip_twice": call(torch.flip, call(torch.flip, x, (dim,)), (dim,)),
+        "neg_twice": call(torch.neg, call(torch.neg, x)),
+        "scatter_all": call(torch.slice_scatter, zeros, x, dim),
+    }
+    return _add_node(draw, MOVES, nodes[op])
 
 
-def filled(draw: Drawing, x: Ref) -> Ref:
-    if draw.chance(0.5):
-        return draw.add(MOVES, torch.full_like, x, draw.scalar(x))
-    return draw.add(MOVES, draw.one_of((torch.zeros_like, torch.ones_like)), x)
+@_ops(IDENTITIES, "full_like|zeros_like|ones_like")
+def _filled(draw: Drawing, x: Ref, op: str) -> Ref:
+    return draw.add(MOVES, _function(op), x, *([draw.scalar(x)] if op == "full_like" else []))
 
 
 def repeated(draw: Drawing, x: Ref) -> Ref:
@@ -297,56 +372,60 @@ def repeated(draw: Drawing, x: Ref) -> Ref:
 # Layers.
 
 
-def product(draw: Drawing, x: Ref) -> Ref:
+@_ops(LAYERS, "linear matmul addmm")
+def _product(draw: Drawing, x: Ref, op: str) -> Ref:
     _require_floats(draw, x)
     shape, dtype, width = draw.shape(x), draw.tensor(x).dtype, draw.length()
     _require(shape)
-    if draw.chance(0.2):
+    if op == "linear":
         bias = [draw.input((width,), dtype)] if draw.chance(0.7) else []
         weight = draw.input((width, shape[-1]), dtype, scale=0.5)
         return draw.add(ARITHMETIC, functional.linear, x, weight, *bias)
     weight = draw.input((*shape[:-2], shape[-1], width), dtype, scale=0.5)
-    if len(shape) == 1 or draw.chance(0.2):
+    if op == "matmul":
         return draw.add(ARITHMETIC, torch.matmul, x, weight)
+    _require(len(shape) > 1)
     bias_shape = draw.one_of(((width,), (shape[-2], width), (shape[-2], 1)))
     scales = {name: draw.scalar(x) for name in ("alpha", "beta") if draw.chance(0.6)}
     function = torch.addmm if len(shape) == 2 else torch.baddbmm
     return draw.add(ARITHMETIC, function, draw.input(bias_shape, dtype), x, weight, **scales)
 
 
-def normalized(draw: Drawing, x: Ref) -> Ref:
+@_ops(LAYERS, "layer_norm|rms_norm batch_norm")
+def _normalized(draw: Drawing, x: Ref, op: str) -> Ref:
     _require_floats(draw, x)
     shape, dtype = draw.shape(x), draw.tensor(x).dtype
+    if op == "batch_norm":  # As in evaluation, where compilers fold it into its neighbours.
+        _require(len(shape) > 1)
+        mean, variance = (call("new_full", x, shape[1:2], value) for value in (0.5, 2.0))
+        affine = [draw.input(shape[1:2], dtype) for _ in range(draw.one_of((0, 2)))]
+        return draw.add(ROUNDS, functional.batch_norm, x, mean, variance, *affine)
     _require(shape and shape[-1] > 2)
-    function = draw.one_of((functional.layer_norm, functional.rms_norm))
     weight = [draw.input(shape[-1:], dtype)] if draw.chance(0.5) else []
-    return draw.add(ROUNDS, function, x, shape[-1:], *weight, eps=draw.float_parameter())
+    eps = draw.float_parameter()
+    return draw.add(ROUNDS, getattr(functional, op), x, shape[-1:], *weight, eps=eps)
 
 
-def activation(draw: Drawing, x: Ref) -> Ref:
-    _require_floats(draw, x)
-    function = draw.one_of((functional.elu, functional.leaky_relu, functional.softplus))
-    return draw.add(ROUNDS, function, x, draw.float_parameter())
-
-
-def windowed(draw: Drawing, x: Ref) -> Ref:
-    _require_floats(draw, x)
+@_ops(LAYERS, "conv avg_pool max_pool interpolate")
+def _windowed(draw: Drawing, x: Ref, op: str) -> Ref:
     shape, dtype = draw.shape(x), draw.tensor(x).dtype
-    _require(len(shape) in (2, 3) and dtype == torch.float32)  # The CPU's 16-bit ones have bugs.
+    _require(len(shape) in (2, 3, 4) and dtype == torch.float32)  # The CPU's 16-bit ones have bugs.
+    if op == "interpolate":
+        return draw.add(MOVES, functional.interpolate, x, scale_factor=2.0)
+    count = draw.one_of({2: (1,), 3: (1, 2), 4: (2,)}[len(shape)])
+    function, size = getattr(functional, f"{op}{count}d"), draw.one_of((2, 3))
     options = {"stride": draw.one_of((1, 2)), "padding": draw.one_of((0, 1))}
-    size = draw.one_of((2, 3))
-    match draw.one_of(("convolution", "convolution", "mean", "maximum")):
-        case "convolution":
-            channels = draw.one_of((1, 3, 4))
-            weight = draw.input((channels, shape[-2], size), dtype, scale=0.5)
-            bias = [draw.input((channels,), dtype)] if draw.chance(0.5) else []
-            return draw.add(ARITHMETIC, functional.conv1d, x, weight, *bias, **options)
-        case "mean":
-            return draw.add(ROUNDS, functional.avg_pool1d, x, size, **options)
-    return draw.add(HAS_A_KINK, functional.max_pool1d, x, size, **options)
+    if op != "conv":
+        behaviour = ROUNDS if op == "avg_pool" else HAS_A_KINK
+        return draw.add(behaviour, function, x, size, **options, ceil_mode=draw.chance(0.3))
+    channels = draw.one_of((1, 3, 4))
+    weight = draw.input((channels, shape[-1 - count], *[size] * count), dtype, scale=0.5)
+    bias = [draw.input((channels,), dtype)] if draw.chance(0.5) else []
+    return draw.add(ARITHMETIC, function, x, weight, *bias, **options)
 
 
-def attention(draw: Drawing, x: Ref) -> Ref:
+@_ops(LAYERS, "attention")
+def _attention(draw: Drawing, x: Ref, op: str) -> Ref:
     """Writes attention out step by step, as compilers look for it."""
     _require_floats(draw, x)
     _require(len(draw.shape(x)) > 1)
@@ -360,60 +439,71 @@ def attention(draw: Drawing, x: Ref) -> Ref:
 # Writes.
 
 
-def _source_for(draw: Drawing, target: Ref) -> Ref:
-    """Often makes it of the target's own elements, which must be read before any is written."""
-    if draw.chance(0.6):
-        return rearranged(draw, target)
-    return draw.operand_like(target)
+def _of_its_own(draw: Drawing, target: Ref, how: str) -> Ref:
+    """Makes a source of the target's own elements, which must be read before any is written."""
+    shape = draw.shape(target)
+    if how != "transpose":
+        return MOVEMENTS[how](draw, target)
+    _require(len(shape) > 1 and shape[-1] == shape[-2])
+    return draw.add(MOVES, torch.clone, draw.add(MOVES, torch.transpose, target, -1, -2))
 
 
-def update(draw: Drawing, x: Ref) -> None:
-    method = draw.one_of(("add_", "add_", "add_", "sub_", "mul_", "copy_"))
-    draw.write(MOVES if method == "copy_" else ARITHMETIC, method, x, _source_for(draw, x))
+@_ops(WRITES, "add_|sub_ mul_ copy_")
+def _update(draw: Drawing, x: Ref, op: str) -> Ref:
+    """The value is the target, or now and then what is written to a new input."""
+    target, source = x, draw.operand_like(x)
+    if draw.chance(0.25):
+        target, source = draw.input(draw.shape(x), draw.tensor(x).dtype), x
+    return draw.write(MOVES if op == "copy_" else ARITHMETIC, op, target, source)
 
 
-def update_with_a_scalar(draw: Drawing, x: Ref) -> None:
-    method = draw.one_of(("add_", "add_", "mul_", "fill_", "clamp_min_", "masked_fill_", "neg_"))
+@_ops(WRITES, "add_own_flip add_own_roll|add_own_index_select|add_own_transpose")
+def _update_with_its_own(draw: Drawing, x: Ref, op: str) -> Ref:
+    return draw.write(ARITHMETIC, "add_", x, _of_its_own(draw, x, op.removeprefix("add_own_")))
+
+
+@_ops(WRITES, "copy_own")
+def _copy_of_its_own(draw: Drawing, x: Ref, op: str) -> Ref:
+    how = draw.one_of(("flip", "roll", "index_select", "transpose"))
+    return draw.write(MOVES, "copy_", x, _of_its_own(draw, x, how))
+
+
+@_ops(WRITES, "scalar_add_|scalar_mul_ fill_|zero_ clamp_min_|relu_|neg_ masked_fill_")
+def _update_with_a_scalar(draw: Drawing, x: Ref, op: str) -> Ref:
+    method = op.removeprefix("scalar_")
     mask = [_mask(draw, x)] if method == "masked_fill_" else []
-    scalar = [] if method == "neg_" else [draw.scalar(x)]
-    behaviours = {"add_": ARITHMETIC, "mul_": ARITHMETIC, "clamp_min_": HAS_A_KINK}
-    draw.write(behaviours.get(method, MOVES), method, x, *mask, *scalar)
+    scalar = [] if method in ("neg_", "relu_", "zero_") else [draw.scalar(x)]
+    behaviour = (
+        ARITHMETIC if method != op else HAS_A_KINK if op in ("clamp_min_", "relu_") else MOVES
+    )
+    return draw.write(behaviour, method, x, *mask, *scalar)
 
 
-def update_in_a_list(draw: Drawing, x: Ref) -> None:
-    function = draw.one_of((torch._foreach_add_, torch._foreach_add_, torch._foreach_mul_))
-    source = _source_for(draw, x)
-    _require(draw.shape(source) == draw.shape(x))
-    _add_node(draw, ARITHMETIC, call(function, [x], [source]), target=x.name)
+@_ops(WRITES, "_foreach_add_|_foreach_mul_")
+def _update_in_a_list(draw: Drawing, x: Ref, op: str) -> Ref:
+    how = draw.one_of(("flip", "flip", "roll", "transpose", None))
+    source = _of_its_own(draw, x, how) if how else draw.operand_like(x, may_broadcast=False)
+    return _add_node(draw, ARITHMETIC, call(_function(op), [x], [source]), target=x.name)
 
 
-def update_by_index(draw: Drawing, x: Ref) -> None:
+@_ops(WRITES, "index_put_ index_copy_|index_add_|index_fill_")
+def _update_by_index(draw: Drawing, x: Ref, op: str) -> Ref:
     shape, dtype = draw.shape(x), draw.tensor(x).dtype
     count = draw.one_of(range(1, shape[0] + 1) if shape else ())
     index = draw.indices(shape[0], (count,), are_distinct=True)
-    method = draw.one_of(("index_put_", "index_copy_", "index_add_", "index_fill_"))
-    if method == "index_fill_":
-        draw.write(MOVES, method, x, 0, index, draw.constant(x))
-        return
-    where = [(index,)] if method == "index_put_" else [0, index]
-    behaviour = ARITHMETIC if method == "index_add_" else MOVES
-    draw.write(behaviour, method, x, *where, draw.input((count, *shape[1:]), dtype))
+    if op == "index_fill_":
+        return draw.write(MOVES, op, x, 0, index, draw.constant(x))
+    where = [(index,)] if op == "index_put_" else [0, index]
+    behaviour = ARITHMETIC if op == "index_add_" else MOVES
+    return draw.write(behaviour, op, x, *where, draw.input((count, *shape[1:]), dtype))
 
 
-POINTWISE: tuple[Recipe, ...] = (
-    *(arithmetic, arithmetic, with_a_scalar, with_a_scalar, smooth, positive_domain, ternary),
-    *(power, kink, clamp, choose, jump, bitwise, cast),
-)
-REDUCTIONS: tuple[Recipe, ...] = (total, total, extreme, along_a_dim, ordered)
-MOVEMENTS: tuple[Recipe, ...] = (rearranged, joined, padded, gathered, scattered)
-VIEWS: tuple[Recipe, ...] = (view, view, piece)
-IDENTITIES: tuple[Recipe, ...] = (same_tensor, same_tensor, same_values, same_values, filled)
-LAYERS: tuple[Recipe, ...] = (*[product] * 5, normalized, windowed, attention)
-WITH_SCALARS: tuple[Recipe, ...] = (
-    *(with_a_scalar, scaled, choose, ternary, padded, filled, activation, activation),
-    *(clamp, normalized) * 4,
-)
-WRITES: tuple[Recipe, ...] = (
-    *(update, update, update, update_with_a_scalar),
-    *(update_in_a_list, update_by_index, update_by_index),
-)
+@_ops(WRITES, "set_part set_each_row")
+def _assignment(draw: Drawing, x: Ref, op: str) -> Ref:
+    """Its source is made of the target."""
+    source = POINTWISE["scalar_mul"](draw, x)
+    if op == "set_each_row":
+        _require(draw.shape(x))
+        return draw.write(MOVES, "__setitem__", x, _ramp(draw.shape(x)[0]), source)
+    part = _part(draw, x)
+    return draw.write(MOVES, "__setitem__", x, part, _item(source, part))

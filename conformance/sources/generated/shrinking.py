@@ -23,6 +23,12 @@ def _first_calls(program: Generated) -> Iterator[Generated]:
         yield replace(program, calls=program.calls[:count])
 
 
+def _without_modes(program: Generated) -> Iterator[Generated]:
+    for at, mode in enumerate(program.modes):
+        if mode:
+            yield replace(program, modes=(*program.modes[:at], "", *program.modes[at + 1 :]))
+
+
 def _less_returned(program: Generated) -> Iterator[Generated]:
     returned = program.returned
     if program.leaves:
@@ -69,7 +75,7 @@ def _plainer_inputs(program: Generated) -> Iterator[Generated]:
         yield replace(program, calls=cut)
 
 
-STAGES = _first_calls, _less_returned, _fewer_steps, _less_returned, _plainer_inputs
+STAGES = _first_calls, _without_modes, _less_returned, _fewer_steps, _less_returned, _plainer_inputs
 
 
 def step_alone(program: Generated, step: Step, *, writes_inputs: bool) -> Generated:

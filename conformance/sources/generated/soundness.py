@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from conformance.devices.torch_private import storage_id
-from conformance.program.data import evaluate
+from conformance.program.data import Place, evaluate
 from conformance.sources.generated.data import Arguments, Behaviour, Generated, Step
 
 _LARGEST_FLOAT = 256  # The square of a larger one would overflow float16.
@@ -47,6 +47,27 @@ class Trace:
             trace._take(step)
         return trace
 
+    def with_argument(self, name: str, value: Any, *, is_leaf: bool) -> "Trace":
+        """Adds one that shares no memory with the others, and leaves this trace as it is."""
+        trace = self._copy()
+        trace.values[name], trace.has_gradients = value, self.has_gradients or is_leaf
+        if torch.is_tensor(value):
+            own = value.detach().untyped_storage().clone()
+            tensor = value.new_empty(0).set_(own, *_place_of(value)).requires_grad_(is_leaf)
+            trace.values[name] = tensor
+            trace._inputs.add(storage_id(tensor))
+            trace._dense.update([name] if tensor.is_contiguous() else [])
+        return trace
+
+    def with_step(self, step: Step) -> "Trace":
+        """Takes a step that writes nothing, and leaves this trace as it is. Raises `Unsound`."""
+        trace = self._copy()
+        trace._take(step)
+        return trace
+
+    def _copy(self) -> "Trace":
+        return Trace(**{name: copy.copy(value) for name, value in vars(self).items()})
+
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in self.values.items() if torch.is_tensor(value)}
@@ -60,8 +81,15 @@ class Trace:
         are_exact = all(map(self.is_exact, operands))
         self._refuse_if_unsettled(step, operands, are_exact=are_exact)
         try:
-            returned = evaluate(step.node, self.values)
-        except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError) as error:
+            returned = evaluate(step.node, {**self.values, Place.CARD: "cpu"})
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+            TypeError,
+            ZeroDivisionError,
+            AssertionError,
+        ) as error:
             raise Unsound from error
         result = self.values[step.target] if step.target else returned
         _refuse_if_extreme(result)
@@ -124,6 +152,10 @@ def _rounds_nothing(behaviour: Behaviour, result: torch.Tensor) -> bool:
         return False
     scaled = result.detach() * _GRID
     return torch.equal(scaled, scaled.round())
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _places(tensor: torch.Tensor) -> set[int]:

@@ -20,7 +20,7 @@ from conformance.formats.workload import HOST, Constant, RecordedCall, Tensor
 from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.expected import Difference
 from conformance.program import helpers
-from conformance.program.data import Node, TensorSpec, View
+from conformance.program.data import Far, Node, TensorSpec, View
 from conformance.sources.recorded import quantized, sizes
 from conformance.sources.recorded.description import (
     LAUNCHES,
@@ -28,6 +28,7 @@ from conformance.sources.recorded.description import (
     call_in_words,
     describe_tensor,
     is_dense,
+    is_far,
     map_tensors,
     small_offset,
     with_ranges,
@@ -212,7 +213,7 @@ def _aliases(tensor: torch.Tensor, group: Mapping[str, torch.Tensor]) -> bool:
 def _in_one_storage(
     tensors: Mapping[str, torch.Tensor], inputs: Mapping[str, TensorSpec]
 ) -> dict[str, TensorSpec]:
-    """Lays the inputs out as the tensors are. The memory far before the first is left out."""
+    """Lays the inputs out as the tensors are. Only a far one keeps the memory before it."""
     views = {name: View.of(tensor) for name, tensor in tensors.items()}
     least = min(view.offset for view in views.values())
     skipped = least - small_offset(least)
@@ -225,7 +226,8 @@ def _in_one_storage(
         )
         once = tuple(slice(None if stride else 1) for stride in view.strides)  # Of an expanded one.
         spec.view_of(storage)[once].copy_(spec.values[once])
-        laid_out[name] = spec
+        is_kept = is_far(least, storage.itemsize)
+        laid_out[name] = spec._replace(far=Far(skipped)) if is_kept else spec
     return laid_out
 
 

@@ -20,11 +20,12 @@ from conformance.formats.workload import (
     RecordedCall,
     Tensor,
 )
-from conformance.program.data import Place, View
+from conformance.program.data import Far, Place, View
 from conformance.program.printing import literal
 from conformance.torchapi.dtypes import FLOAT4, name_of
 
 _ALIGNMENT = 64  # Elements. Offsets that differ by a multiple of this are alike to a kernel.
+_FAR = 2**30  # Bytes.
 _LARGEST_ORDINARY = 1e30  # Beyond this, or half of what the dtype holds, a value is a mask's fill.
 _TORCHS = (torch.dtype, torch.layout, torch.memory_format)
 _CONSTANTS: dict[str, Any] = {
@@ -48,7 +49,7 @@ def signature_of(value: Any) -> Hashable:
             value.dtype,
             value.shape,
             value.stride(),
-            small_offset(int(value.storage_offset())),
+            _kind_of_offset(value),
             value.is_cpu,
         )
     if isinstance(value, list | tuple):
@@ -66,6 +67,23 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def small_offset(offset: int) -> int:
     """Gives an offset that is as good to a kernel, and needs little memory."""
     return offset if offset < _ALIGNMENT else _ALIGNMENT + offset % _ALIGNMENT
+
+
+def is_far(offset: int, itemsize: int) -> bool:
+    """Tells whether a tensor that starts there may reach past 2^31 bytes, where offsets wrap."""
+    return offset * itemsize >= _FAR
+
+
+def _kept_offset(tensor: torch.Tensor) -> int:
+    offset = int(tensor.storage_offset())
+    return offset if is_far(offset, tensor.itemsize) else small_offset(offset)
+
+
+def _kind_of_offset(tensor: torch.Tensor) -> Hashable:
+    """Far offsets are alike if the tensors start and end between the same powers of two."""
+    if (offset := _kept_offset(tensor)) < 2 * _ALIGNMENT:
+        return offset
+    return small_offset(offset), offset.bit_length(), View.of(tensor).span.bit_length()
 
 
 def describe(op: Op, arguments: Mapping[str, Any], *, has_a_host: bool) -> RecordedCall:
@@ -108,7 +126,7 @@ def describe_tensor(tensor: torch.Tensor, *, has_a_host: bool) -> Tensor:
         dtype=name_of(tensor.dtype),
         shape=tuple(tensor.shape),
         strides=None if tensor.is_contiguous() else tensor.stride(),
-        offset=small_offset(int(tensor.storage_offset())),
+        offset=_kept_offset(tensor),
         place="host" if has_a_host and tensor.is_cpu else "card",
     )
 
@@ -200,7 +218,15 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def view_of(tensor: Tensor) -> View:
-    return View(tensor.shape, tensor.strides or _contiguous_strides(tensor.shape), tensor.offset)
+    """Says how it lies in the storage that is made for it, which starts where `far_of` says."""
+    offset = small_offset(tensor.offset) if far_of(tensor) else tensor.offset
+    return View(tensor.shape, tensor.strides or _contiguous_strides(tensor.shape), offset)
+
+
+def far_of(tensor: Tensor) -> Far | None:
+    if tensor.offset and is_far(tensor.offset, dtype_of(tensor).itemsize):
+        return Far(tensor.offset - small_offset(tensor.offset))
+    return None
 
 
 def call_in_words(call: RecordedCall, where: Where | None = None) -> Failure:

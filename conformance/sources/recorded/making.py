@@ -34,6 +34,7 @@ from conformance.sources.recorded import quantized
 from conformance.sources.recorded.description import (
     describe_tensor,
     dtype_of,
+    far_of,
     op_of,
     value_of,
     view_of,
@@ -141,7 +142,7 @@ def made_up_input(
         raise Unjudgeable(f"no values can be made up for `{name}`: {in_brief(error)}") from None
     values, place = storage.as_strided(*view), Place.HOST if tensor.place == "host" else Place.CARD
     if tensor.strides or tensor.offset or guard:
-        return TensorSpec(values, storage, view, place=place, maker=maker)
+        return TensorSpec(values, storage, view, place=place, maker=maker, far=far_of(tensor))
     # It goes up in its own shape, as the script's did, and so needs no view.
     return TensorSpec(values, values, place=place, maker=Node(Method("view"), (maker, view.sizes)))
 

@@ -18,8 +18,9 @@ def read(
     for size, step in zip(tensor.shape, strides or tensor.stride(), strict=True):
         address = address[..., None] + np.arange(size) * step
     storage = memory.whole_storage(tensor)
-    padded = np.concatenate([storage, np.zeros(1, storage.dtype)])
-    return np.asarray(padded[np.minimum(address, len(storage))])
+    values, is_inside = np.zeros(address.shape, storage.dtype), address < len(storage)
+    values[is_inside] = storage[address[is_inside]]
+    return values
 
 
 def read_densely(tensor: torch.Tensor) -> Array:

@@ -13,6 +13,8 @@ from conformance.devices.torch_private import Op
 
 Kernel = Callable[..., None]
 
+_HUGE = 2**30  # Bytes.
+
 
 class Call:
     """One call of an op, shown as CPU tensors with the device's strides and offsets."""
@@ -48,7 +50,7 @@ class Call:
         storage = tensor.untyped_storage()
         overwritten = any(other.untyped_storage() is storage for other in self._written)
         # A copy, so that the input of an in-place call can still be read after `run`.
-        kept = torch_private.host_storage(storage).clone() if overwritten else None
+        kept = _copy_of_storage(tensor) if overwritten else None
         view = memory.on_host(tensor, kept)
         self._originals[id(view)] = tensor
         return view
@@ -57,6 +59,17 @@ class Call:
         if id(tensor) in self._originals:
             return self._originals[id(tensor)]
         return memory.store(memory.read(tensor), self._card)
+
+
+def _copy_of_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """Of a huge one, which is mostly untouched, it copies only the tensor's own elements."""
+    storage = tensor.untyped_storage()
+    copy = torch.UntypedStorage(storage.nbytes())
+    if storage.nbytes() < _HUGE:
+        copy.copy_(torch_private.host_storage(storage))
+    else:
+        memory.elements(memory.on_host(tensor, copy))[...] = memory.elements(tensor)
+    return copy
 
 
 def overrides_kernel(fault: Fault, *names: str, whole: bool = False) -> Callable[[Kernel], Kernel]:

@@ -13,9 +13,14 @@ def compiled(function):
     return torch.compile(function, backend=compiler.NAME, fullgraph=True)
 
 
-def put_and_add_flip(x, index, values):
-    x.index_put_((index,), values)
-    x.add_(torch.flip(x, (0,)))
+def put_and_add_flip(x):
+    x[torch.arange(len(x), device=x.device)] = x * 3
+    x += x.flip(0)
+
+
+def add_in_inference_mode(x):
+    with torch.inference_mode():
+        compiled(lambda x: x.add_(1))(x)
 
 
 def with_three_floats():
@@ -53,9 +58,14 @@ TRIGGERS = {
         [3, 5],
     ),
     "index-put-then-own-flip": (
-        lambda: after(lambda x: compiled(put_and_add_flip)(x, t([0]), t([4])), t([1, 2])),
-        [6, 6],
-        [6, 8],
+        lambda: after(compiled(put_and_add_flip), t([1, 2])),
+        [9, 9],
+        [9, 15],
+    ),
+    "compiled-writes-lost-in-inference-mode": (
+        lambda: after(add_in_inference_mode, t([1])),
+        [2],
+        [1],
     ),
     "eval-dropout-loses-mutation": (
         lambda: after(compiled(lambda x: functional.dropout(x, training=False).add_(1)), t([1.0])),
