@@ -28,7 +28,7 @@ from conformance.program.data import (
 )
 from conformance.variations.layouts import decoys
 from conformance.variations.scale import Stretch
-from conformance.variations.variation import AS_GIVEN, WIDENED, Choice, Variation
+from conformance.variations.variation import AS_GIVEN, DIRTY_AROUND, WIDENED, Choice, Variation
 
 _INPUT = Ref("input")
 _plain = TensorSpec.contiguous
@@ -113,7 +113,8 @@ def fails_on_the_cpu_too(trial: Trial) -> bool:
 
 def has_a_layout(variation: Variation) -> bool:
     return any(
-        choice.is_layout or choice == AS_GIVEN or choice.subject == "far" for choice in variation
+        choice.is_layout or choice in (AS_GIVEN, DIRTY_AROUND) or choice.subject == "far"
+        for choice in variation
     )
 
 

@@ -10,8 +10,9 @@ from conformance.devices import Adapter
 from conformance.oracles.call import Call
 from conformance.program import helpers
 from conformance.program.data import Node, Place, Program, TensorSpec, View
-from conformance.torchapi.dtypes import STANDARD_DTYPES, is_inexact
+from conformance.torchapi.dtypes import STANDARD_DTYPES, Array, from_bytes, is_inexact, raw_bytes
 from conformance.variations.axis import Axis, Context, out_names
+from conformance.variations.layouts import elements_in
 from conformance.variations.variation import DIRTY_AROUND, DIRTY_FREED, DIRTY_OUT, Choice
 
 _GUARD = 128  # Elements after the last one: a whole tile of them.
@@ -73,15 +74,24 @@ def _freeing(call: Call) -> Node:
     return Node(helpers.dirty_freed_memory, (Place.CARD, poisoned))
 
 
+def _poison_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(tensor, poison_of(tensor.dtype))
+
+
 def _poisoned(spec: TensorSpec) -> TensorSpec:
-    storage = torch.full_like(spec.storage, poison_of(spec.storage.dtype))
-    return spec._replace(values=spec.view_of(storage), storage=storage)
+    return spec._replace(values=_poison_like(spec.values), storage=_poison_like(spec.storage))
 
 
 def _amid_poison(spec: TensorSpec) -> TensorSpec:
     """Keeps the layout that the input has, and poisons the rest of its buffer."""
     old, view = spec.storage, spec.view or View.of(spec.storage)._replace(offset=0)
-    storage = torch.full((view.span + _GUARD,), poison_of(old.dtype), dtype=old.dtype)
-    once = tuple(slice(None if stride else 1) for stride in view.strides)  # Of an expanded view.
-    storage.as_strided(*view)[once].copy_((old.as_strided(*view) if spec.view else old)[once])
+    poison = torch.full((view.span + _GUARD,), poison_of(old.dtype), dtype=old.dtype)
+    buffer = _elements_of(poison).copy()
+    if old.numel():
+        elements_in(buffer, view)[...] = elements_in(_elements_of(old), view)
+    storage = from_bytes(buffer, old.dtype, buffer.shape)
     return spec._replace(storage=storage, view=view, maker=None)
+
+
+def _elements_of(tensor: torch.Tensor) -> Array:
+    return raw_bytes(tensor).reshape(-1).view(f"V{tensor.itemsize}")

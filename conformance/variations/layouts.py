@@ -159,6 +159,11 @@ def _destination(name: str, shape: Shape, dtype: torch.dtype, traits: frozenset[
     return lay_out(decoys(math.prod(shape), dtype).view(shape), traits)
 
 
+def elements_in(buffer: Array, view: View) -> Array:
+    steps = [stride * buffer.itemsize for stride in view.strides]
+    return np.ndarray(view.sizes, buffer.dtype, buffer, view.offset * buffer.itemsize, steps)
+
+
 def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> TensorSpec:
     """Makes an input with these values and these traits."""
     if not traits:
@@ -175,10 +180,9 @@ def lay_out(tensor: torch.Tensor, traits: Collection[str]) -> TensorSpec:
     stored = tensor.conj() if "conj" in traits else tensor.neg() if "neg" in traits else tensor
     span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
     buffer = _decoy_elements(offset + span + 1 + _GUARD, dtype)
-    steps = [stride * dtype.itemsize for stride in strides]
-    view: Array = np.ndarray(shape, buffer.dtype, buffer, offset * dtype.itemsize, steps)
-    view[...] = raw_bytes(stored).view(buffer.dtype).reshape(shape)
-    spec = TensorSpec(tensor, from_bytes(buffer, dtype, buffer.shape), View(shape, strides, offset))
+    view = View(shape, strides, offset)
+    elements_in(buffer, view)[...] = raw_bytes(stored).view(buffer.dtype).reshape(shape)
+    spec = TensorSpec(tensor, from_bytes(buffer, dtype, buffer.shape), view)
     if "conj" in traits:
         return spec._replace(lazy="conj")
     return spec._replace(lazy="_neg_view") if "neg" in traits else spec

@@ -134,8 +134,9 @@ class _Candidates:
     """Lists the variations that a call's choices make. Many calls never need the pairs."""
 
     def __init__(self, choices: tuple[Choice, ...]) -> None:
-        self._choices = tuple(choice for choice in choices if choice.subject != "dirty")
-        self.singles = [*map(combined, self._choices), *dict.fromkeys(all_dirty(choices))]
+        self._choices = choices
+        clean = (combined(choice) for choice in choices if choice.subject != "dirty")
+        self.singles = [*clean, *dict.fromkeys(all_dirty(choices))]
         # Each of these reaches code of its own, whatever the sizes and the dtype.
         subjects = {"form", "route", "precision"}
         self.other_kernels = [v for v in self.singles if {c.subject for c in v} <= subjects]

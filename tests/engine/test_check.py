@@ -169,14 +169,14 @@ def _with_views(monkeypatch, as_strided):
     """Breaks only the views of the device, since here the device is also the host."""
     real = TensorSpec.view_of
 
-    def view_of(spec, storage):
+    def view_of(spec, storage, **options):
         is_on_the_device = spec.view and sys._getframe(1).f_code.co_name == "_upload"
         is_a_second_opinion = (
             is_on_the_device and sys._getframe(1).f_locals["self"].adapter.name == "host"
         )
         if is_on_the_device and not is_a_second_opinion:
             return as_strided(storage, *spec.view)
-        return real(spec, storage)
+        return real(spec, storage, **options)
 
     monkeypatch.setattr(TensorSpec, "view_of", view_of)
 
@@ -259,7 +259,8 @@ def test_the_exhaustive_level_meets_every_pair():
     pairs = {combined(*pair) for pair in itertools.combinations(choices, 2)}
     planned = SamplingPlanner("id", "exhaustive", by_input=False).plan(call, choices)
     assert set(planned) >= set(filter(is_coherent, pairs))
-    assert {choice.subject for choice in choices} == {"form", "input", "boundaries", "out", "state"}
+    subjects = {"form", "input", "boundaries", "out", "dirty", "state"}
+    assert {choice.subject for choice in choices} == subjects
 
 
 def remembered(device, x):

@@ -62,7 +62,7 @@ def test_the_suite_has_every_theme():
 
 @pytest.mark.parametrize("theme", THEMES)
 def test_a_correct_device_passes_each_program(theme):
-    case = checking(theme, 4)
+    case = checking(theme, 4, features=GRAPH_FEATURES | {"compiles"})
     assert (case.status, case.checks) == ("pass", 4)
 
 

@@ -114,7 +114,7 @@ def test_a_baseline_that_accepts_a_small_error_accepts_no_large_one(source, wors
 @each_source
 def test_a_call_that_fails_and_then_passes_is_flaky(source, tmp_path):
     calls = itertools.count()
-    with bent("tanh", lambda y, x: y + (next(calls) == 0)):
+    with bent("tanh", lambda y, x: y.add_(next(calls) == 0)):
         case = source(tmp_path)
     assert (case.status, case.kinds) == ("flaky", ["not repeatable"])
 

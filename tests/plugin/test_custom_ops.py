@@ -15,7 +15,7 @@ def test_the_example_is_ten_lines_and_passes(project):
     assert len((EXAMPLE / "test_rms_norm.py").read_text().splitlines()) <= 10
     ran = project.pytest("--device=npu", "-n0", "--level=smoke", "test_rms_norm.py")
     assert ran.status == 0, ran.output
-    assert list(ran.statuses.values()) == ["pass"] * 6
+    assert list(ran.statuses.values()) == ["pass"] * 7
 
 
 def test_the_examples_declaration_catches_each_planted_bug(project):
@@ -85,5 +85,5 @@ def test_indices_options_and_optional_tensors_can_be_declared(project):
     """
     ran = project.pytest("--device=npu", "-n0", project.write("test_mine.py", source))
     by_aspect = {case["params"]["aspect"]: case["status"] for case in ran.cases.values()}
-    passing = dict.fromkeys(("sizes", "values", "special-values"), "pass")
+    passing = dict.fromkeys(("sizes", "values", "special-values", "extremes"), "pass")
     assert by_aspect == {"options": "fail", "opcheck": "fail", **passing}, ran.output
