@@ -6,6 +6,7 @@ inequality that holds for any distribution and any sample size.
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import pytest
@@ -146,7 +147,8 @@ def test_seeding(device: Device, op: str) -> None:
 def call_overload(overload: Any, blank: Tensor) -> Tensor:
     """Draws values of the shape of `blank`, and with its layout wherever the op takes a tensor."""
     given: dict[str, Any] = {"size": list(blank.shape), "device": blank.device, "generator": None}
-    given |= {"low": 0, "from": 0, "high": 1000, "to": 1000, "p": 0.5, "mean": 0.0, "std": 1.0}
+    given |= {"dtype": blank.dtype}
+    given |= {"low": 0, "from": 0, "high": 200, "to": 200, "p": 0.5, "mean": 0.0, "std": 1.0}
     arguments = {}
     for name, kind in needed_parameters(overload).items():
         if kind != "Tensor":
@@ -154,7 +156,9 @@ def call_overload(overload: Any, blank: Tensor) -> Tensor:
         elif name == "high":  # It is a number, which must be on the CPU.
             arguments[name] = torch.tensor(given[name])
         else:
-            dtype = torch.bool if name == "out1" else None  # It is for the mask of a dropout.
+            dtype = (
+                torch.bool if name == "out1" else blank.dtype
+            )  # It is for the mask of a dropout.
             like = torch.empty_strided(
                 blank.shape, blank.stride(), dtype=dtype, device=blank.device
             )
@@ -169,12 +173,12 @@ def call_overload(overload: Any, blank: Tensor) -> Tensor:
 def test_every_overload(device: Device, op: str) -> None:
     """At each rank and in each layout, a seed repeats it, and no slice repeats another."""
     device.require("eager")
-    for rank in range(1, 7):
+    for rank, dtype in product(range(1, 7), (torch.float32, torch.bfloat16)):
         # A slice has over 100 random bits, so two never agree by chance.
-        shape = (*(2, 1, 2, 2, 2)[: rank - 1], 256)
-        for layout, blank in layouts_of(shape, device.card).items():
+        shape = (*(2, 3, 1, 2, 2)[: rank - 1], 256)
+        for layout, blank in layouts_of(shape, dtype, device.card).items():
             for overload in overloads_of(op):
-                what = f"{overload} of a {layout} tensor of shape {shape}"
+                what = f"{overload} of a {layout} {dtype} tensor of shape {shape}"
                 seed = seed_the_device()
                 first = call_overload(overload, blank)
                 slices = first.reshape(-1, 128)
@@ -187,11 +191,18 @@ def test_every_overload(device: Device, op: str) -> None:
                     assert torch.equal(again, first), f"{what} does not follow the seed"
 
 
-def layouts_of(shape: tuple[int, ...], card: str) -> dict[str, Tensor]:
-    dense = torch.empty(shape, device=card)
-    backwards = torch.empty(shape[::-1], device=card).permute(*reversed(range(len(shape))))
-    strided = torch.empty(*shape, 2, device=card)[..., 0]
-    return {"contiguous": dense, "transposed": backwards, "strided": strided}
+def layouts_of(shape: tuple[int, ...], dtype: torch.dtype, card: str) -> dict[str, Tensor]:
+    def empty(*sizes: int) -> Tensor:
+        return torch.empty(sizes, dtype=dtype, device=card)
+
+    layouts = {
+        "contiguous": empty(*shape),
+        "transposed": empty(*shape[::-1]).permute(*reversed(range(len(shape)))),
+        "strided": empty(*shape, 2)[..., 0],
+    }
+    if len(shape) > 2:
+        layouts["channels-last"] = empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    return layouts
 
 
 @each_op("randint")

@@ -78,6 +78,7 @@ class Observation:
     execution: Execution = "unknown"  # Where the watched op ran.
     is_idle: bool = False  # The program gave a compiler nothing to run.
     node: str = RESULT  # The last that began.
+    oddest_row: int = 0  # Where the second of a stretched result's two periods was taken from.
     values: dict[str, Any] = field(default_factory=dict)  # Of each output, as it is on the device.
 
     @property
@@ -299,7 +300,8 @@ def _fold(seen: Observation, folding: Folding) -> None:
     """Keeps two periods of each output, and lets go of the rest."""
     try:
         with python_overrides(enabled=False):
-            folded = helpers.first_and_oddest([each.on_host for each in seen.outputs], *folding)
+            results = [each.on_host for each in seen.outputs]
+            folded, seen.oddest_row = helpers.first_and_oddest(results, *folding)
     except (helpers.Mismatch, ValueError, IndexError):
         return  # The judge then finds that a shape is wrong.
     pairs = zip(seen.outputs, folded, strict=True)

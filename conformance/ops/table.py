@@ -148,6 +148,7 @@ _ROWS = {
         splits=independence.elementwise,
         free_results=(1,),
     ),
+    "lerp": OpSpec(FORMULA, cancels_infinity=True),
     "glu_backward": OpSpec(FORMULA, cancellation=Cancellation.PRODUCTS),
     """igamma igammac special_chebyshev_polynomial_t special_chebyshev_polynomial_u
     special_chebyshev_polynomial_v special_chebyshev_polynomial_w

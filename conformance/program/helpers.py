@@ -236,6 +236,7 @@ def is_rejection(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only some backends raise torch's own class for it."""
     words = r"out of memory|can't allocate memory|_ALLOC_FAILED|OUT_OF_(DEVICE|HOST)_MEMORY"
+    words += r"|RESOURCE_EXHAUSTED|Invalid buffer size|failed to allocate"
     is_in_words = isinstance(error, RuntimeError) and re.search(words, str(error), re.IGNORECASE)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_in_words)
 
@@ -273,8 +274,11 @@ def repeated(tensor: torch.Tensor, dim: int, *counts: int) -> torch.Tensor:
 
 def first_and_oddest(
     results: list[torch.Tensor], dims: tuple[int, ...], length: int, period: int
-) -> list[torch.Tensor]:
-    """Cuts results that should repeat down to their first period, and the one least like that."""
+) -> tuple[list[torch.Tensor], int]:
+    """Cuts results that should repeat down to their first period, and the one least like that.
+
+    It also gives the row at which the latter starts.
+    """
     pairs = list(zip(results, dims, strict=True))
     distances = torch.zeros(length // period, dtype=torch.float64)
     for result, dim in pairs:
@@ -285,7 +289,8 @@ def first_and_oddest(
             each = [distances_from(periods[0], some) for some in periods.split(2**14)]
             distances = distances.maximum(torch.cat(each))
     start = int(distances.argmax()) * period
-    return [torch.cat([t.narrow(dim, at, period) for at in (0, start)], dim) for t, dim in pairs]
+    both = [torch.cat([t.narrow(dim, at, period) for at in (0, start)], dim) for t, dim in pairs]
+    return both, start
 
 
 def distances_from(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:

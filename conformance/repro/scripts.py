@@ -490,7 +490,7 @@ class ScriptWriter:
         calls.append(f"{ACTUAL.name} = [{read} for tensor in {results}]")
         if program.folding:
             folding = Node(helpers.first_and_oddest, (ACTUAL, *program.folding))
-            calls.append(f"{ACTUAL.name} = {renderer.expression(folding)}")
+            calls.append(f"{ACTUAL.name}, _row = {renderer.expression(folding)}")
         if not must_raise:
             return [*uploads, *calls]
         if "synchronize" in self.adapter.features:

@@ -16,9 +16,9 @@ def overloads_of(name: str) -> list[Any]:
 
 
 def needed_parameters(overload: Any) -> dict[str, str]:
-    """Gives the type of each parameter that has no default, and of `device`."""
+    """Gives the type of each parameter that has no default, and of `device` and `dtype`."""
     parameters = torch_private.parameters_of(overload)
-    return {p.name: p.type for p in parameters if not p.defaults or p.name == "device"}
+    return {p.name: p.type for p in parameters if not p.defaults or p.name in ("device", "dtype")}
 
 
 @cache

@@ -45,6 +45,8 @@ def running(call: Call, variation: Variation, program: Program, executor: Execut
     arguments = {}
     for name, spec in call.program.inputs.items():
         where = "" if spec.place is Place.CARD else f", on the {spec.place.value}"
+        if program.folding and (shape := program.values[name].shape) != spec.values.shape:
+            where += f", repeated to the shape {list(shape)}"
         arguments[name] = describe(spec.values) + where
     renderer = Renderer(executor.cards(program))
     if call.program.definitions:
@@ -132,6 +134,8 @@ class Explainer:
         failure.detail = difference.pattern() if difference.pattern else difference.detail
         if difference.item is not None:
             failure.detail += f", at position {difference.item} of the lists"
+        if (row := trial.seen.oddest_row) and (folding := trial.program.folding):
+            failure.detail += f". Its rows from {folding.period} on stand for those from {row:,} on"
         if trial.call.is_of_a_model:
             return failure
         failure.dtype, failure.elements = difference.dtype, difference.elements
@@ -157,6 +161,8 @@ def _is_ruled_out(name: DeviationName, trial: Trial, executor: Executor) -> bool
     """A deviation holds for the whole device, so a bug that only looks like it gets no hint."""
     if any(choice.is_layout or choice.subject in _SAME_VALUES for choice in trial.variation):
         return True  # The same values passed in the plain call.
+    if any(choice.subject == "special" and "_in_" in choice.value for choice in trial.variation):
+        return True  # It is about where one value spreads.
     adapter = executor.adapter
     if "eager" not in adapter.features:
         return False

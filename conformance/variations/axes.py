@@ -535,7 +535,11 @@ def is_offered(call: Call, variation: Variation, adapter: Adapter) -> bool:
 
 
 def milder_than(variation: Variation, call: Call, adapter: Adapter) -> Iterator[Variation]:
-    milder = (combined(each) for choice in variation for each in axis_of(choice).milder(choice))
+    milder = (
+        combined(each, *(variation - {choice}))
+        for choice in sorted(variation)
+        for each in axis_of(choice).milder(choice)
+    )
     return (each for each in milder if is_offered(call, each, adapter))
 
 

@@ -14,6 +14,7 @@ from conformance.variations.axes import axis_of, extremes_for
 from conformance.variations.scale import Stretch, way_through_memory
 from conformance.variations.variation import (
     DETERMINISTIC,
+    IN_PLACE,
     TO_OUT,
     Choice,
     Variation,
@@ -38,6 +39,10 @@ class ExtremesPlanner:
             return []
         picked = list(self._picked(call, choices))
         variations = list(map(combined, picked))
+        if IN_PLACE in choices:
+            first = next(iter(call.program.inputs))
+            far = (c for c in picked if c.subject == "far" and c.value.rsplit("_", 4)[0] == first)
+            variations += (combined(choice, IN_PLACE) for choice in far)
         if modes := [choice for choice in picked if choice.subject in _MODES]:
             modes += [DETERMINISTIC] if DETERMINISTIC in choices else []
             variations += filter(is_coherent, map(frozenset, combinations(modes, 2)))

@@ -23,7 +23,7 @@ _MANY = {
     "zero": (-0.0, 0.0),
     "large": (100.0, -100.0),  # Its exponential overflows float32.
 }
-_ONE = {"nan": math.nan, "infinity": math.inf}
+_ONE = {"nan": math.nan, "infinity": math.inf, "minus_infinity": -math.inf}
 _MOST_TENSORS = 3
 
 
@@ -69,7 +69,7 @@ class SpecialValuesAxis(Axis):
 
     def describe(self, choice: Choice) -> str:
         value, _, name = choice.value.partition("_in_")
-        one = f"one element of `{name}` is {'NaN' if value == 'nan' else 'infinite'}"
+        one = f"one element of `{name}` is {_ONE[value]}" if name else ""
         return self.phrases.get(choice.value, one)
 
 

@@ -27,7 +27,7 @@ _EMPTY_EVERY = 5  # An empty call shows nothing of its other choices, so it has 
 
 def _extreme_cases(key: str) -> Iterator[tuple[torch.dtype, Level]]:
     for at, dtype in enumerate(dtypes_of(op_of(key))):
-        is_standard = at == 0 or (key in MODEL_KEYS and dtype == torch.float16)
+        is_standard = at == 0 or (key in MODEL_KEYS and dtype in FLOATS)
         yield dtype, "standard" if is_standard else "exhaustive"
 
 

@@ -71,7 +71,8 @@ def samples_of(op: str, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) 
         return list(map(tensor, shapes, cycle(dtypes)))
 
     scalar = 1.25 if dtypes[0].is_floating_point else 3
-    scalars = [scalar + at % 3 for at in range(len(shapes))]
+    # No launch holds a multiple of seven tensors, so one that starts at the first scalar shows.
+    scalars = [scalar + at % 7 % 4 for at in range(len(shapes))]
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = [((), {})]
     if name == "mm":
         rows = [max(shape, default=1) % 7 for shape in shapes]
@@ -129,13 +130,14 @@ def test_foreach_on_odd_lists(device: Device, op: str) -> None:
 @standard
 @pytest.mark.modes
 def test_foreach_on_long_lists(device: Device, op: str) -> None:
-    """Each odd item comes once at the start, in the middle and at the end."""
-    forms = cycle(forms_of(op))
-    for turn in range(len(ODD_ITEMS)):
-        first, middle, last = ODD_ITEMS[turn:] + ODD_ITEMS[:turn]
+    """Each overload gets one, and each odd item comes at the start, the middle and the end."""
+    forms, count = forms_of(op), len(list(samples_of(op, USUAL, [torch.float32])))
+    for turn in range(max(count, len(ODD_ITEMS))):
+        first, middle, last = (ODD_ITEMS[(turn + at) % len(ODD_ITEMS)] for at in range(3))
         shapes = (first, *LONG[:56], middle, *LONG[56:], last)
-        overloads = list(islice(samples_of(op, shapes, [torch.float32]), turn + 1))
-        check(device, next(forms), overloads[-1])
+        samples = samples_of(op, shapes, [torch.bfloat16 if turn == 1 else torch.float32])
+        function = forms[-1] if turn == 2 else forms[0]
+        check(device, function, next(islice(samples, turn % count, None)))
 
 
 @standard

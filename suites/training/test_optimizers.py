@@ -61,6 +61,25 @@ def test_optimizer_on_odd_parameters(device: Device, optimizer: str, form: str) 
 
 
 @standard
+@pytest.mark.modes
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.op(f"_fused_{name.lower()}", name))
+        for name in ("Adagrad", "Adam", "AdamW", "SGD")
+    ],
+)
+def test_fused_optimizer_on_many_parameters(device: Device, name: str) -> None:
+    """They take several launches, and an empty one comes first."""
+    chosen = optimizers()[name, "fused"]
+    chosen.require(device)
+    shapes = ((0,), *((1 + at % 5,) for at in range(113)))
+    tensors = parameters_and_gradients(shapes, torch.float32, steps=2)
+    call = chosen.kind, chosen.every_options()[-1], *tensors
+    device.check(after_steps, *call, reference=after_single_steps)
+
+
+@standard
 def test_optimizer_on_mixed_parameters(device: Device, optimizer: str, form: str) -> None:
     chosen = optimizers()[optimizer, form]
     chosen.require(device)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
+from conformance.devices.torch_private import Intercept
 from conformance.engine import trial
 from conformance.formats.results import Case
 from conformance.inputs.covering import TripleArray
@@ -87,6 +88,8 @@ def negated_but_for_one_row(x):
 def test_one_wrong_row_past_2_to_the_22_fails_and_its_script_shows_it():
     running = checking(negated_but_for_one_row, torch.neg, rows(3))
     assert running.case.variations == ["stretch=x_dim0_past_2^22"]
+    assert "repeated to the shape [4194351]" in running.case.failure.arguments["x"]
+    assert "those from 4,194,302 on" in running.case.failure.detail
     assert len(running.script) < 20_000
     assert "1 of 14 are wrong" in run_script(running.script)
 
@@ -95,7 +98,7 @@ def test_the_oddest_period_is_the_wrong_one_and_not_one_that_rounds_otherwise():
     result = torch.ones(7 * 1000)
     result[7::2] += 2**-23
     result[5000] = 1.01
-    (folded,) = helpers.first_and_oddest([result], (0,), len(result), 7)
+    (folded,), _ = helpers.first_and_oddest([result], (0,), len(result), 7)
     assert folded.max() == result[5000]
 
 
@@ -266,3 +269,27 @@ def test_a_triple_of_kinds_comes_on_an_input_and_on_a_temporary():
     for ops in on_an_input.ops, on_a_temporary.ops[1:]:
         assert all(op in kind for op, kind in zip(ops, kinds, strict=True))
     assert on_an_input.program.leaves
+
+
+def test_a_write_in_place_gets_a_far_tensor():
+    def kernel(op, *args, **kwargs):
+        result = op(*args, **kwargs)
+        return (
+            result.zero_()
+            if op is torch.ops.aten.neg_.default and args[0].storage_offset() > 2**31
+            else result
+        )
+
+    with Intercept(kernel):
+        case = checking(torch.neg, None, rows(5).half()).case
+    assert case.variations == ["far=input_offset_past_2^31_elements+form=in_place"]
+
+
+def test_an_infinite_end_of_lerp_may_give_nan():
+    def as_documented(start, end):
+        return start + 0.75 * (end - start)
+
+    case = checking(
+        as_documented, lambda a, b: torch.lerp(a, b, 0.75), rows(9), rows(9) + 1, free=0
+    ).case
+    assert case.status == "pass"

@@ -238,7 +238,8 @@ class ReplayEnvelope:
         elif any(source.step.accuracy.is_conditioned for source in self._sources):
             any_non_finite = cpu_differs  # Another order or formula may overflow in another way.
         if self._tape.feeds_infinity_to_a_formula:  # Its NaN is an accident, as in gelu(-inf).
-            any_non_finite = any_non_finite | np.isnan(center)
+            is_lost = any(source.step.spec.cancels_infinity for source in self._sources)
+            any_non_finite = any_non_finite | (is_special if is_lost else np.isnan(center))
         answers = [*self._answers, (np.flatnonzero(cpu_differs), native[cpu_differs])]
         positions = np.flatnonzero(any_non_finite)
         answers += [(positions, np.full(positions.size, end)) for end in (np.inf, -np.inf)]

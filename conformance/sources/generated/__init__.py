@@ -71,7 +71,9 @@ def _generator(adapter: Adapter, theme: Theme, dtype: torch.dtype) -> Generator:
         if not adapter.is_eager_or_has(feature):
             raise Unjudgeable(f"needs the feature `eager` or `{feature}`", Gap.HARMLESS)
     if theme.calls is Calls.WITH_AND_WITHOUT_AUTOCAST and not _has_the_usual_autocast(adapter):
-        raise Unjudgeable("needs autocast to bfloat16, with PyTorch's cast lists", Gap.HARMLESS)
+        raise Unjudgeable(
+            "needs autocast to both 16-bit floats, with PyTorch's cast lists", Gap.HARMLESS
+        )
     return Generator(
         random=random.Random(int(torch.randint(2**31, ()))),
         theme=theme,
@@ -84,9 +86,11 @@ def _generator(adapter: Adapter, theme: Theme, dtype: torch.dtype) -> Generator:
 def _has_the_usual_autocast(adapter: Adapter) -> bool:
     if any(map(adapter.declarations.autocast_of, _CAST_BY_AUTOCAST)):
         return False
-    with suppress(AssertionError, RuntimeError), torch.autocast(adapter.type, torch.bfloat16):
-        return torch.is_autocast_enabled(adapter.type)  # It only warns of a dtype that it lacks.
-    return False
+    offered = []
+    for dtype in (torch.bfloat16, torch.float16):
+        with suppress(AssertionError, RuntimeError), torch.autocast(adapter.type, dtype):
+            offered.append(torch.is_autocast_enabled(adapter.type))  # It may only warn.
+    return offered == [True, True]
 
 
 def _grouped(
@@ -105,7 +109,7 @@ class _WithoutModes(ReferenceOracle):
 
     def on_the_cpu(self, program: Program) -> Program:
         def plain(node: Node) -> Node:
-            if node.function is not helpers.call_in or node.args[0] is MODES["autocast"]:
+            if node.function is not helpers.call_in or node.args[0].function is helpers.autocast_on:
                 return node
             inside: Subprogram = node.args[1]
             return replace(inside.nodes[0], name=node.name)

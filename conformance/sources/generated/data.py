@@ -17,7 +17,8 @@ MODES = {
     "inference": Node(InTorch("inference_mode")),
     "no_grad": Node(InTorch("no_grad")),
     "deterministic": Node(helpers.deterministic_mode),
-    "autocast": Node(helpers.autocast_on, (Place.CARD, torch.bfloat16)),
+    "bfloat16": Node(helpers.autocast_on, (Place.CARD, torch.bfloat16)),
+    "float16": Node(helpers.autocast_on, (Place.CARD, torch.float16)),
 }
 
 

@@ -254,7 +254,7 @@ class Generator:
             case Calls.IN_OTHER_MODES:
                 modes = ["inference", *self.random.sample(["", "no_grad", "deterministic"], 2)]
             case Calls.WITH_AND_WITHOUT_AUTOCAST:
-                modes = ["", "autocast"]
+                modes = ["", "bfloat16", "float16"]
         if modes:
             self.random.shuffle(modes)
             calls = [with_other_values(first, shift) for shift in range(len(modes))]

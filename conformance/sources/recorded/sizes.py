@@ -12,7 +12,7 @@ from conformance.ops import terms
 from conformance.ops.table import spec_of
 from conformance.oracles.call import Outcome
 from conformance.oracles.kernel.parts import size_along, splits_of
-from conformance.sources.recorded.description import op_of
+from conformance.sources.recorded.description import far_of, op_of
 from conformance.sources.recorded.workloads import meta_arguments
 
 _TILES = (2, 4, 8, 16, 32, 64)
@@ -45,7 +45,11 @@ def plainer_layouts(call: RecordedCall) -> Iterator[tuple[str, RecordedCall]]:
         if isinstance(tensor, Tensor) and tensor.strides:
             yield f"`{name}` is not contiguous", _with(call, name, replace(tensor, strides=None))
         if isinstance(tensor, Tensor) and tensor.offset:
-            yield f"`{name}` has a storage offset", _with(call, name, replace(tensor, offset=0))
+            far = f", which here is {tensor.offset:,} elements" if far_of(tensor) else ""
+            yield (
+                f"`{name}` has a storage offset{far}",
+                _with(call, name, replace(tensor, offset=0)),
+            )
 
 
 def _with(call: RecordedCall, name: str, tensor: Tensor) -> RecordedCall:
