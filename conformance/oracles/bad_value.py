@@ -19,6 +19,7 @@ from conformance.oracles.dimensions import independent_dimension, results_on_the
 from conformance.oracles.expected import USUAL, Arithmetic, Expected, ExpectedTensor, Ranges
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program.data import Program, forward_of
+from conformance.program.helpers import same_values
 from conformance.torchapi.dtypes import Array
 
 # PyTorch's notes on numerical accuracy promise nothing of these for values that are not finite.
@@ -51,7 +52,14 @@ class BadValueOracle(ReferenceOracle):
         if expected.why_unjudged:
             return expected
         usual = results_on_the_cpu(self, clean, expected.written)
-        corrupted = results_on_the_cpu(self, program, expected.written)
+        read = [name for name in program.inputs if name not in expected.written]
+        after = results_on_the_cpu(self, program, (*expected.written, *read))
+        corrupted = after[: len(after) - len(read)]
+        if not all(
+            map(same_values, after[len(corrupted) :], map(program.values.__getitem__, read))
+        ):
+            # Batch norm with a momentum of 0 leaves its statistics alone only for finite values.
+            raise InvalidCall("the bad value makes it write to another argument")
         if [each.shape for each in usual] != [each.shape for each in corrupted]:
             raise InvalidCall("a shape depends on the bad value")
         rows = self._rows(program, clean, expected)

@@ -293,3 +293,12 @@ def test_an_infinite_end_of_lerp_may_give_nan():
         as_documented, lambda a, b: torch.lerp(a, b, 0.75), rows(9), rows(9) + 1, free=0
     ).case
     assert case.status == "pass"
+
+
+def test_statistics_that_only_a_nan_changes_blame_nobody():
+    def with_no_momentum(x, mean, variance):
+        return functional.batch_norm(x, mean, variance, training=True, momentum=0.0)
+
+    assert (
+        checking(with_no_momentum, None, rows(4, 3), rows(3), rows(3), free=0).case.status == "pass"
+    )
