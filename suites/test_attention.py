@@ -43,6 +43,15 @@ def test_each_size(device: Device, axis: str, dtype: torch.dtype) -> None:
 
 
 @each_dtype(*FLOATS)
+@standard
+def test_decoding(device: Device, dtype: torch.dtype) -> None:
+    """A few queries over many keys have kernels of their own, which split the keys."""
+    for queries, keys, width in ((1, 1025, 128), (4, 2051, 64), (1, 4099, 96)):
+        sizes = {"batch": 1, "heads": 4, "key_heads": 2, "queries": queries, "width": width}
+        device.check(attention, *operands(dtype, keys=keys, **sizes), enable_gqa=True)
+
+
+@each_dtype(*FLOATS)
 @float32_for_smoke
 def test_causal(device: Device, dtype: torch.dtype) -> None:
     """With unequal lengths, the mask starts from the top left corner."""

@@ -228,3 +228,18 @@ def test_gradients_at_kinks_and_in_tails(device: Device, op: str, dtype: torch.d
     x = torch.cat([torch.arange(-8, 8, 0.25), tails]).to(dtype).view(7, 10)
     for options in options_of(op):
         check_gradients(device, op, x, **options)
+
+
+def beside_a_cpu_scalar(op: str, x: torch.Tensor, number: float) -> list[torch.Tensor]:
+    scalar, function = torch.tensor(number, dtype=x.dtype, device="cpu"), getattr(torch, op)
+    return [function(x, scalar), function(scalar, x)]
+
+
+@each_op("add sub mul div atan2 copysign fmax fmin maximum minimum eq ne lt le gt ge")
+@pytest.mark.level("standard")
+@pytest.mark.sweep
+def test_a_cpu_scalar_on_either_side(device: Device, op: str) -> None:
+    """PyTorch lets a 0-dim tensor stay on the CPU, and each kernel must fetch it from there."""
+    if not device.has("eager"):
+        pytest.skip("needs the feature `eager`")
+    device.check(beside_a_cpu_scalar, op, random_tensor((3, 7), torch.float32, 0.25, 2), 0.75)

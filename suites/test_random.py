@@ -237,6 +237,20 @@ def test_without_replacement(device: Device, op: str, length: int) -> None:
 
 
 @each_op("multinomial")
+@pytest.mark.level("standard")
+@pytest.mark.parametrize("replacement", [False, True])
+def test_one_sample_or_many_classes(device: Device, op: str, replacement: bool) -> None:
+    """A language model draws one token for each row, from a vocabulary of over 2^16."""
+    seed_the_device()
+    weights = torch.tensor(WEIGHTS).repeat(2**14, 1)
+    assert_follows(device.draw(torch.multinomial, weights, 1, replacement).flatten(), CDFS[op])
+    weights = torch.zeros(2, 2**17 + 3).index_fill(1, torch.tensor([5, 2**16, 2**17 + 2]), 1)
+    for count in (1, 3):
+        classes = device.draw(torch.multinomial, weights, count, replacement)
+        assert weights.gather(1, classes).all(), "a class of probability zero was drawn"
+
+
+@each_op("multinomial")
 @pytest.mark.level("exhaustive")
 def test_never_draws_what_cannot_happen(device: Device, op: str) -> None:
     """A kernel draws a number for each class, and one that has 24 random bits is 0 now and then.

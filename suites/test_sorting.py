@@ -81,6 +81,16 @@ def test_unique(device: Device, op: str, dtype: torch.dtype) -> None:
     check(device, op, random_tensor((40, 3), torch.int32, 0, 1).to(dtype), dim=0, **everything)
 
 
+@each_op("unique unique_consecutive sort cumsum nonzero")
+@standard
+@pytest.mark.modes
+def test_a_million_elements(device: Device, op: str) -> None:
+    """These merge the work of many blocks, and have no rows that could be repeated instead."""
+    x = random_tensor(2**20 + 3, torch.int32, 0, 99)
+    options: dict[str, Any] = {"sort": {"stable": True}, "cumsum": {"dim": 0}, "nonzero": {}}
+    check(device, op, x, **options.get(op, {"return_counts": True}))
+
+
 @each_op("sort topk kthvalue median")
 @standard
 def test_gradients(device: Device, op: str) -> None:

@@ -200,8 +200,16 @@ _ROWS = {
     "_adaptive_avg_pool2d _adaptive_avg_pool3d": OpSpec(
         SUM, terms=terms.adaptive_window, splits=independence.planes
     ),
-    "_safe_softmax _softmax": OpSpec(
+    "_softmax": OpSpec(
         SUM, terms=terms.along_dim, summands=terms.exponentials, splits=independence.beside_dim
+    ),
+    # It is part of attention, which a cut may send to the fused kernel.
+    "_safe_softmax": OpSpec(
+        SUM,
+        terms=terms.along_dim,
+        summands=terms.exponentials,
+        splits=independence.beside_dim,
+        safe_dims=(0,),
     ),
     "_log_softmax": OpSpec(
         SUM,
@@ -349,7 +357,10 @@ _ROWS = {
     "_addmm_activation": OpSpec(precision_switch="matmul", splits=independence.rows_and_columns),
     "_convolution": OpSpec(precision_switch="convolution"),
     "_scaled_dot_product_flash_attention_for_cpu": OpSpec(
-        terms=terms.attention, precision_switch="matmul", splits=independence.attention
+        terms=terms.attention,
+        precision_switch="matmul",
+        splits=independence.attention,
+        safe_dims=(0,),
     ),
     "scaled_dot_product_attention": OpSpec(
         terms=terms.attention,

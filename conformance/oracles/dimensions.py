@@ -81,7 +81,8 @@ def independent_dimension(
     picks = [length - 1, 0, 0], [0, length - 1, length // 2, length - 1, length - 1]
     whole = results_on_the_cpu(oracle, program, written)
     best = None
-    for axes in itertools.islice(_guesses(program, axis), _MOST_GUESSES):
+    is_trusting = any(spec_of(name).safe_dims is not None for name in expected.aten)
+    for axes in itertools.islice(_guesses(program, axis), 1 if is_trusting else _MOST_GUESSES):
         if not can_be_cut(program, axes, expected):
             continue
         dims = [set(range(result.ndim)) for result in whole]

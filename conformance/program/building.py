@@ -24,7 +24,7 @@ from conformance.program.printing import path_of, short_name_of
 _TAKEN = {
     *("actual", "complex", "earlier", "result", "rng_state", "run", "slice"),
     *("form", "layout", "precision", "read", "reuse", "route", "special", "state"),
-    *("dirty", "far", "mode", "size", "stretch", "transform"),
+    *("dirty", "far", "incoming", "mode", "size", "stretch", "transform"),
     *vars(helpers),
     *keyword.kwlist,
 }

@@ -16,7 +16,17 @@ from conformance.oracles.call import Call
 from conformance.oracles.reference import ReferenceOracle, has_a_recurrent_layer
 from conformance.program import helpers
 from conformance.program.building import OUT
-from conformance.program.data import RESULT, InTorch, Method, Node, Place, Program, Ref, substituted
+from conformance.program.data import (
+    RESULT,
+    InTorch,
+    Method,
+    Node,
+    Place,
+    Program,
+    Ref,
+    names_in,
+    substituted,
+)
 from conformance.program.graphs import GraphLimits
 from conformance.variations import reuse
 from conformance.variations.axis import NO_VALID_CALL, Axis, Context, out_names
@@ -375,6 +385,33 @@ def _inputs_that_may_be_zero(call: Call) -> list[str]:
     )
 
 
+class IncomingAxis(Axis):
+    """Only some results get a gradient, so the backward kernel is given None for the others."""
+
+    subject = "incoming"
+    needs = ()
+    phrases: ClassVar = {
+        "first": "only the first result has an incoming gradient",
+        "others": "the first result has no incoming gradient",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        has_several = call.is_gradient and len(names_in(call.program.call.args[2])) > 1
+        return [Choice(self.subject, name) for name in self.phrases if has_several]
+
+    def changes_values(self, choice: Choice) -> bool:
+        return True
+
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
+        node = call.program.call
+        first, *others = names_in(node.args[2])
+        dropped = others if choice.value == "first" else [first] if others else []
+        upstream = substituted(node.args[2], dict.fromkeys(dropped))
+        return call.with_program(
+            call.program.with_call(replace(node, args=(*node.args[:2], upstream)))
+        )
+
+
 class ReadAxis(Axis):
     """A narrow result is widened on the device, which shows bits that a plain download drops."""
 
@@ -486,6 +523,7 @@ AXES: tuple[Axis, ...] = (
     SizeAxis(),
     TransformAxis(),
     FormAxis(),
+    IncomingAxis(),
     SpecialValuesAxis(),
     LayoutAxis(),
     GivenLayoutAxis(),

@@ -22,7 +22,8 @@ from conformance.variations.variation import (
 
 _VARIATIONS_OF_A_CALL: dict[Level, int] = {"smoke": 2, "standard": 2, "exhaustive": 8}
 _UNCHANGED = ""
-_TRIED_ALONE = ("layout", "precision")  # They set the layouts themselves, or widen the bounds.
+# These set the layouts themselves, widen the bounds, or leave inputs unused.
+_TRIED_ALONE = ("layout", "precision", "incoming")
 
 
 class PairwisePlanner:

@@ -138,7 +138,7 @@ class _Candidates:
         clean = (combined(choice) for choice in choices if choice.subject != "dirty")
         self.singles = [*clean, *dict.fromkeys(all_dirty(choices))]
         # Each of these reaches code of its own, whatever the sizes and the dtype.
-        subjects = {"form", "route", "precision"}
+        subjects = {"form", "incoming", "route", "precision"}
         self.other_kernels = [v for v in self.singles if {c.subject for c in v} <= subjects]
 
     @cached_property

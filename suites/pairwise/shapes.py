@@ -93,6 +93,15 @@ def slice_scatter(draw: Draw) -> Arguments:
     return arguments(draw.wide(shape), source, dim=dim, start=start, end=end, step=step)
 
 
+@recipe("__getitem__:slices")
+def slices(draw: Draw) -> Arguments:
+    """Either end may lie outside the tensor, and the start may lie past the end."""
+    shape, dim = draw.shape_and_dim()
+    start, end = draw.one_of("start", None, 1, -1, -(2**40)), draw.one_of("end", None, 0, -2, 2**40)
+    part = slice(start, end, draw.one_of("step", None, 2, 70))
+    return arguments(draw.wide(shape), (*[slice(None)] * (dim % len(shape)), part))
+
+
 @recipe("narrow narrow_copy")
 def narrow(draw: Draw) -> Arguments:
     shape, dim = draw.shape_and_dim(least=1)

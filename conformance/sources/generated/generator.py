@@ -45,7 +45,8 @@ def _named(names: str) -> Family:
 
 _SCALINGS = _named("scalar_mul scalar_mul scalar_add scalar_div")
 _WITH_SCALARS = _named(
-    "scalar_add scalar_mul masked_fill lerp pad full_like elu elu" + " clamp rms_norm" * 4
+    "scalar_add scalar_mul masked_fill lerp pad full_like elu elu addcmul_ scalar_add_"
+    + " clamp rms_norm" * 4
 )
 _ARITHMETIC, _PRODUCTS = _named("add sub mul"), _named("linear matmul addmm")
 

@@ -448,12 +448,14 @@ def _of_its_own(draw: Drawing, target: Ref, how: str) -> Ref:
     return draw.add(MOVES, torch.clone, draw.add(MOVES, torch.transpose, target, -1, -2))
 
 
-@_ops(WRITES, "add_|sub_ mul_ copy_")
+@_ops(WRITES, "add_|sub_ mul_|addcmul_ copy_")
 def _update(draw: Drawing, x: Ref, op: str) -> Ref:
     """The value is the target, or now and then what is written to a new input."""
     target, source = x, draw.operand_like(x)
     if draw.chance(0.25):
         target, source = draw.input(draw.shape(x), draw.tensor(x).dtype), x
+    if op == "addcmul_":
+        return draw.write(ARITHMETIC, op, target, source, source, value=draw.scalar(x))
     return draw.write(MOVES if op == "copy_" else ARITHMETIC, op, target, source)
 
 
@@ -498,9 +500,15 @@ def _update_by_index(draw: Drawing, x: Ref, op: str) -> Ref:
     return draw.write(behaviour, op, x, *where, draw.input((count, *shape[1:]), dtype))
 
 
-@_ops(WRITES, "set_part set_each_row")
+@_ops(WRITES, "set_part|set_other_rows set_each_row")
 def _assignment(draw: Drawing, x: Ref, op: str) -> Ref:
     """Its source is made of the target."""
+    if op == "set_other_rows":
+        _require(draw.shape(x))
+        length = draw.shape(x)[0]
+        read, written = (draw.indices(length, (length,), are_distinct=True) for _ in range(2))
+        source = POINTWISE["scalar_mul"](draw, _add_node(draw, MOVES, _item(x, read)))
+        return draw.write(MOVES, "__setitem__", x, written, source)
     source = POINTWISE["scalar_mul"](draw, x)
     if op == "set_each_row":
         _require(draw.shape(x))
