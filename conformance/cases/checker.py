@@ -159,7 +159,9 @@ class Checker:
         choices = choices_for(call, self.runner.adapter)
         if not call.oracle.is_exact and any(plain.judgement.declared.values()):
             # A declared deviation may change the result's dtype, so that of `out` is unknown.
-            choices = tuple(choice for choice in choices if choice.subject not in ("form", "out"))
+            choices = tuple(
+                each for each in choices if each.subject != "form" and not each.needs_out
+            )
         if _why_unjudged(plain):  # What is left to check is that it writes only where it may.
             choices = tuple(c for c in choices if c.is_layout or c.subject == "form")
             return planner_if_unjudged.plan(call, choices)

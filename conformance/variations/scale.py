@@ -24,16 +24,21 @@ from conformance.oracles.dimensions import (
 from conformance.program import helpers
 from conformance.program.building import OUT
 from conformance.program.data import (
+    RESULT,
     Far,
     Folding,
     Node,
+    Place,
     Program,
     Ref,
+    Scope,
     TensorSpec,
     View,
     differentiated,
     evaluate,
     forward_of,
+    make_inputs,
+    run_nodes,
 )
 from conformance.torchapi.dtypes import STANDARD_DTYPES
 from conformance.variations.axis import NO_VALID_CALL, Axis, Context
@@ -103,6 +108,8 @@ class SizeAxis(Axis):
             usual = results_on_the_cpu(call.oracle, cut)
         except InvalidCall:
             return False
+        if choice.value.endswith("_is_0") and _has_other_shapes_on_meta(call, cut, usual):
+            return False
         # That mode fills new memory, and so shows a result that the CPU never writes.
         with suppress(InvalidCall), helpers.deterministic_mode():
             filled = results_on_the_cpu(call.oracle, cut)
@@ -131,6 +138,18 @@ class SizeAxis(Axis):
     def describe(self, choice: Choice) -> str:
         (name, dim), size = self._parsed(choice)
         return f"dimension {dim} of `{name}` has size {size}"
+
+
+def _has_other_shapes_on_meta(call: Call, program: Program, results: list[torch.Tensor]) -> bool:
+    """The CPU may hand an empty input back unchanged, as its `pixel_unshuffle` does."""
+    inputs = make_inputs(program.inputs, lambda storage: storage.to("meta"))
+    scope: Scope = {**inputs, **dict.fromkeys(Place, "meta")}
+    if call.oracle.is_the_cpu and not call.is_gradient:
+        with suppress(Exception):  # Not every op runs without values.
+            run_nodes(program.nodes, scope)
+            shapes = [each.shape for each in helpers.results_in(scope[RESULT])]
+            return shapes != [each.shape for each in results]
+    return False
 
 
 class Stretch(NamedTuple):

@@ -23,6 +23,8 @@ from conformance.sources.generated import planning, recipes
 from conformance.sources.generated.generator import OPS, WRITES, Generator, Theme
 from conformance.sources.recorded import laid_out_as
 from conformance.sources.recorded.description import describe_tensor, far_of, signature_of, view_of
+from conformance.variations.scale import SizeAxis
+from conformance.variations.variation import Choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -302,3 +304,11 @@ def test_statistics_that_only_a_nan_changes_blame_nobody():
     assert (
         checking(with_no_momentum, None, rows(4, 3), rows(3), rows(3), free=0).case.status == "pass"
     )
+
+
+def test_an_empty_call_whose_shape_the_cpu_gets_wrong_is_not_made():
+    call = call_of(
+        torch.pixel_unshuffle, [rows(3, 2, 2), 2], {}, "op", ReferenceOracle(), ProgramBuilder()
+    )
+    is_wrong = torch.pixel_unshuffle(torch.empty(0, 2, 2), 2).shape != (0, 1, 1)
+    assert SizeAxis().is_possible(Choice("size", "input_dim0_is_0"), call) != is_wrong
