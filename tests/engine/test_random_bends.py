@@ -74,6 +74,8 @@ def is_judged(way, variation):
     subjects = {choice.subject for choice in variation}
     if not way.startswith("corrupt"):
         return True
+    if way == "corrupt an upload" and ("dirty", "freed") in variation:
+        return False  # Its blocks of poison are freed unread.
     return "state" not in subjects and (way != "corrupt an upload" or subjects.isdisjoint({"form"}))
 
 

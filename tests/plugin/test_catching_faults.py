@@ -56,5 +56,5 @@ def test_faults_in_training_are_caught(project):
 
 def test_a_fault_in_a_compiler_is_caught(project):
     # These programs meet the fault, and compiling those that come before them takes much longer.
-    project.env["PYTEST_ADDOPTS"] = "-k 'layers and float16'"
+    project.env["PYTEST_ADDOPTS"] = "-k 'planned and pairs and 24'"
     assert_each_is_caught_and_has_a_script(project, "standard", ["addmm-drops-scales"])

@@ -81,7 +81,7 @@ PROGRAMS_AND_PUT = """
     import torch
 
     def test_programs(device):
-        device.check_programs("diamonds", torch.float32, 60)
+        device.check_programs("layers", torch.float32, 120)
 
     def test_a_generic_kernel_of_an_out_form(device):
         device.check(torch.logsumexp, torch.ones(2, 3), 1)
