@@ -33,10 +33,9 @@ from conformance.program.building import Misplaced, ProgramBuilder
 from conformance.program.data import (
     Function,
     Place,
-    Scope,
     forward_call,
     given_layouts,
-    make_inputs,
+    meta_scope,
     run_nodes,
 )
 from conformance.program.helpers import results_in
@@ -440,8 +439,7 @@ def why_unsafe(call: Call) -> str:
     program = call.program
     if any(spec.place is not Place.CARD for spec in program.inputs.values()):
         return ""
-    inputs = make_inputs(program.inputs, lambda storage: storage.to("meta"))
-    scope: Scope = {**inputs, **dict.fromkeys(Place, "meta")}
+    scope = meta_scope(program)
     try:
         run_nodes(program.nodes, scope)
     except Exception as error:

@@ -336,6 +336,12 @@ def host_scope(program: Program) -> Scope:
     return {**make_inputs(program.inputs, torch.clone), **dict.fromkeys(Place, "cpu")}
 
 
+def meta_scope(program: Program) -> Scope:
+    """Readies a program to run on tensors that have sizes and dtypes, and no values."""
+    inputs = make_inputs(program.inputs, lambda storage: storage.to("meta"))
+    return {**inputs, **dict.fromkeys(Place, "meta")}
+
+
 def differentiated(program: Program, leaves: Sequence[str], upstream: list[Ref | None]) -> Program:
     """Makes the program that returns the gradient of each leaf, given that of each result."""
     forward = Subprogram(tuple(leaves), program.nodes)

@@ -28,16 +28,14 @@ from conformance.program.data import (
     Far,
     Folding,
     Node,
-    Place,
     Program,
     Ref,
-    Scope,
     TensorSpec,
     View,
     differentiated,
     evaluate,
     forward_of,
-    make_inputs,
+    meta_scope,
     run_nodes,
 )
 from conformance.torchapi.dtypes import STANDARD_DTYPES
@@ -142,9 +140,8 @@ class SizeAxis(Axis):
 
 def _has_other_shapes_on_meta(call: Call, program: Program, results: list[torch.Tensor]) -> bool:
     """The CPU may hand an empty input back unchanged, as its `pixel_unshuffle` does."""
-    inputs = make_inputs(program.inputs, lambda storage: storage.to("meta"))
-    scope: Scope = {**inputs, **dict.fromkeys(Place, "meta")}
     if call.oracle.is_the_cpu and not call.is_gradient:
+        scope = meta_scope(program)
         with suppress(Exception):  # Not every op runs without values.
             run_nodes(program.nodes, scope)
             shapes = [each.shape for each in helpers.results_in(scope[RESULT])]

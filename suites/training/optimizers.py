@@ -125,12 +125,17 @@ def after_steps(
     options: Options,
     parameters: list[torch.Tensor],
     gradients: list[torch.Tensor],
+    steps_taken: int = 0,
 ) -> dict[str, torch.Tensor]:
+    """The first step makes the state. With `steps_taken`, its counter is then set forward."""
     parameters = [parameter.clone() for parameter in parameters]
     optimizer = kind(parameters, **options)
     for step in range(len(gradients[0])):
         set_gradients(parameters, [stacked[step] for stacked in gradients])
         optimizer.step()
+        for state in optimizer.state.values() if steps_taken and step == 0 else ():
+            if "step" in state:
+                state["step"].fill_(steps_taken)
     return parameters_and_state(optimizer)
 
 

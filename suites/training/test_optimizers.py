@@ -130,31 +130,9 @@ def test_optimizer_with_a_schedule(device: Device, optimizer: str, form: str) ->
     device.check(after_scheduled_steps, *call, reference=by_the_loop)
 
 
-def after_late_steps(
-    kind: OptimizerClass,
-    options: Options,
-    parameters: list[torch.Tensor],
-    gradients: list[torch.Tensor],
-    steps_taken: int,
-) -> dict[str, torch.Tensor]:
-    """The first step makes the state, whose counter is then set forward."""
-    parameters = [parameter.clone() for parameter in parameters]
-    optimizer = kind(parameters, **options)
-    for step in range(len(gradients[0])):
-        set_gradients(parameters, [stacked[step] for stacked in gradients])
-        optimizer.step()
-        for state in optimizer.state.values() if step == 0 else ():
-            if "step" in state:
-                state["step"].fill_(steps_taken)
-    return parameters_and_state(optimizer)
-
-
 @standard
 @pytest.mark.parametrize("step", [1_000, 100_000])
 def test_optimizer_late_in_training(device: Device, optimizer: str, form: str, step: int) -> None:
-    def by_the_loop(kind: OptimizerClass, options: Options, *rest: Any) -> Any:
-        return after_late_steps(kind, in_single_form(options), *rest)
-
     chosen = optimizers()[optimizer, form]
     chosen.require(device)
     # With the second of these betas, the correction of the bias still counts at that step.
@@ -164,7 +142,7 @@ def test_optimizer_late_in_training(device: Device, optimizer: str, form: str, s
         tensors = parameters_and_gradients(chosen.shapes, torch.float32, STEPS)
         options = listed | slow if "betas" in listed else listed
         call = chosen.kind, options, *tensors, step - 1
-        device.check(after_late_steps, *call, reference=by_the_loop)
+        device.check(after_steps, *call, reference=after_single_steps)
 
 
 def after_lbfgs(start: torch.Tensor, curvature: torch.Tensor, iterations: int) -> torch.Tensor:
