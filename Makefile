@@ -93,9 +93,10 @@ wheels:
 	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
 # About fifty minutes, on an idle machine.
-BENCHMARKS ?= accuracy audit serving starting check opinfo scale suites report merge budget
+BENCHMARKS ?= accuracy audit serving starting check every_op opinfo scale suites report merge budget
 bench: .venv/.transformers
-	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	@for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; done; \
+		test -z "$$missed" || { echo "These benchmarks missed a target:$$missed"; exit 1; }
 
 # mypy and import-linter cannot follow `package-dir`, so they read a copy laid out as installed.
 lint: $(READY)

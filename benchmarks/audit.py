@@ -15,7 +15,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
-from measuring import show
+from measuring import exit_if_missed, show
 
 from conformance.audit import Audit
 from conformance.devices import open_device
@@ -62,14 +62,13 @@ def seconds(mode: str, work: Callable[[], object], times: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def compare(what: str, work: Callable[[], object], times: int, bars: dict[str, str]) -> None:
+def compare(what: str, work: Callable[[], object], times: int, bars: dict[str, float]) -> None:
     plain = min(seconds("none", work, times) for _ in range(2))
     for mode, bar in bars.items():
         taken = seconds(mode, work, times)
         calls = "by default" if mode == "default" else "with every call"
-        show(
-            f"{what} {calls}", taken / plain, bar, f"{taken:.1f} s, and {plain:.1f} s with no audit"
-        )
+        detail = f"{taken:.1f} s, and {plain:.1f} s with no audit"
+        show(f"{what} {calls}", taken / plain, detail, most=bar)
 
 
 def peaks(mode: str, width: int, tokens: tuple[int, int], steps: list[int]) -> None:
@@ -93,14 +92,16 @@ def main() -> None:
     rows = TOKENS[0] * TOKENS[1]
     largest = 3 * 4 * max(rows, WIDTH) * 4 * WIDTH / MEGABYTE  # The gradient of gelu.
     detail = f"{audited - without} MB and {largest:.0f} MB"
-    show("Extra memory, against the largest call", (audited - without) / largest, "a few", detail)
+    show("Extra memory, against the largest call", (audited - without) / largest, detail)
     early, late = peaks_in_a_new_process("default", "long")
-    show("Memory after 1,000 steps, against 100", late / early, "1x", f"{late} MB and {early} MB")
+    growth = round(late / early, 1)
+    show("Memory after 1,000 steps, against 100", growth, f"{late} MB and {early} MB", most=1)
 
     seconds("default", trainer(WIDTH, TOKENS))  # Imports and caches.
-    compare("Ten training steps", trainer(WIDTH, TOKENS), 10, {"default": "3x", "every": "12x"})
+    compare("Ten training steps", trainer(WIDTH, TOKENS), 10, {"default": 3, "every": 12})
     decoder = runpy.run_path(str(STACKS))["decoder"]
-    compare(f"Decoding {DECODED} tokens", decoder("npu", DECODED), 1, {"default": "5x"})
+    compare(f"Decoding {DECODED} tokens", decoder("npu", DECODED), 1, {"default": 5})
+    exit_if_missed()
 
 
 if __name__ == "__main__":

@@ -9,14 +9,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from measuring import show
+from measuring import exit_if_missed, show
+from own_time import own_time
 
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter, open_device
 from conformance.devices.emulation import copies, device_module
-from conformance.engine import executors
 from conformance.formats.results import Case
-from conformance.program.data import TensorSpec
 
 X = torch.linspace(-3, 3, 48).view(6, 8)
 CALLS: dict[str, tuple[Any, ...]] = {
@@ -46,37 +45,9 @@ def seconds_each(run: Callable[[], int]) -> float:
 
 def own_seconds_each(run: Callable[[], int]) -> float:
     """Of a check's uploads, views, calls, downloads and guards: all that its script would do."""
-    spent, depth = 0.0, 0
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal spent, depth
-            depth += 1
-            start = time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                depth -= 1
-                spent += 0 if depth else time.perf_counter() - start
-
-        return call
-
-    def bind(*arguments: Any) -> Any:
-        function, args, kwargs = real_bind(*arguments)
-        return timed(function), args, kwargs
-
-    def view_of(spec: TensorSpec, storage: torch.Tensor) -> torch.Tensor:
-        return real_view_of(spec, storage) if storage.is_cpu else timed(real_view_of)(spec, storage)
-
-    real_bind, real_view_of = executors.bind, TensorSpec.view_of
-    steps = [(executors, name) for name in ("_copy_to", "_download", "_violations")]
-    with ExitStack() as patches:
-        for owner, name in (*steps, (executors.InputCache, "are_intact")):
-            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        patches.enter_context(mock.patch.object(executors, "bind", bind))
-        patches.enter_context(mock.patch.object(TensorSpec, "view_of", view_of))
+    with own_time(with_guards=True) as watch:
         count = run()
-    return spent / count
+    return watch.seconds / count
 
 
 def traffic(run: Callable[[], int]) -> str:
@@ -106,7 +77,8 @@ def main() -> None:
         rounds = [(seconds_each(run), own_seconds_each(run)) for _ in range(25)]
         whole, own = map(min, zip(*rounds, strict=True))
         detail = f"{whole * 1e6:.0f} us against {own * 1e6:.0f} us, with {traffic(run)}"
-        show(f"A check of {name}", whole / own, "at most 1.4x", detail)
+        show(f"A check of {name}", whole / own, detail, most=1.4)
+    exit_if_missed()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from measuring import show
+from measuring import exit_if_missed, show
 
 from conformance.cli import selfcheck
 from conformance.devices import open_device
@@ -139,7 +139,9 @@ def main() -> None:
         for group, names in groups.items():
             a, b = (median(side[name] for name in names) for side in (ours, theirs))
             detail = f"{a:.1f} s against {b:.1f} s, at the median of {len(names)}"
-            show(f"Time to the first failure, OpInfo {against}, {group}", a / b, "under 1x", detail)
+            most = 1 if (against, group) == ("as shipped", "all") else None
+            show(f"Time to the first failure, OpInfo {against}, {group}", a / b, detail, most=most)
+    exit_if_missed()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from measuring import PYTEST, measure, show
+from measuring import PYTEST, exit_if_missed, measure, show
 
 TENFOLD = """
 import pytest
@@ -21,21 +21,11 @@ def main() -> None:
         seconds, memory = measure(folder, *usual)
         alone, more_memory = measure(folder, *usual, "-p", "tenfold")
         together, _ = measure(folder, *usual, "-p", "tenfold", "-n", "2")
-    show(
-        "Ten times the cases",
-        alone / seconds,
-        "at most 11x",
-        f"{alone:.0f} s against {seconds:.0f} s",
-    )
-    show(
-        "Their memory",
-        more_memory / memory,
-        "at most 1.5x",
-        f"{more_memory:.0f} MB against {memory:.0f} MB",
-    )
-    show(
-        "Two workers", alone / together, "at least 1.7x", f"{together:.0f} s against {alone:.0f} s"
-    )
+    show("Ten times the cases", alone / seconds, f"{alone:.0f} s against {seconds:.0f} s", most=11)
+    detail = f"{more_memory:.0f} MB against {memory:.0f} MB"
+    show("Their memory", more_memory / memory, detail, most=1.5)
+    show("Two workers", alone / together, f"{together:.0f} s against {alone:.0f} s", least=1.7)
+    exit_if_missed()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from measuring import IMPORT, PYTEST, measure, show
+from measuring import IMPORT, PYTEST, exit_if_missed, measure, show
 
 CASES = (
     "bincount/counts_the_largest_value[dtype=uint8]",
@@ -32,7 +32,7 @@ def one_case(folder: str) -> None:
             for _ in range(5)
         ]
         ours, base = map(median, zip(*pairs, strict=True))
-        show(f"One case, {case}", ours / base, "at most 2x", f"{ours:.1f} s against {base:.1f} s")
+        show(f"One case, {case}", ours / base, f"{ours:.1f} s against {base:.1f} s", most=2)
 
 
 def after_a_crash(folder: str) -> None:
@@ -42,15 +42,12 @@ def after_a_crash(folder: str) -> None:
     measure(folder, *PYTEST, "-p", "crashing", "--maxfail=3", status=1)
     times = list(map(float, Path(folder, "times").read_text().split()))[:6]
     start, restart = times[0] - launched, median(b - a for a, b in pairwise(times))
-    show(
-        "Going on after a crash",
-        restart / start,
-        "at most 1x",
-        f"{restart:.1f} s against {start:.1f} s",
-    )
+    detail = f"{restart:.1f} s against {start:.1f} s"
+    show("Going on after a crash", restart / start, detail, most=1)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         one_case(name)
         after_a_crash(name)
+    exit_if_missed()
