@@ -40,5 +40,8 @@ def run(options: argparse.Namespace) -> int:
             limit = len(section.items) if options.all else MOST_ITEMS
             print("", *terminal.section_lines(section, limit, width=300), sep="\n")
     regressions, fixes = len(items["regression"]), len(items["fix"])
-    print(f"\n{counted(regressions, 'regression')}, {counted(fixes, 'fix', 'fixes')}")
+    totals = [counted(regressions, "regression"), counted(fixes, "fix", "fixes")]
+    if missing := {case.id for case in old.cases} - {case.id for case in new.cases}:
+        totals.append(f"{counted(len(missing), 'case')} of the old run not in the new")
+    print(f"\n{', '.join(totals)}")
     return 1 if regressions else 0
