@@ -89,14 +89,14 @@ def run_cpu_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
     """`value`, with `function` applied to each `kind` in it, in lists and tuples too."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [map_leaves(function, item, kind) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return function(value) if isinstance(value, kind) else value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         found = []
         for item in value:  # An audit does this several times for each call, so it seldom recurses.
             if isinstance(item, torch.Tensor):

@@ -11,7 +11,6 @@ from conformance.oracles.expected import Expected, ExpectedTensor
 from conformance.torchapi.dtypes import Array, format_of, name_of, numbers
 
 _MOST_SAMPLED = 255  # Elements of one result. So a large call does not outweigh the others.
-_EXPONENT = np.int64(0x7FF << 52)  # These bits of a float64 hold the power of two below it.
 
 
 class AccuracyMeter:
@@ -80,7 +79,7 @@ def errors_in_ulp(actual: Array, expected: ExpectedTensor) -> tuple[float, float
             # A sum near zero errs as much as its neighbours, which is any number of its own ulp.
             sample = np.sort(sizes[::step])
             sizes = np.maximum(sizes, sample[sample.size // 2])
-        ulp = (sizes.view(np.int64) & _EXPONENT).view(np.float64) * (2 * stored.roundoff)
+        ulp = stored.spacing(sizes)
         errors = np.minimum(errors / ulp, Accuracy.MOST)
         worst = errors.argmax()
         at = positions[worst]

@@ -39,7 +39,7 @@ from conformance.torchapi.dtypes import Array, bits_of, name_of, numbers
 from conformance.variations.variation import DETERMINISTIC, PLAIN, TO_OUT, WIDENED, Variation
 
 TOO_WIDE = "the result is far off, but so ill-conditioned that a correct device's may be too"
-_MOST_BYTES_REMEMBERED = 2**20  # Past this, comparing again is cheaper than keeping a copy.
+_MOST_BYTES_REMEMBERED = 2**24  # Each call with other values keeps a copy of its own.
 _WINDOW = 16  # Elements that a failure shows: enough to see a pattern, in one screen.
 _MOST_ANSWERS = 5  # That a message gives for one element.
 _BEFORE_THE_FIRST = 3  # How many of them are right ones that lead up to the first wrong one.

@@ -5,7 +5,7 @@ Each check ends as exactly one `CheckResult`, which never changes afterwards.
 
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -21,12 +21,11 @@ from conformance.oracles.expected import Difference
 from conformance.program.data import Place, Program
 from conformance.variations.axes import vary
 from conformance.variations.axis import NO_VALID_CALL
-from conformance.variations.scale import Stretch, require_memory
+from conformance.variations.scale import StretchPace, require_memory
 from conformance.variations.variation import PLAIN, Variation
 
 POISONED = "an earlier call left the device unusable"
 NOTHING_COMPILED = "the call leaves the compiler nothing to do"
-_MOST_SECONDS_STRETCHED = 10  # Far below the usual timeout, so slowness is not taken for a hang.
 
 
 class Trial(NamedTuple):
@@ -86,8 +85,7 @@ class TrialRunner:
         self.traces_kernels = True  # Whether a failing call is made again, to find its kernel.
         self.seconds_to_shrink = math.inf  # For one failure. A run's budget lowers it.
         self._before_each = before_each
-        # Of the quickest stretch along each dimension. A kernel may loop over one and not another.
-        self._seconds_per_byte: dict[Hashable, float] = {}
+        self._pace = StretchPace()
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
         """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
@@ -119,13 +117,7 @@ class TrialRunner:
             raise Unjudgeable(self.adapter.other_card_problem)
         if any(spec.far for spec in program.inputs.values()):
             require_memory(self.adapter, program.large_bytes)
-        pace = (
-            self._seconds_per_byte.get(_stretched_axis(call, variation), 0)
-            if program.folding
-            else 0
-        )
-        if program.reserved_bytes * pace > _MOST_SECONDS_STRETCHED:
-            raise Unjudgeable("a shorter stretch shows that the device is too slow for a long one")
+        self._pace.require_time(call, variation, program)
         return call, program
 
     def observe(
@@ -143,10 +135,8 @@ class TrialRunner:
         seen = self.executor.run(
             program, is_valid=call.is_valid, cache=cache, watched_op=watched_op
         )
-        if program.reserved_bytes and not seen.error:
-            pace = (time.perf_counter() - start) / program.reserved_bytes
-            axis = _stretched_axis(call, variation)
-            self._seconds_per_byte[axis] = min(self._seconds_per_byte.get(axis, pace), pace)
+        if not seen.error:
+            self._pace.note(call, variation, program, time.perf_counter() - start)
         self.is_poisoned = seen.is_poisoned
         return seen
 
@@ -156,11 +146,6 @@ class TrialRunner:
             return self.run(call, variation) if call else None
         except (Unjudgeable, InvalidCall):
             return None
-
-
-def _stretched_axis(call: Call, variation: Variation) -> Hashable:
-    (stretch,) = (Stretch.named(each.value) for each in variation if each.subject == "stretch")
-    return call.is_gradient, stretch.tensor, stretch.dim
 
 
 def _uses_the_other_card(program: Program) -> bool:

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,12 @@ Value = TypeVar("Value", bound=Hashable)
 # A row that turns out to be no valid call still counts for this much. So each of its pairs is
 # tried again, and one that is never valid is given up after a few tries.
 _WEIGHT_OF_AN_INVALID_ROW = 0.4
+
+
+@cache
+def _worth(meetings: float | None) -> float:
+    """Says how much it is worth that two choices meet once more."""
+    return float(0.25 ** (meetings or 0))
 
 
 class CoveringArray:
@@ -38,7 +45,7 @@ class CoveringArray:
         def novelty(value: Value) -> tuple[bool, float, float]:
             own = self._id(factor, value)
             met = self._meetings[own]
-            pairs = sum(0.25 ** met.get(other, 0) for other in (own, *self._row))
+            pairs = sum(map(_worth, map(met.get, (own, *self._row))))
             return met.get(own, 0) < 1, pairs, self._random.random()
 
         chosen = max(values, key=novelty)

@@ -42,6 +42,8 @@ def ties(call: AtenCall) -> Opening | None:
         for each in (source, indices, places)
     )
     in_order, order = source.sort(stable=True)
+    if not (in_order[:, 1:] == in_order[:, :-1]).any():
+        return None
     chosen = source.gather(1, indices)
     first = torch.searchsorted(in_order, chosen)
     counts = (torch.searchsorted(in_order, chosen, right=True) - first).flatten()

@@ -18,12 +18,12 @@ from conformance.ops.table import spec_of
 from conformance.oracles.dimensions import independent_dimension, results_on_the_cpu
 from conformance.oracles.expected import USUAL, Arithmetic, Expected, ExpectedTensor, Ranges
 from conformance.oracles.reference import ReferenceOracle
+from conformance.oracles.reference.bounds import LINEAR_ALGEBRA
 from conformance.program.data import Program, forward_of
 from conformance.program.helpers import same_values
 from conformance.torchapi.dtypes import Array
 
-# PyTorch's notes on numerical accuracy promise nothing of these for values that are not finite.
-_FACTORIZATIONS = ("linalg", "_linalg", "cholesky", "_cholesky", "triangular", "ormqr", "geqrf")
+_FACTORIZATIONS = (*LINEAR_ALGEBRA, "geqrf")
 _PLAIN_LINEAR_ALGEBRA = ("linalg_cross", "linalg_vector_norm")
 # These give a neighbouring pixel a weight of zero, which does not keep its NaN out.
 _OF_IMAGES = ("conv", "upsample", "grid_sampler")

@@ -22,7 +22,7 @@ from conformance.ops.table import spec_of
 from conformance.oracles.exact import EXACT_ORACLES
 from conformance.oracles.expected import Difference, Expected, Oracle
 from conformance.oracles.reference import ReferenceOracle
-from conformance.oracles.reference.tape import safe_cpu_kernels
+from conformance.oracles.reference.tape import run_on_the_cpu
 from conformance.program.building import ProgramBuilder
 from conformance.program.data import (
     RESULT,
@@ -35,7 +35,6 @@ from conformance.program.data import (
     forward_of,
     given_layouts,
     host_scope,
-    run_nodes,
 )
 from conformance.program.helpers import results_in
 from conformance.torchapi.dtypes import name_of
@@ -217,11 +216,7 @@ def gradient_call_of(
     program, leaves = builder.program(function, args, kwargs), list(builder.requiring_grad)
     oracle, scope = oracle.for_program(program), host_scope(program)
     scope |= {name: scope[name].requires_grad_().clone() for name in leaves}
-    try:
-        with safe_cpu_kernels(program):
-            run_nodes(oracle.on_the_cpu(program).nodes, scope)
-    except Exception as error:
-        raise InvalidCall(f"the CPU raised {error!r}") from None
+    run_on_the_cpu(oracle.on_the_cpu(program), scope)
     upstream = [
         random_tensor(tuple(result.shape), result.dtype, -2, 2) if result.requires_grad else None
         for result in results_in(scope[RESULT])

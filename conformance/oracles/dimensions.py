@@ -13,8 +13,8 @@ import torch
 from conformance.errors import InvalidCall
 from conformance.ops.table import spec_of
 from conformance.oracles.expected import Expected, Oracle
-from conformance.oracles.reference.tape import safe_cpu_kernels
-from conformance.program.data import Program, evaluate, host_scope, run_nodes
+from conformance.oracles.reference.tape import run_on_the_cpu
+from conformance.program.data import Program, evaluate, host_scope
 from conformance.program.helpers import results_in
 
 TensorAxis = tuple[str, int]  # An input's name, and one of its dimensions.
@@ -34,11 +34,7 @@ def results_on_the_cpu(
 ) -> list[torch.Tensor]:
     """Gives what the call returns, and then the inputs named `written`. Raises `InvalidCall`."""
     scope = host_scope(program)
-    try:
-        with safe_cpu_kernels(program):
-            run_nodes(oracle.on_the_cpu(program).nodes, scope)
-    except Exception as error:
-        raise InvalidCall(f"the CPU raised {error!r}") from None
+    run_on_the_cpu(oracle.on_the_cpu(program), scope)
     found = results_in(*evaluate(program.outputs, scope), *(scope[name] for name in written))
     return [each.detach().resolve_conj().resolve_neg() for each in found]
 

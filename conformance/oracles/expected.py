@@ -36,7 +36,7 @@ class Bounds:
     def misses(self, actual: Array) -> Array:
         """Gives a mask of the numbers that are out of bounds."""
         held = (self.low <= actual) & (actual <= self.high)
-        if actual.dtype.kind == "f" and not (held.all() and actual.all()):
+        if actual.dtype.kind == "f" and not (held & (actual != 0)).all():
             # Comparisons cannot tell -0.0 from 0.0.
             sign = np.signbit(actual)
             held &= (sign == np.signbit(self.low)) | (sign == np.signbit(self.high))
@@ -221,7 +221,9 @@ class Expected:
     def free_elements(self) -> int:
         """Counts the elements that may hold anything. Canonical tensors stand for all others."""
         parts = self.parts[len(self.on_device) :] if self.canonical else self.parts
-        return sum(int(part.free.sum()) // (1 + part.dtype.is_complex) for part in parts)
+        return sum(
+            int(np.count_nonzero(part.free)) // (1 + part.dtype.is_complex) for part in parts
+        )
 
     def loosest(self) -> "Expected":
         return self.looser().loosest() if self.looser else self

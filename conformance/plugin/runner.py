@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import pytest
 from msgspec.structs import replace
 
-from conformance.cases.examples import configure_hypothesis, limit_shrinking
 from conformance.errors import SetupError
 from conformance.formats.results import DEFAULT_SUITES, FAILING, Case, DeviceInfo, in_words
 from conformance.formats.settings import SETTINGS, WORKLOADS
@@ -32,7 +31,8 @@ if TYPE_CHECKING:
     from conformance.cases.device import Device
     from conformance.devices import Adapter
 
-_LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
+_LONG_CASE = 0.2  # Seconds. A shorter one has had no time to use much memory.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # With Python's 700, each check would pay for one.
 
 _PLANNERS = ("extremes", "modes", "pairwise", "triples")  # Markers. The closest one counts.
 
@@ -81,6 +81,7 @@ class Runner:
 
         import torch
 
+        from conformance.cases.examples import configure_hypothesis
         from conformance.devices.adapter import describe
         from conformance.sources.recorded.workloads import validate_workloads
 
@@ -183,6 +184,7 @@ class Runner:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         from conformance.cases.case_run import CaseRun
+        from conformance.cases.examples import limit_shrinking
         from conformance.plugin.selection import CASE
 
         case = replace(item.stash[CASE], seed=self.clock.new_seed)
@@ -345,9 +347,12 @@ class _Tuning:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """glibc keeps the pages of freed tensors for as long as any small object lies past them."""
-        is_due = report.duration > _LONG_CASE and sys.platform == "linux"
-        if is_due and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        if report.duration > _LONG_CASE:
+            gc.collect(1)
+            if sys.platform == "linux" and (
+                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+            ):
+                trim(0)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -357,6 +362,7 @@ class _Tuning:
             return (yield)
         finally:
             gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             gc.enable()
 
 

@@ -250,6 +250,7 @@ class Program(NamedTuple):
 
 
 Scope = dict[Any, Any]  # The value of each name, and of each `Place`.
+_STAND_FOR_OTHERS = frozenset((list, tuple, dict, Place, InTorch, Subprogram))
 
 
 def evaluate(value: Any, scope: Scope) -> Any:
@@ -260,6 +261,8 @@ def evaluate(value: Any, scope: Scope) -> Any:
     if kind is Node:
         function, args, kwargs = bind(value, scope)
         return function(*args, **kwargs)
+    if kind not in _STAND_FOR_OTHERS:
+        return value
     if kind is list or kind is tuple:
         return kind([evaluate(item, scope) for item in value])
     if kind is dict:
@@ -268,9 +271,7 @@ def evaluate(value: Any, scope: Scope) -> Any:
         return scope[value]
     if kind is InTorch:
         return operator.attrgetter(value.path)(torch)
-    if kind is Subprogram:
-        return _as_function(value, scope)
-    return value
+    return _as_function(value, scope)
 
 
 def bind(node: Node, scope: Scope) -> tuple[Function, list[Any], dict[str, Any]]:
@@ -317,9 +318,16 @@ def map_arguments(
 
 def arguments_in(value: Any) -> Iterator[Any]:
     """Yields those that `map_arguments` would change, in the same order."""
-    found: list[Any] = []
-    map_arguments(found.append, value)
-    return iter(found)
+    kind = type(value)
+    if kind is list or kind is tuple or kind is dict:
+        for item in value.values() if kind is dict else value:
+            yield from arguments_in(item)
+    elif kind is Node:
+        yield from arguments_in((value.function, *value.args, *value.kwargs.values()))
+    elif kind is Subprogram:
+        yield from arguments_in(value.nodes)
+    else:
+        yield value
 
 
 def make_inputs(

@@ -28,20 +28,30 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Tells whether two CPU tensors are the same, but for the payloads of NaNs."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    dense = [t.resolve_conj().resolve_neg() for t in (first, second)]
-    if first.stride() == second.stride():  # In the order of their memory, they need no copy.
+    if not first.is_contiguous() and first.stride() == second.stride():
+        # In the order of their memory, they need no copy.
         order = sorted(range(first.ndim), key=first.stride().__getitem__, reverse=True)
-        dense = [t.permute(order) for t in dense] if order != sorted(order) else dense
-    # This is quickest for a small tensor, and makes no call that a backend's modes could break.
-    if first.numel() <= 2**16 and all(t.is_cpu and t.data_ptr() for t in dense):
-        dense = list(map(dense_copy, dense))
-        ours, theirs = (ctypes.string_at(t.data_ptr(), t.nbytes) for t in dense)
-        return ours == theirs or not differences(*dense).any()
-    return torch.equal(*map(as_integers, dense)) or not differences(*dense).any()
+        first, second = first.permute(order), second.permute(order)
+    first, second = dense_copy(first), dense_copy(second)
+    return same_bytes(first, second) or not differences(first, second).any()
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Compares dense tensors quickly, with no call that a backend's modes could break."""
+    if not (first.is_cpu and second.is_cpu and first.data_ptr() and second.data_ptr()):
+        return torch.equal(as_integers(first), as_integers(second))
+    ours, theirs, size = first.data_ptr(), second.data_ptr(), first.nbytes
+    for start in range(0, size, 2**16):  # Pieces of this size stay in the cache.
+        length = min(size - start, 2**16)
+        if ctypes.string_at(ours + start, length) != ctypes.string_at(theirs + start, length):
+            return False
+    return True
 
 
 def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Makes it contiguous, with no lazy bit. PyTorch can transpose float4 only as bytes."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
     if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
         return tensor.view(torch.uint8).contiguous().view(tensor.dtype)
     return tensor.resolve_conj().resolve_neg().contiguous()
@@ -69,8 +79,10 @@ def differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 def leaves_of(value: Any) -> list[Any]:
     """Lists what a result holds, in any pytree, dataclass or module. Dicts go in order of keys."""
-    if isinstance(value, torch.Tensor | int | float | complex):
+    if value is None or isinstance(value, (torch.Tensor, int, float, complex, str, torch.dtype)):
         return [value]
+    if type(value) is list or type(value) is tuple:
+        return [leaf for item in value for leaf in leaves_of(item)]
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     if isinstance(value, Mapping):
@@ -168,7 +180,8 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
 
 
 def assert_shape_kept(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
-    assert_equal("input changed", f"the shape of `{name}`", tuple(tensor.shape), shape)
+    if tensor.shape != shape:
+        assert_equal("input changed", f"the shape of `{name}`", tuple(tensor.shape), shape)
 
 
 def assert_untouched(

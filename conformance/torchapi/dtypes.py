@@ -93,7 +93,8 @@ def numbers(tensor: torch.Tensor) -> Array:
         return values
     with np.errstate(invalid="ignore"):
         wide = values.astype(np.float64)
-        wide *= 1.0  # Quiets signalling NaNs.
+        if values.dtype != np.float32:  # Its cast has quieted signalling NaNs already.
+            wide *= 1.0
     return wide
 
 
@@ -101,6 +102,10 @@ def from_numbers(values: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> t
     """Undoes `numbers`, for values that the dtype can hold."""
     with np.errstate(all="ignore"):
         return from_bytes(np.asarray(values).astype(numpy_dtype(dtype)), dtype, shape)
+
+
+_EXPONENT = np.int64(0x7FF << 52)  # These bits of a float64 hold the power of two below it.
+_IN_HARDWARE = {24: np.float32, 53: np.float64}  # By precision. A cast rounds ten times as fast.
 
 
 @dataclass(frozen=True)
@@ -120,8 +125,9 @@ class Format:
 
     def spacing(self, values: Array) -> Array:
         """Gives the unit in the last place, at each value."""
-        size = np.fmax(np.fmin(np.abs(values), self.largest), self.smallest_normal)
-        ulp: Array = np.ldexp(1.0, np.frexp(size)[1] - self.precision)
+        size = np.abs(values, dtype=np.float64)
+        size = np.fmax(np.fmin(size, self.largest), self.smallest_normal)
+        ulp: Array = (size.view(np.int64) & _EXPONENT).view(np.float64) * (2 * self.roundoff)
         return ulp
 
     def round(self, values: Array, to_integer: Callable[[Array], Array] = np.rint) -> Array:
@@ -129,6 +135,8 @@ class Format:
         if values.dtype.kind != "f":
             values = values.astype(np.float64) if self.precision == 53 else _round_to_odd(values)
         with np.errstate(all="ignore"):
+            if to_integer is np.rint and self.precision in _IN_HARDWARE:
+                return values.astype(_IN_HARDWARE[self.precision]).astype(np.float64, copy=False)
             ulp = self.spacing(values)
             rounded = to_integer(values / ulp) * ulp
         rounded = np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)

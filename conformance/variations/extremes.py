@@ -41,8 +41,7 @@ class ExtremesPlanner:
         variations = list(map(combined, picked))
         if IN_PLACE in choices:
             first = next(iter(call.program.inputs))
-            far = (c for c in picked if c.subject == "far" and c.value.rsplit("_", 4)[0] == first)
-            variations += (combined(choice, IN_PLACE) for choice in far)
+            variations += (combined(each, IN_PLACE) for each in picked if each.puts_far(first))
         if modes := [choice for choice in picked if choice.subject in _MODES]:
             modes += [DETERMINISTIC] if DETERMINISTIC in choices else []
             variations += filter(is_coherent, map(frozenset, combinations(modes, 2)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -123,6 +124,22 @@ VIEWS = {
     for dim in range(_HIGHEST_RANK)
 }
 TRAITS |= VIEWS
+
+
+class FarLayout(NamedTuple):
+    """Names a choice of `FarAxis`, as in `input_offset_past_2^31_bytes`."""
+
+    tensor: str
+    by: str  # "offset" or "stride".
+    unit: str  # "elements" or "bytes".
+
+    def __str__(self) -> str:
+        return f"{self.tensor}_{self.by}_past_2^31_{self.unit}"
+
+    @classmethod
+    def named(cls, text: str) -> "FarLayout":
+        tensor, by, _, _, unit = text.rsplit("_", 4)
+        return cls(tensor, by, unit)
 
 
 def broadcastable(tensor: torch.Tensor, dim: int | None = None) -> torch.Tensor:

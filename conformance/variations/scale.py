@@ -40,8 +40,8 @@ from conformance.program.data import (
 )
 from conformance.torchapi.dtypes import STANDARD_DTYPES
 from conformance.variations.axis import NO_VALID_CALL, Axis, Context
-from conformance.variations.layouts import decoys, lay_out
-from conformance.variations.variation import Choice
+from conformance.variations.layouts import FarLayout, decoys, lay_out
+from conformance.variations.variation import Choice, Variation
 
 _MOST_TENSORS = 3
 # It divides no power of two, and not 65,535, so a row that is read from a wrapped index shows.
@@ -50,6 +50,7 @@ _PERIODS_IN_A_BLOCK = 63
 _FEW_IN_A_ROW = 3  # Elements of one tensor. A call is cut down to this, if it allows that.
 _MOST_BYTES_IN_A_ROW = {16: 1024, 22: 64, 31: 64}  # Of all its tensors, by the power of two.
 _GIGABYTE = 2**30
+_MOST_SECONDS = 10  # Of a stretch. It is far below the usual timeout, so slowness is no hang.
 
 
 def require_memory(adapter: Adapter, needed: int) -> None:
@@ -234,6 +235,32 @@ class StretchAxis(Axis):
         )
 
 
+class StretchPace:
+    """Times the stretches of a case, and refuses one that a shorter one shows to be too slow."""
+
+    def __init__(self) -> None:
+        # Of the quickest stretch along each dimension. A kernel may loop over one and not another.
+        self._seconds_per_byte: dict[Hashable, float] = {}
+
+    def note(self, call: Call, variation: Variation, program: Program, seconds: float) -> None:
+        if program.reserved_bytes:
+            key, pace = self._key(call, variation), seconds / program.reserved_bytes
+            self._seconds_per_byte[key] = min(self._seconds_per_byte.get(key, pace), pace)
+
+    def require_time(self, call: Call, variation: Variation, program: Program) -> None:
+        if program.reserved_bytes:
+            pace = self._seconds_per_byte.get(self._key(call, variation), 0)
+            if program.reserved_bytes * pace > _MOST_SECONDS:
+                raise Unjudgeable(
+                    "a shorter stretch shows that the device is too slow for a long one"
+                )
+
+    @staticmethod
+    def _key(call: Call, variation: Variation) -> Hashable:
+        (stretch,) = (Stretch.named(each.value) for each in variation if each.subject == "stretch")
+        return call.is_gradient, stretch.tensor, stretch.dim
+
+
 def way_through_memory(call: Call, stretch: Stretch) -> Hashable:
     """Says if a stretch has elements before and after it. Like ones give like addresses."""
     found = _two_periods(call, (stretch.tensor, stretch.dim))
@@ -346,10 +373,10 @@ class FarAxis(Axis):
             for unit in units:
                 for what in ("offset", "stride") if self._dim(shape) is not None else ("offset",):
                     if math.prod(shape):
-                        yield Choice(self.subject, f"{name}_{what}_past_2^31_{unit}")
+                        yield Choice(self.subject, str(FarLayout(name, what, unit)))
 
     def milder(self, choice: Choice) -> Iterable[Choice]:
-        name, what, *_ = choice.value.rsplit("_", 4)
+        name, what, _ = FarLayout.named(choice.value)
         traits = ("offset",) if what == "offset" else ("padded", "strided")
         return (Choice(name, trait) for trait in traits)
 
@@ -357,7 +384,7 @@ class FarAxis(Axis):
         return next((dim for dim, size in enumerate(shape) if 1 < size <= self._LONGEST), None)
 
     def apply(self, program: Program, choice: Choice, context: Context) -> Program:
-        name, what, _, _, unit = choice.value.rsplit("_", 4)
+        name, what, unit = FarLayout.named(choice.value)
         spec = program.inputs[name]
         values, distance = spec.values, 2**31 + 2**20
         distance //= values.itemsize if unit == "bytes" else 1
@@ -383,6 +410,6 @@ class FarAxis(Axis):
         return TensorSpec(values, storage, view, far=Far(0, count, step, dim))
 
     def describe(self, choice: Choice) -> str:
-        name, what, _, _, unit = choice.value.rsplit("_", 4)
+        name, what, unit = FarLayout.named(choice.value)
         how = "starts" if what == "offset" else "has a stride that takes its last row"
         return f"`{name}` {how} past 2^31 {unit} of its buffer"

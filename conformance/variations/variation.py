@@ -15,7 +15,7 @@ from conformance.formats.results import Level
 from conformance.oracles.call import Call
 from conformance.program.data import Program
 from conformance.torchapi.dtypes import STANDARD_DTYPES, bits_of, name_of
-from conformance.variations.layouts import TRAITS
+from conformance.variations.layouts import TRAITS, FarLayout
 
 _TOO_LARGE_TO_VARY = 2**22  # Elements. Laying out more takes seconds, for each variation.
 _STANDARD = set(map(name_of, STANDARD_DTYPES))  # The rest share their copying code, by width.
@@ -40,8 +40,10 @@ class Choice(NamedTuple):
     @property
     def needs_out(self) -> bool:
         """Tells whether it changes `out`, so that the call must have that form."""
-        is_far_out = self.subject == "far" and self.value.rsplit("_", 4)[0] == "out"
-        return self.is_of_an_out or is_far_out or self == ("dirty", "out")
+        return self.is_of_an_out or self.puts_far("out") or self == ("dirty", "out")
+
+    def puts_far(self, tensor: str) -> bool:
+        return self.subject == "far" and FarLayout.named(self.value).tensor == tensor
 
 
 Variation = frozenset[Choice]

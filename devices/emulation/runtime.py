@@ -58,6 +58,7 @@ CUDA_ROUTERS = {"_batch_norm_impl_index": batch_norm, "scaled_dot_product_attent
 _FORCED_FALLBACKS = (
     *("conj_physical_", "convolution", "convolution_backward", "mode.values", "native_group_norm"),
     "_convolution",
+    "_trilinear",  # Its generic kernel calls several ops for each row, which takes minutes here.
     *("mse_loss", "smooth_l1_loss"),  # Their `out` forms would warn of a resize at each call.
 )
 

@@ -11,7 +11,6 @@ from torch.nn import functional
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
 from conformance.devices.torch_private import Intercept
-from conformance.engine import trial
 from conformance.formats.results import Case
 from conformance.inputs.covering import TripleArray
 from conformance.oracles.call import call_of
@@ -23,6 +22,7 @@ from conformance.sources.generated import planning, recipes
 from conformance.sources.generated.generator import OPS, WRITES, Generator, Theme
 from conformance.sources.recorded import laid_out_as
 from conformance.sources.recorded.description import describe_tensor, far_of, signature_of, view_of
+from conformance.variations import scale
 from conformance.variations.scale import SizeAxis
 from conformance.variations.variation import Choice
 
@@ -114,7 +114,7 @@ def test_a_dimension_that_only_seems_independent_blames_nobody():
 
 
 def test_a_slow_device_is_spared_the_long_stretch(monkeypatch):
-    monkeypatch.setattr(trial, "_MOST_SECONDS_STRETCHED", 0)
+    monkeypatch.setattr(scale, "_MOST_SECONDS", 0)
     case = checking(negated_but_for_one_row, torch.neg, rows(3)).case
     assert case.status == "pass"
     assert any("too slow" in reason for reason in case.unjudged)

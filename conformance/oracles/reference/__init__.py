@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from conformance.devices.torch_private import is_view, writes_to
-from conformance.errors import Gap
+from conformance.errors import Gap, InvalidCall
 from conformance.ops.open_choices import RANDOM
 from conformance.ops.spec import OpenResults, UnsettledOperand
 from conformance.oracles.custom_ops import call_with_references, reaches_a_reference
@@ -38,7 +38,7 @@ from conformance.oracles.reference.tape import (
     Tape,
     record,
     replay,
-    safe_cpu_kernels,
+    run_on_the_cpu,
     widened,
 )
 from conformance.oracles.references import has_references
@@ -61,8 +61,8 @@ from conformance.torchapi.dtypes import Array, bits_of, numbers
 
 # How many perturbed replays each stage has made in all. The bound is that of the last stage, and
 # each lies within the next, so a result that one accepts needs no later one. Most results need
-# none. Three try each dtype that a scalar may be rounded to, and eighteen try each six times.
-_REPLAYS_BY_STAGE = (0, 3, 18)
+# none or one. Three try each dtype that a scalar may be rounded to, and eighteen each six times.
+_REPLAYS_BY_STAGE = (0, 1, 3, 18)
 _LAST_STAGE = len(_REPLAYS_BY_STAGE) - 1
 
 # A replay follows tensors, and loses a number at `item` or `tolist`.
@@ -122,9 +122,8 @@ class ReferenceOracle(Oracle):
     def accepts(self, program: Program) -> bool:
         """Tells whether the CPU runs it with no error, which is far quicker than bounding it."""
         try:
-            with safe_cpu_kernels(program):
-                run_nodes(self.on_the_cpu(program).nodes, host_scope(program))
-        except Exception:
+            run_on_the_cpu(self.on_the_cpu(program), host_scope(program))
+        except InvalidCall:
             return False
         return True
 

@@ -1,6 +1,7 @@
 """Turns the CPU's result, and the float64 replays around it, into bounds."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ _SAME_LIMIT = 1e-9
 # Past these, float64 itself may overflow on the way: in an exponential, and in a square.
 _LARGEST_COMPLEX_OPERAND, _LARGEST_REAL_OPERAND = 700.0, 1e150
 # PyTorch's notes on numerical accuracy promise nothing of these ops for values that are not finite.
-_LINEAR_ALGEBRA = ("linalg", "_linalg", "cholesky", "_cholesky", "triangular_solve", "ormqr")
+LINEAR_ALGEBRA = ("linalg", "_linalg", "cholesky", "_cholesky", "triangular_solve", "ormqr")
 _NORMS = (Cancellation.MEAN, Cancellation.MEAN_GRADIENT)
 # The chance that one count blames a correct device. A run makes under a million such counts.
 _FALSE_ALARM = 1e-9
@@ -84,21 +85,24 @@ class ReplayEnvelope:
         self._answers: list[tuple[Array, Array]] = []  # Other right values, after their positions.
         self._has_been_finite = np.zeros(center.shape, bool)  # In a perturbed replay.
         self._is_unmeasured = np.isfinite(center)  # No replay has given a number there.
+        self.has_non_finite = not self._is_unmeasured.all()
         self._sample: ErrorSample | None = None
         self._uncancelled = 0.0  # The size of a typical element, if no terms were to cancel.
 
-    @property
-    def has_non_finite(self) -> bool:
-        return not np.isfinite(self._center).all()
+    @cached_property
+    def _native_numbers(self) -> Array:
+        return numbers(self._native)
 
     def add(self, values: Array) -> None:
         self._is_unmeasured &= np.isnan(values)
         if values.dtype.kind == "f":
-            # The sign of an overflow may turn on a rounding, as that of a huge odd power does.
-            self._add_answers(values, np.isinf(values) & (values == -self._center))
-            self._has_been_finite |= np.isfinite(values)
-            # A replay that overflowed says nothing of the size of errors.
-            values = np.where(np.isfinite(values), values, self._center)
+            is_finite = np.isfinite(values)
+            self._has_been_finite |= is_finite
+            if not is_finite.all():
+                # The sign of an overflow may turn on a rounding, as that of a huge odd power does.
+                self._add_answers(values, np.isinf(values) & (values == -self._center))
+                # A replay that overflowed says nothing of the size of errors.
+                values = np.where(is_finite, values, self._center)
         self._least, self._most = np.minimum(self._least, values), np.maximum(self._most, values)
         if self._native.is_floating_point():
             self._sample = self._sample or ErrorSample(self._center, format_of(self._native.dtype))
@@ -141,7 +145,7 @@ class ReplayEnvelope:
         """Drift takes time to measure, and few devices have any, so a first bound leaves it out."""
         if not self._sources:
             return exactly(self._native, self._tape)
-        dtype, native = self._native.dtype, numbers(self._native)
+        dtype, native = self._native.dtype, self._native_numbers
         if is_inexact(dtype):
             with np.errstate(all="ignore"):
                 return self._expected_floats(native, part_of(dtype), drifts=drifts)
@@ -158,22 +162,20 @@ class ReplayEnvelope:
             strayed = self._by_element(self._most - self._least)
         sizes = self._by_element(self._center)
         has_strayed = strayed.max(initial=0) > max(np.abs(sizes).max(initial=0), 1)
-        return bool(has_strayed and expected.values.misses(numbers(self._native)).any())
+        return bool(has_strayed and expected.values.misses(self._native_numbers).any())
 
     def unmeasured(self, expected: ExpectedTensor) -> Array:
         """Masks the numbers at which the CPU misses a bound that no replay has had a part in."""
         if not self._is_unmeasured.any():
             return self._is_unmeasured
-        mask: Array = self._is_unmeasured & expected.values.misses(numbers(self._native))
+        mask: Array = self._is_unmeasured & expected.values.misses(self._native_numbers)
         return mask
 
     def _expected_floats(
         self, native: Array, dtype: torch.dtype, *, drifts: bool
     ) -> ExpectedTensor:
         center, sources, stored = self._center, self._sources, format_of(dtype)
-        strayed = self._by_element(np.maximum(center - self._least, self._most - center))
-        if self._is_normwise:
-            strayed = np.maximum(strayed, self._typical_deviation(strayed))
+        strayed = self._strayed()
         drifted = {source: drift(source, dtype) if drifts else 0.0 for source in sources}
         factor = 2 if dtype == torch.float64 else 1  # The replay errs as much as the device.
         margin = factor * max(
@@ -186,7 +188,7 @@ class ReplayEnvelope:
             # A step on the way may underflow, and the result may be the next subnormal number.
             own_error += format_of(working_dtype(dtype)).smallest_normal
             own_error += stored.smallest_normal * stored.roundoff * 2
-        error = own_error + SAFETY * strayed
+        error = own_error + SAFETY * strayed if self._has_replays else own_error
         bounds = self._bounds_around(center, error, dtype)
         is_open = np.zeros(center.shape, bool)
         if self._answers or self.has_non_finite or not np.isfinite(native).all():
@@ -198,7 +200,7 @@ class ReplayEnvelope:
             rounded = own_error + stored.roundoff * sizes
             typical = self._sample.bounds(strayed, is_open, rounded, max(shared, stored.roundoff))
         # Before any replay, the bound is a share of each element, and seldom a large one.
-        may_be_wide = self._least is not center or margin > _CONVINCING
+        may_be_wide = self._has_replays or margin > _CONVINCING
         return ExpectedTensor(
             self._native.dtype,
             tuple(self._native.shape),
@@ -207,6 +209,20 @@ class ReplayEnvelope:
             convincing=self._narrower_bounds(error, sizes, is_open) if may_be_wide else None,
             exact=Exact(center, any(source.step.accuracy.adds_up for source in sources)),
         )
+
+    @property
+    def _has_replays(self) -> bool:
+        return self._least is not self._center
+
+    def _strayed(self) -> Array:
+        """Gives how far the perturbed replays have taken each number from its exact value."""
+        if not self._has_replays:
+            return np.zeros(self._center.shape)
+        center = self._center
+        strayed = self._by_element(np.maximum(center - self._least, self._most - center))
+        if self._is_normwise:
+            strayed = np.maximum(strayed, self._typical_deviation(strayed))
+        return strayed
 
     def _typical_deviation(self, strayed: Array) -> float:
         """Gives how far a typical element has strayed, which any other may err by too."""
@@ -219,9 +235,10 @@ class ReplayEnvelope:
         return _root_mean_square(strayed)
 
     def _bounds_around(self, center: Array, error: Array, dtype: torch.dtype) -> Bounds:
-        is_widened = np.isfinite(center) & (error > 0)
-        low = np.minimum(*roundings(np.where(is_widened, center - error, center), dtype))
-        high = np.maximum(*roundings(np.where(is_widened, center + error, center), dtype))
+        low, high = center - error, center + error
+        if not (is_widened := np.isfinite(center) & (error > 0)).all():
+            low, high = np.where(is_widened, low, center), np.where(is_widened, high, center)
+        low, high = np.minimum(*roundings(low, dtype)), np.maximum(*roundings(high, dtype))
         return Bounds(*_with_zeros(low, high, self._tape))
 
     def _with_other_answers(
@@ -244,7 +261,7 @@ class ReplayEnvelope:
         positions = np.flatnonzero(any_non_finite)
         answers += [(positions, np.full(positions.size, end)) for end in (np.inf, -np.inf)]
         others = []
-        for positions, values in answers:
+        for positions, values in (answer for answer in answers if answer[0].size):
             sizes = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
             if self._is_normwise or is_complex:
                 sizes = np.maximum(sizes, _root_mean_square(sizes))
@@ -263,7 +280,7 @@ class ReplayEnvelope:
         """Masks the numbers at which a result that is not finite shows nothing of the true one."""
         center, steps = self._center, [source.step for source in self._sources]
         if any(
-            step.name.startswith(_LINEAR_ALGEBRA) and step.accuracy.is_normwise for step in steps
+            step.name.startswith(LINEAR_ALGEBRA) and step.accuracy.is_normwise for step in steps
         ):
             return np.ones(center.shape, bool)
         is_unknown = np.zeros(center.shape, bool)
@@ -287,7 +304,7 @@ class ReplayEnvelope:
 
     def _narrower_bounds(self, error: Array, sizes: Array, is_free: Array) -> Bounds | None:
         """Gives narrower bounds for the elements whose own are too wide, if there are any."""
-        stored, native = format_of(self._native.dtype), numbers(self._native)
+        stored, native = format_of(self._native.dtype), self._native_numbers
         typical = max(_root_mean_square(sizes), self._uncancelled)
         limit = self._convincing_share * np.maximum(sizes, typical) + stored.smallest_normal
         is_wide = (error > limit) & (sizes > _AS_GOOD_AS_ZERO * error) & ~is_free
@@ -301,7 +318,7 @@ class ReplayEnvelope:
     def _by_element(self, sizes: Array) -> Array:
         """Both parts of a complex number may err by as much as the larger."""
         sizes = np.where(np.isfinite(sizes), sizes, 0.0)
-        return sizes.reshape(-1, 2).max(axis=1).repeat(2) if self._native.is_complex() else sizes
+        return np.maximum(sizes[::2], sizes[1::2]).repeat(2) if self._native.is_complex() else sizes
 
 
 def _root_mean_square(sizes: Array) -> float:
@@ -335,7 +352,7 @@ class ErrorSample:
         self._errors: list[Array] = []
 
     def add(self, replayed: Array) -> None:
-        self._errors.append(np.nan_to_num(replayed[self._positions] - self._exact))
+        self._errors.append(replayed[self._positions] - self._exact)
 
     def bounds(
         self, strayed: Array, is_free: Array, own_error: Array, shared_error: float
@@ -347,7 +364,7 @@ class ErrorSample:
         most = most_outside(len(positions))
         if most >= len(positions) or not self._errors:
             return ()
-        errors, strayed = np.stack(self._errors)[:, counted], strayed[positions]
+        errors, strayed = np.nan_to_num(np.stack(self._errors)[:, counted]), strayed[positions]
 
         replayed_bias = np.abs(np.median(errors / exact, 1)).max()
         bias = math.hypot(shared_error, _BIAS_SAFETY * replayed_bias)  # The two are independent.

@@ -286,7 +286,7 @@ class RoundingPerturbation(Edit):
             value = value - value.amax(step.arguments["dim"], keepdim=True)
         is_pointwise = is_elementwise(step.op)
         noise = self._noise(value, step.call.arguments[name] if is_pointwise else None)
-        factor = 1 + size * noise
+        factor = noise.mul_(size).add_(1)
         if self._drifts and (share := cancelled_drift(step)):
             factor += share * self._noise(value, step.call.arguments[name])
         if self._seed == _ROUNDS_UPWARDS and step.accuracy.adds_up and not value.is_complex():
@@ -302,13 +302,15 @@ class RoundingPerturbation(Edit):
         ):
             if holds_floats(result) and result.numel() and not is_symbolic_zero(result):
                 size = cancelled(step, given, results, result, self._cut_share(step))
-                if relative := self._error_of_result(step, terms):
-                    rounding = relative * result.abs() + underflow * (result != 0)
-                    size = rounding if size is None else size + rounding
-                if size is not None:
-                    result += torch.where(
-                        result.isfinite(), size * self._noise(result, recorded), -0.0
-                    )
+                relative = self._error_of_result(step, terms)
+                if size is None and not relative:
+                    continue
+                magnitude = result.abs()
+                if relative:
+                    rounding = (magnitude * relative).add_(underflow * result.bool())
+                    size = rounding if size is None else rounding + size
+                change = self._noise(result, recorded).mul_(size)
+                result += torch.where(magnitude < math.inf, change, -0.0)
 
     def _cut_share(self, step: Step) -> float:
         """Gives the share of an operand that a switch such as TF32 may cut off."""

@@ -39,6 +39,7 @@ from conformance.program.data import (
     bind,
     evaluate,
     make_inputs,
+    run_nodes,
 )
 from conformance.program.helpers import is_out_of_memory, leaves_of, results_in
 from conformance.torchapi.dtypes import format_of, is_inexact, numbers, part_of
@@ -313,6 +314,15 @@ def safe_cpu_kernels(program: Program) -> AbstractContextManager[object]:
     if any(each is torch.float16 or each is torch.nn.LSTM for each in named):
         return without_onednn()
     return nullcontext()
+
+
+def run_on_the_cpu(program: Program, scope: Scope) -> None:
+    """Adds each node's result to the scope, and records nothing. Raises `InvalidCall`."""
+    try:
+        with safe_cpu_kernels(program):
+            run_nodes(program.nodes, scope)
+    except Exception as error:
+        raise InvalidCall(f"the CPU raised {error!r}") from None
 
 
 def record(program: Program, arithmetic: Arithmetic) -> Tape:
