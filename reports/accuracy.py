@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from conformance.formats.results import FAILING, Accuracy, Case, Results
-from conformance.reports.text import visible
+from conformance.reports.text import counted, visible
 
 FILE = "accuracy.csv"
 _FEWEST_SAMPLES = 32  # The figures of fewer elements are mostly chance.
+
+Measured = tuple[Accuracy, Case]
 
 
 class Subject(NamedTuple):
@@ -53,7 +53,7 @@ class Change(NamedTuple):
         old, new = self.old, self.new
         return (
             f"{self.subject.name} in {self.subject.dtype}: "
-            f"typical {old.typical:g} -> {new.typical:g} ulp, "
+            f"typical {old.typical:g} -> {new.typical:g} ulp over {counted(new.cases, 'case')}, "
             f"worst {old.worst:g} -> {new.worst:g} ulp against a bound of {new.bound:g}, "
             f"in {(new if self.is_worse else old).worst_case}"
         )
@@ -61,7 +61,7 @@ class Change(NamedTuple):
 
 def table(cases: Iterable[Case]) -> dict[Subject, Figures]:
     """Gives the figures of one run, in the order of their subjects."""
-    measured: dict[Subject, list[tuple[Accuracy, Case]]] = defaultdict(list)
+    measured: dict[Subject, list[Measured]] = defaultdict(list)
     for case in cases:
         for each in case.accuracy:
             measured[_subject(each)].append((each, case))
@@ -97,17 +97,28 @@ def changes(old: Results, new: Results) -> list[Change]:
 
     Only what both runs measured in the same case is compared, so a narrower run changes nothing.
     """
-    shared = _measurements(old) & _measurements(new)
-    before, after = (_table_of(results, shared) for results in (old, new))
+    before, after = _measurements(old), _measurements(new)
+    pairs: dict[Subject, list[tuple[Measured, Measured]]] = defaultdict(list)
+    for key in (key for key in after if key in before):
+        pairs[key[-1]].append((before[key], after[key]))
     inputs = {(each.run.seed, each.run.level, each.run.harness) for each in (old, new)}
     found = []
-    for subject, now in after.items():
-        then = before[subject]
-        if _is_clearly_worse(now, then, on_the_same_inputs=len(inputs) == 1):
-            found.append(Change(subject, then, now, is_worse=True))
-        elif _is_clearly_worse(then, now, on_the_same_inputs=len(inputs) == 1):
-            found.append(Change(subject, then, now, is_worse=False))
-    return sorted(found, key=_size, reverse=True)
+    for subject, measured in pairs.items():
+        then, now = (_sum_up(list(side)) for side in zip(*measured, strict=True))
+        for is_worse, order in (True, 1), (False, -1):
+            if _is_clearly_worse(*(now, then)[::order], on_the_same_inputs=len(inputs) == 1):
+                found.append(Change(subject, then, now, is_worse))
+            elif moved := [pair for pair in measured if _has_left_its_range(*pair[::order])]:
+                # A kernel may lose accuracy on one path only, which the other cases outvote.
+                sides = (_sum_up(list(side)) for side in zip(*moved, strict=True))
+                found.append(Change(subject, next(sides), next(sides), is_worse))
+    return sorted(found, key=lambda change: (-_size(change), change.subject))
+
+
+def _has_left_its_range(better: Measured, worse: Measured) -> bool:
+    """Tells whether one case's typical error is well past its worst in the other run."""
+    has_enough = min(better[0].samples, worse[0].samples) >= _FEWEST_SAMPLES
+    return has_enough and worse[0].typical > 2 * better[0].worst + 1
 
 
 def _is_clearly_worse(now: Figures, then: Figures, *, on_the_same_inputs: bool) -> bool:
@@ -132,21 +143,11 @@ def _subject(accuracy: Accuracy) -> Subject:
     return Subject(accuracy.op, accuracy.is_gradient, accuracy.dtype)
 
 
-def _measurements(results: Results) -> set[tuple[str, int | None, Subject]]:
-    return {(c.id, c.seed, _subject(each)) for c in results.cases for each in c.accuracy}
+def _measurements(results: Results) -> dict[tuple[str, int | None, Subject], Measured]:
+    return {(c.id, c.seed, _subject(each)): (each, c) for c in results.cases for each in c.accuracy}
 
 
-def _table_of(
-    results: Results, shared: set[tuple[str, int | None, Subject]]
-) -> dict[Subject, Figures]:
-    return table(
-        replace(c, accuracy=[a for a in c.accuracy if (c.id, c.seed, _subject(a)) in shared])
-        for c in results.cases
-        if c.accuracy
-    )
-
-
-def _sum_up(measured: list[tuple[Accuracy, Case]]) -> Figures:
+def _sum_up(measured: list[Measured]) -> Figures:
     """The typical error is the median of the cases' own, each weighted by its samples."""
     worst, worst_case = max(measured, key=lambda each: (each[0].worst, each[1].id))
     by_typical = sorted((each for each, _ in measured), key=lambda each: each.typical)

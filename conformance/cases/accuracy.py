@@ -56,7 +56,7 @@ def errors_in_ulp(actual: Array, expected: ExpectedTensor) -> tuple[float, float
     """Gives the worst error, the bound on that element, and a sample of all the errors.
 
     It gives None if no element has an error to measure. That takes a finite result, and an exact
-    one that is a normal number and the only right answer.
+    one that is a normal number, the only right answer, and more than rounding could make of zero.
     """
     assert expected.exact
     exact, bounds, stored = expected.exact.values, expected.values, format_of(expected.dtype)
@@ -67,7 +67,7 @@ def errors_in_ulp(actual: Array, expected: ExpectedTensor) -> tuple[float, float
         if expected.dtype.is_complex:  # Either part may err by as much as the larger.
             sizes = np.maximum(sizes[::2], sizes[1::2]).repeat(2)
         counted = (sizes >= stored.smallest_normal) & (sizes <= stored.largest)
-        counted &= np.isfinite(errors + (bounds.high - bounds.low))
+        counted &= np.isfinite(errors) & (bounds.high - bounds.low < sizes)
         if bounds.others:
             counted &= ~bounds.has_others()
         if not (positions := counted.nonzero()[0]).size:

@@ -96,6 +96,30 @@ def test_another_seed_or_order_of_additions_is_noise(seed):
     assert not accuracy.changes(old, new)
 
 
+def test_a_case_that_moved_is_listed_though_a_larger_one_did_not():
+    def run(ulp, seed):
+        small = case_of(moved(torch.exp, ulp), torch.exp, seed=seed)
+        large = case_of(moved(torch.exp, 0), torch.exp, seed=seed)
+        large.accuracy = [replace(large.accuracy[0], samples=10**5)]
+        return run_of(small, replace(large, id="suite/large"), seed=seed)
+
+    (change,) = accuracy.changes(run(0, seed=0), run(8, seed=1))
+    assert (change.is_worse, change.new.worst_case, round(change.new.typical)) == (
+        True,
+        "suite/exp",
+        8,
+    )
+    assert not accuracy.changes(run(0, seed=0), run(0, seed=1))
+
+
+def test_a_result_that_is_only_rounding_error_has_no_figure():
+    def deviations(x):
+        return (x - x.mean(1, keepdim=True)).sum(1)
+
+    case = case_of(deviations, deviations, make=lambda: (torch.rand(100, 7),))
+    assert (case.status, case.accuracy) == ("pass", [])
+
+
 def test_a_case_that_only_one_run_has_changes_nothing():
     good, bad = (case_of(moved(torch.exp, ulp), torch.exp) for ulp in (0, 8))
     assert not accuracy.changes(run_of(good), run_of(good, replace(bad, id="suite/other")))
