@@ -137,6 +137,8 @@ def verdict(results: Results, gate: Gate) -> str:
     parts = [f"{category}: {count:,}" for category, count in counts.items()]
     if known := sum(len(group.cases) for group in gate.known):
         parts.append(f"known to the baseline: {known:,}")
+    if left_out := len(results.run.budget.ids_left_out) if results.run.budget else 0:
+        parts.append(f"left out: {left_out:,} of {counted(left_out + len(results.cases), 'case')}")
     emulated = " on an EMULATED device" if results.device.emulated else ""
     why = f" ({', '.join(parts)})" if parts else ""
     headline = f"Gate {'passed' if gate.passed else 'FAILED'}{emulated}"

@@ -26,6 +26,8 @@ Status = Literal[
     "unsupported",
     "skipped",
 ]
+# How well a case works that has no failure, best first.
+Standing = Literal["passed", "deviated", "partly_refused"]
 Level = Literal["smoke", "standard", "exhaustive"]
 Ulp = Annotated[float, msgspec.Meta(ge=0)]
 Execution = Literal["native", "fallback", "unknown"]
@@ -193,6 +195,8 @@ class Case(msgspec.Struct, kw_only=True, gc=False):
     selected_by: list[str] = []  # The options that asked for it by name: "--op=add", "--case=ID".
     accuracy: list[Accuracy] = []  # Of its float results that rounding has a part in.
     seed: int | None = None  # Set if it passed at the run's seed, and a budget's later one failed.
+    standing: Standing | None = None  # With `seed`: how well it worked at the run's own.
+    further_seeds: int = 0  # A budget saw it pass at this many seeds in a row after the run's.
 
     @property
     def unjudged_checks(self) -> int:

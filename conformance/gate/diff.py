@@ -54,7 +54,8 @@ def _change(old: Case | None, new: Case, verdict: Verdict) -> Change | None:
     is_fixed = old.status not in ("skipped", "unjudged") and (
         new.status == "pass" or (new.status == "deviation" and old.status != "pass")
     )
-    is_fixed &= old.seed is None  # Otherwise it passed at the run's seed before, too.
+    # One that failed at a further seed passed at the run's before, too.
+    is_fixed &= old.seed is None or verdict.category == "unexpected pass"
     if is_fixed and old.status in FAILING and verdict.category != "unexpected pass":
         # The gate does not take this pass for proof either.
         doubt = "that may be chance" if old.status == "flaky" else "other inputs may miss the bug"

@@ -5,13 +5,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import asdict, astuple
 
-from conformance.formats.results import LEVELS, Case, Level, Run
+from conformance.formats.results import LEVELS, Case, Level, Run, Standing
 from conformance.gate.patterns import split
 from conformance.gate.unjudged import Unchecked
 
@@ -19,8 +19,6 @@ from conformance.gate.unjudged import Unchecked
 MOST_CASES = 2_000_000
 MOST_CHARACTERS = 200_000_000
 
-# How well a case works that has no failure, best first.
-Standing = Literal["passed", "deviated", "partly_refused"]
 STANDINGS: tuple[Standing, ...] = get_args(Standing)
 
 _CHOICE = re.compile(r"\{([^{}]*)\}")

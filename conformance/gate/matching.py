@@ -7,10 +7,18 @@ from itertools import chain, product
 
 from msgspec.structs import replace
 
-from conformance.formats.results import DEFAULT_SUITES, Case, DeviceInfo, Kind, Results, Run
+from conformance.formats.results import (
+    DEFAULT_SUITES,
+    Case,
+    DeviceInfo,
+    Kind,
+    Results,
+    Run,
+    Standing,
+)
 from conformance.gate import inventory
 from conformance.gate.baseline import Baseline, Entry
-from conformance.gate.inventory import Section, Standing
+from conformance.gate.inventory import Section
 from conformance.gate.patterns import matcher, matching, stem, suite_of
 from conformance.gate.rules import KNOWN, UPDATE, Context, Verdict, classify_case
 from conformance.gate.skips import Skip, SkipIndex
@@ -72,6 +80,8 @@ class BaselineIndex:
 
     def choose(self, case: Case, candidates: Sequence[Entry]) -> Entry | None:
         """Picks the entry that judges a case. From other seeds, any that agrees will do."""
+        if candidates and case.is_failure and self._has_worked_on_these_inputs(case):
+            candidates = [each for each in candidates if not self._is_of_other_inputs(each, case)]
         if not candidates:
             return None
         best = candidates[0]
@@ -81,14 +91,29 @@ class BaselineIndex:
         agreeing = (entry for entry in candidates if entry.outcome == case.status)
         return next(chain(exact, agreeing), best)
 
+    def entry_for(self, case: Case) -> Entry | None:
+        """Finds the entry that judges a case that has run."""
+        return self.choose(case, self.candidates(case.id))
+
+    def _has_worked_on_these_inputs(self, case: Case) -> bool:
+        suite = self.baseline.inventory.get(case.suite)
+        is_same_release = suite is not None and suite.harness == self.run.harness
+        return is_same_release and self.same_inputs(None, case) and case.id in self.standings
+
+    def _is_of_other_inputs(self, entry: Entry, case: Case) -> bool:
+        """A flaky bug may strike any inputs."""
+        return entry.run and entry.outcome != "flaky" and not self.same_inputs(entry, case)
+
     def same_inputs(self, entry: Entry | None, case: Case | None = None) -> bool:
         """Tells whether the run has the entry's level and seed, or with none, the baseline's.
 
-        A case that a budget ran again has a seed of its own.
+        A case that a budget ran again has a seed of its own, or has passed at several.
         """
         level = entry.level if entry and entry.level else self.baseline.level
         seed = entry.seed if entry and entry.seed is not None else self.baseline.seed
-        return level in (None, self.run.level) and seed in (None, self.seed_of(case))
+        first, further = self.seed_of(case), case.further_seeds if entry and case else 0
+        has_met_the_seed = seed is None or first <= seed <= first + further
+        return level in (None, self.run.level) and has_met_the_seed
 
     def seed_of(self, case: Case | None) -> int:
         return self.run.seed if case is None or case.seed is None else case.seed
@@ -133,7 +158,7 @@ class Comparison:
         return case
 
     def entry_for(self, case: Case) -> Entry | None:
-        return self.index.choose(case, self.index.candidates(case.id))
+        return self.index.entry_for(case)
 
     def context(self, case: Case, entry: Entry | None) -> Context:
         inventoried = case.id in self.sections if self.sections else None
@@ -191,6 +216,10 @@ class Comparison:
             if not (entry and case.id in entry.severity_by_case):
                 return ""
             before = replace(before, unjudged=1)
+        if entry and entry.outcome != "unjudged":  # Only checks that pass count free elements.
+            before = replace(before, free_elements=max(before.free_elements, case.free_elements))
+        if entry and entry.outcome in ("crash", "timeout"):  # Such a case counted nothing.
+            before = replace(before, open=1)
         measured_by = self.baseline.inventory[self.sections[case.id].suite].harness
         is_exact = self.index.same_inputs(None, case) and measured_by == run.harness
         is_exact &= not (before.other_inputs or run.audit)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from conformance.formats.results import Case, Category, Severity
+from conformance.formats.results import Case, Category, Severity, Standing
 from conformance.gate.baseline import Entry
-from conformance.gate.inventory import STANDINGS, Standing, standing_of
+from conformance.gate.inventory import STANDINGS, standing_of
 from conformance.gate.unjudged import Unchecked, how_much_less
 
 

@@ -305,6 +305,8 @@ def _inventory(comparison: Comparison) -> dict[str, SuiteInventory]:
             if (standing := inventory.standing_of(case)) is None:
                 if same_inputs or case.status == "unsupported":
                     standings.pop(case.id, None)
+                elif case.standing and comparison.index.same_inputs(None):
+                    standings[case.id] = case.standing
             elif same_inputs or case.id not in standings:
                 standings[case.id] = standing
 

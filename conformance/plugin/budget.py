@@ -33,6 +33,7 @@ class Agenda:
         self._owed: deque[Turn] = deque()
         self._left_out: set[str] = set()
         self._has_passed: dict[str, bool] = {}  # At the run's own seed.
+        self._later_passes: set[tuple[str, int]] = set()
         self._later_failures: dict[str, Finished] = {}
         self._repeats = 0
         self._has_ended = False
@@ -83,6 +84,8 @@ class Agenda:
             self._has_passed[case.id] = case.status in ("pass", "deviation")
             return
         self._repeats += 1
+        if case.status in ("pass", "deviation"):
+            self._later_passes.add((case.id, case.seed))
         earlier = self._later_failures.get(case.id)
         if shows_a_bug(case) and not (earlier and (earlier.case.seed or 0) < case.seed):
             self._later_failures[case.id] = finished
@@ -91,6 +94,11 @@ class Agenda:
     def later_failures(self) -> list[Finished]:
         """Lists the cases that passed at the run's seed, as they failed at the first that did."""
         return [each for key, each in self._later_failures.items() if self._has_passed.get(key)]
+
+    def further_seeds(self, case: Case) -> int:
+        """Counts the seeds in a row after the run's at which a case has passed."""
+        seeds = itertools.count(self._seed + 1)
+        return next(at for at, s in enumerate(seeds) if (case.id, s) not in self._later_passes)
 
     @property
     def spent(self) -> Budget:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from conformance.errors import SetupError
 from conformance.formats.results import Case, DeviceInfo, Results
 from conformance.gate import finalize
+from conformance.gate.inventory import standing_of
 from conformance.plugin import options
 from conformance.plugin.assignment import HAS_STARTED, Assignment, usage_errors
 from conformance.plugin.budget import Agenda
@@ -96,7 +97,11 @@ class Recorder:
         self._run.budget = agenda.spent
         self._run.selected -= len(self._run.budget.ids_left_out)
         failures = {each.case.id: self._saved(each) for each in agenda.later_failures}
-        self._cases = [failures.get(case.id, case) for case in self._cases]
+        for at, case in enumerate(self._cases):
+            if case.id in failures:
+                self._cases[at] = replace(failures[case.id], standing=standing_of(case))
+            elif standing_of(case):
+                case.further_seeds = agenda.further_seeds(case)
 
     def _begin(self, device: DeviceInfo, selected: int) -> None:
         if self.device:

@@ -319,15 +319,14 @@ class Runner:
         if vars(report)["conformance_status"] in ("pass", "deviation"):
             report.outcome, report.longrepr = "passed", None
             return
+        entry = self._index.entry_for(case) if self._index else None
         context = Context(
-            same_inputs=self._index is None or self._index.same_inputs(self._entry, case),
-            same_release=not (
-                self._entry and self._entry.is_of_another_release(self.assignment.run.harness)
-            ),
+            same_inputs=self._index is None or self._index.same_inputs(entry, case),
+            same_release=not (entry and entry.is_of_another_release(self.assignment.run.harness)),
         )
-        is_listed = self._entry and classify_case(case, self._entry, context).category == "known"
-        skip = self._index.skip_for(case, self._entry) if self._index else None
-        if listing := (self._entry if is_listed else skip):
+        is_listed = entry and classify_case(case, entry, context).category == "known"
+        skip = self._index.skip_for(case, entry) if self._index else None
+        if listing := (entry if is_listed else skip):
             report.outcome, report.wasxfail = "skipped", listing.reason
             del vars(report)["conformance_status"]
         elif case.status == "unjudged":

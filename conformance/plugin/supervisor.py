@@ -216,7 +216,7 @@ class Supervisor:
         report.when, report.longrepr = "call", "\n".join(filter(None, parts))
         if baseline:
             index = BaselineIndex(baseline, self._recorder.device, self._assignment.run)
-            entry = index.entry(case.id)
+            entry = index.entry_for(case)
             is_listed = entry and entry.outcome == case.status
             if listing := (entry if is_listed else index.skip_for(case, entry)):
                 report.outcome, report.wasxfail = "skipped", listing.reason

@@ -1,9 +1,12 @@
 """What the gate makes of the cases that a budget left out, or ran with a new seed."""
 
+import pytest
+
 from conformance.formats.results import Budget
 from conformance.gate import finalize, load_baseline
 from conformance.gate.diff import changes
 from conformance.gate.merge import merge
+from conformance.reports.facts import verdict
 
 A, B, C = (f"cast/t[x={name}]" for name in "abc")
 
@@ -82,3 +85,43 @@ def test_a_failure_at_a_new_seed_is_listed_for_that_seed(results_of, baseline):
     assert not finalize(results_of({A: "pass", B: "pass"}, seed=2), baseline).passed
     assert [change.direction for change in changes(longer, usual)] == ["other"]
     assert "pass -> fail at seed " in changes(usual, longer)[0].description
+
+
+@pytest.mark.parametrize("has_passed_before", [False, True])
+def test_an_entry_of_a_new_seed_excuses_no_failure_at_the_usual_one(
+    results_of, baseline, has_passed_before
+):
+    if has_passed_before:
+        finalize(results_of({A: "pass"}), baseline, update=True)
+    rare = {"status": "fail", "seed": 2, "standing": "passed"}
+    finalize(results_of({A: rare}, budget=Budget(seconds=60)), baseline, update=True)
+    assert categories(finalize(results_of({A: "fail"}), baseline)) == ["new failure"]
+    assert finalize(results_of({A: "fail"}, seed=1), baseline).passed
+    assert finalize(results_of({A: "fail"}), baseline, update=True).passed
+    assert {entry.seed for entry in load_baseline(baseline).known} == {None, 2}
+
+
+def test_a_pass_at_the_seed_of_an_entry_is_a_fix(results_of, baseline):
+    def run(**fields):
+        return results_of({A: fields}, budget=Budget(seconds=60))
+
+    failing = run(status="fail", seed=2, standing="passed")
+    finalize(failing, baseline, update=True)
+    assert finalize(run(status="pass", further_seeds=1), baseline).passed
+    fixed = run(status="pass", further_seeds=2)
+    assert categories(finalize(fixed, baseline)) == ["unexpected pass"]
+    assert [change.direction for change in changes(failing, fixed)] == ["fix"]
+    finalize(fixed, baseline, update=True)
+    assert not load_baseline(baseline).known
+
+
+@pytest.mark.parametrize("status", ["fail", "crash"])
+def test_a_fix_may_have_free_elements_that_its_failure_never_counted(results_of, baseline, status):
+    finalize(results_of({A: status}, harness="0.3.0"), baseline, update=True)
+    fixed = results_of({A: {"status": "pass", "checks": 9, "free_elements": 200}}, harness="0.3.0")
+    assert categories(finalize(fixed, baseline)) == ["unexpected pass"]
+
+
+def test_the_verdict_says_how_much_was_left_out(results_of):
+    results = results_of({A: "pass"}, **without(B, C))
+    assert verdict(results, finalize(results)) == "Gate passed (left out: 2 of 3 cases)"

@@ -126,6 +126,14 @@ def test_only_a_case_that_passed_goes_on_and_its_first_failing_seed_counts():
     assert agenda.next_turn() is None
 
 
+def test_only_seeds_in_a_row_count_as_passed():
+    good = case("s", "good")
+    agenda = agenda_of(good)
+    for status, seed in ("pass", 9), ("pass", 8), ("unjudged", 10), ("pass", 11):
+        agenda.record(Finished(case("s", "good", status=status, seed=seed), ""))
+    assert agenda.further_seeds(good) == 2
+
+
 def test_shrinking_gets_less_time_as_failures_use_it_up():
     clock = Clock(120)
     clock.expect(Turn(0, None, 120))
@@ -204,6 +212,6 @@ def test_time_that_remains_goes_to_new_seeds(project, workers, bug, status):
     options = "--device=cpu", project.write("test_own.py", text), workers
     ran = project.pytest(*options, "--budget=5m")  # It ends early, with no passing case left.
     assert (ran.status, ran.statuses) == (1, {"test_own/rare": status}), ran.output
-    assert ran.cases["test_own/rare"]["seed"] == 3
+    assert [ran.cases["test_own/rare"][key] for key in ("seed", "standing")] == [3, "passed"]
     assert "--seed=3 --case=test_own/rare" in ran.output
     assert (ran.folder / ran.cases["test_own/rare"]["repro"]).exists()
