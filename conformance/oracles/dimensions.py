@@ -36,7 +36,9 @@ def results_on_the_cpu(
     scope = host_scope(program)
     run_on_the_cpu(oracle.on_the_cpu(program), scope)
     found = results_in(*evaluate(program.outputs, scope), *(scope[name] for name in written))
-    return [each.detach().resolve_conj().resolve_neg() for each in found]
+    # The CPU can hardly compare complex32.
+    wide = (each.cfloat() if each.dtype == torch.complex32 else each for each in found)
+    return [each.detach().resolve_conj().resolve_neg() for each in wide]
 
 
 def axes_by_length(program: Program) -> dict[int, list[TensorAxis]]:
