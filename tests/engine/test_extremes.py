@@ -67,6 +67,7 @@ def keep_the_hook(monkeypatch):
         (torch.mm, [(3, 3), (3, 3)], ("arg1", 1), {"arg1": 1}, (1,)),
         (torch.add, [(3, 4), (4,)], ("input", 1), {"input": 1, "arg1": 0}, (1,)),
         (lambda x: x.sum(0), [(3, 4)], ("x", 1), {"x": 1}, (0,)),
+        (torch.Tensor.chalf, [(3,)], ("input", 0), {"input": 0}, (0,)),
         (lambda x: (x * 2, x.mean()), [(3,)], ("x", 0), {"x": 0}, (0, None)),
         (torch.mm, [(3, 4), (4, 5)], ("input", 1), None, None),
         (lambda x: x.cumsum(0), [(3,)], ("x", 0), None, None),
