@@ -4,7 +4,6 @@ from collections import defaultdict
 
 import numpy as np
 
-from conformance.engine.judge import Judgement
 from conformance.engine.trial import Trial
 from conformance.formats.results import Accuracy
 from conformance.oracles.expected import Expected, ExpectedTensor
@@ -19,14 +18,15 @@ class AccuracyMeter:
     def __init__(self) -> None:
         self._measured: dict[tuple[str, bool, str], list[tuple[float, float, Array]]]
         self._measured = defaultdict(list)
-        self._latest: Judgement | None = None
 
     def add(self, trial: Trial) -> None:
         judgement, call = trial.judgement, trial.call
         # Most variations give the bits of the one before, and so share its judgement.
-        if judgement is self._latest or not isinstance(judgement.expected, Expected):
+        if judgement is call.memo.get(AccuracyMeter) or not isinstance(
+            judgement.expected, Expected
+        ):
             return
-        self._latest = judgement
+        call.memo[AccuracyMeter] = judgement
         for output, part in zip(trial.seen.outputs, judgement.expected.on_device, strict=False):
             is_comparable = part.exact and (output.dtype, output.shape) == (part.dtype, part.shape)
             if is_comparable and (errors := errors_in_ulp(numbers(output.on_host), part)):

@@ -1,6 +1,7 @@
 """The errors that a case records, and what `conformance diff` and the export make of them."""
 
 import csv
+import gc
 import io
 
 import pytest
@@ -11,6 +12,7 @@ from conformance.cases.case_run import CaseRun, Conditions
 from conformance.cli import main
 from conformance.devices import Adapter
 from conformance.formats.results import Case, DeviceInfo, Results, Run
+from conformance.oracles.reference.tape import Tape
 from conformance.reports import accuracy
 from conformance.reports.storage import encode
 
@@ -132,3 +134,18 @@ def test_the_export_has_a_line_for_each_op_dtype_and_run():
     assert (first["op"], first["dtype"], first["chip"]) == ("exp", "float32", "'=A1")
     assert (first["worst_case"], first["cases"], first["failing_cases"]) == ("suite/bad", "2", "1")
     assert float(last["worst_ulp"]) <= 0.5 < float(last["bound_ulp"]) < float(first["worst_ulp"])
+
+
+@pytest.mark.parametrize("function", [torch.mm, lambda a, b: (a @ b).round().max(0)])
+def test_the_bounds_of_a_case_are_freed_with_no_help_from_the_collector(function):
+    def tapes():
+        return sum(type(each) is Tape for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = tapes()
+        case = case_of(function, function, make=lambda: torch.randn(2, 40, 40))
+        assert (case.status, tapes()) == ("pass", before)
+    finally:
+        gc.enable()

@@ -173,23 +173,10 @@ class ReferenceOracle(Oracle):
         outline = replace(outline, uncompared=(*outline.uncompared, *dict.fromkeys(limits)))
         replayer = _Replayer(self, program, tape, slots, outline)
         open_elements = freedom.OpenElements(tape, slots, replayer) if is_open else None
+        expected = self._add_bounds(outline, replayer)
         if not (open_results or open_elements):
-            return self._add_bounds(outline, replayer)
-
-        def opened(expected: Expected) -> Expected:
-            """The CPU's own choices are tried first, since most devices make the same."""
-            parts = enumerate(expected.parts)
-            opened_parts = (
-                bounds.anything(native[i]) if i in open_results else p for i, p in parts
-            )
-            expected = replace(expected, parts=tuple(opened_parts))
-            if looser := expected.looser:
-                return replace(expected, looser=cache(lambda: opened(looser())))
-            if open_elements and not expected.why_unjudged:
-                return replace(expected, looser=cache(partial(open_elements.added_to, expected)))
             return expected
-
-        return opened(self._add_bounds(outline, replayer))
+        return _opened(expected, {at: native[at] for at in open_results}, open_elements)
 
     def _add_bounds(self, outline: Expected, replayer: "_Replayer") -> Expected:
         """Gives the results that rounding allows, if a device makes the CPU's choices."""
@@ -214,6 +201,20 @@ class ReferenceOracle(Oracle):
             tensors = {name: widened(tensor) for name, tensor in tensors.items()}
         args, kwargs = substituted((program.call.args, dict(program.call.kwargs)), tensors)
         return Node(self.canonical, (ACTUAL, *args), kwargs)
+
+
+def _opened(
+    expected: Expected, free: Mapping[int, torch.Tensor], elements: freedom.OpenElements | None
+) -> Expected:
+    """Frees some whole results, and then elements. Most devices make the CPU's own choices."""
+    parts = enumerate(expected.parts)
+    opened = tuple(bounds.anything(free[at]) if at in free else part for at, part in parts)
+    expected = replace(expected, parts=opened)
+    if looser := expected.looser:
+        return replace(expected, looser=cache(lambda: _opened(looser(), free, elements)))
+    if elements and not expected.why_unjudged:
+        return replace(expected, looser=cache(partial(elements.added_to, expected)))
+    return expected
 
 
 def has_a_recurrent_layer(program: Program) -> bool:
@@ -277,7 +278,6 @@ class _Stages:
                 replayer.native, replayer(None), self._sources(), strict=True
             )
         ]
-        self._later_stages: dict[int, Expected] = {}
         self._has_been_perturbed = self._has_tried_other_terms = False
         # Each after the seed of the replay that lost them, and whether that one drifted.
         self._lost_divisors: list[tuple[int, bool, dict[Step, torch.Tensor]]] = []
@@ -301,7 +301,7 @@ class _Stages:
             judged = [envelope.expected(drifts=index == _LAST_STAGE) for envelope in envelopes]
         expected = replace(self._outline, parts=(*self._outline.parts, *judged))
         if index < _LAST_STAGE:
-            return replace(expected, looser=partial(self._advance, index + 1))
+            return replace(expected, looser=cache(partial(self._advance, index + 1)))
         if not self._has_been_perturbed:
             return self._unjudged("any rounding makes the call invalid, so its error is unknown")
         try:
@@ -337,13 +337,11 @@ class _Stages:
         return freedom.unjudged(self._outline, self._replay.results, reason, Gap.COUNTED)
 
     def _advance(self, index: int) -> Expected:
-        if index not in self._later_stages:
-            if index == 1:
-                self._add_other_answers()
-            for seed in range(_REPLAYS_BY_STAGE[index - 1], _REPLAYS_BY_STAGE[index]):
-                self._add_perturbed(seed, drifts=index == _LAST_STAGE)
-            self._later_stages[index] = self.stage(index)
-        return self._later_stages[index]
+        if index == 1:
+            self._add_other_answers()
+        for seed in range(_REPLAYS_BY_STAGE[index - 1], _REPLAYS_BY_STAGE[index]):
+            self._add_perturbed(seed, drifts=index == _LAST_STAGE)
+        return self.stage(index)
 
     def _add_perturbed(self, seed: int, *, drifts: bool) -> None:
         perturbation = self._perturbation(seed, drifts=drifts)
