@@ -52,7 +52,7 @@ class Blame(NamedTuple):
 
 def blame_of_trial(trial: Trial, runner: TrialRunner, diagnosis: Diagnosis) -> Blame:
     """Names the kernel at fault in a failed trial. If none is seen to be, all that could be."""
-    if kernel := _only_kernel(trial.call):
+    if (kernel := _only_kernel(trial.call)) and not _is_made_of_others(trial, runner):
         return Blame([kernel], [])
     if diagnosis.part:
         alone = runner.try_to_run(diagnosis.part, trial.variation)
@@ -63,6 +63,21 @@ def blame_of_trial(trial: Trial, runner: TrialRunner, diagnosis: Diagnosis) -> B
         has_suspects = trial.call.is_valid and not trial.call.is_of_a_model
         return Blame([], sorted(trial.call.expected.aten) if has_suspects else [])
     return _traced_blame(trial, runner) if _can_trace(runner) else Blame([], [])
+
+
+def _is_made_of_others(trial: Trial, runner: TrialRunner) -> bool:
+    """Tells whether the device has no kernel for a call's one op, so that PyTorch calls others."""
+    call = trial.call
+    op = torch_private.overload_named(call.oracle.kernel(call.program))
+    if not (op and _can_trace(runner) and _kernel_of_pytorch(op, runner.adapter)):
+        return False
+    return bool(set(_trace(trial.program, runner, judges=False).computing) - {_only_kernel(call)})
+
+
+def _kernel_of_pytorch(op: Op, adapter: Adapter) -> Callable[..., Any] | None:
+    """Finds the kernel that makes an op of others, if the device has none of its own."""
+    generic = torch_private.generic_kernel(op, adapter.type)
+    return generic or torch_private.composite_kernel(op, adapter.type)
 
 
 def _traced_blame(trial: Trial, runner: TrialRunner) -> Blame:
@@ -186,7 +201,7 @@ class _Tracer:
             or any(map(torch_private.takes_ops_itself, tensors))
             or self._adapter.type in ("lazy", "xla")  # Their factories crash inside such a kernel.
         )
-        kernel = None if is_whole else torch_private.generic_kernel(op, self._adapter.type)
+        kernel = None if is_whole else _kernel_of_pytorch(op, self._adapter)
         return partial(self._traced, kernel) if kernel else op
 
     def _traced(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -99,3 +99,34 @@ def test_neither_the_other_ops_of_a_program_nor_the_copies_of_a_kernel_are_blame
     culprits = {each["op"]: each["is_confirmed"] for each in ran.results["culprits"]}
     assert culprits == {"amax": True, "tanh": True, "put": False}, ran.output
     assert ran.cases["test_a/a_generic_kernel_that_copies"]["failure"]["suspects"] == ["put"]
+
+
+SOFTMAX = """
+    from conformance.devices.faults.fault import Fault
+    from conformance.devices.faults.tools.kernels import overrides_kernel
+
+    @overrides_kernel(Fault("planted", "all", "softmax is doubled"), "_softmax")
+    def _(call, *args):
+        call.run().mul_(2)
+"""
+ATTENTION = """
+    import sys, torch
+
+    x = torch.randn(1, 1, 2, 2, device=sys.argv[1])
+    torch.ops.aten._safe_softmax(x, -1)
+"""
+
+
+def test_a_recorded_op_that_pytorch_makes_of_others_is_not_the_culprit(project):
+    project.write("planted.py", SOFTMAX)
+    script = project.write("model.py", ATTENTION)
+    recorded = project.conformance("record", "--output=model.json", script, "cpu")
+    assert recorded.status == 0, recorded.output
+    faulty = "--device=npu", "--emulate=always", "--device-import=planted", "--fault=planted"
+    for run in (
+        lambda: project.pytest(*faulty, "-n0", "--workload=model.json"),
+        lambda: project.conformance("audit", *faulty, script, "npu"),
+    ):
+        ran = run()
+        culprits = {each["op"]: each["is_confirmed"] for each in ran.results["culprits"]}
+        assert culprits == {"_softmax": True}, ran.output
