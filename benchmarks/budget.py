@@ -123,7 +123,7 @@ def score_faults(names: list[str], early: set[str], reached: list[str], budgets:
 
 
 def score_doubled_kernels(kernels: list[str], early: list[Case]) -> bool:
-    """A view or a tensor of zeros is no different when doubled, and no case can show that."""
+    """A view, a copy, a mask and a tensor of zeros are left as they are, so no case can fail."""
 
     def catch(kernel: str) -> str:
         options = [DOUBLING, f"--fault=doubled-{kernel}", "--suite=models", f"--op={kernel}"]
