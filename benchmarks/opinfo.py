@@ -123,6 +123,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     faults = [fault for fault in FAULTS.values() if not fault.legal and fault.device != "ipu"]
+    faults = [fault for fault in faults if fault.ops or fault.suite in OPS_OF_SUITE]
     seconds_for_the_suites(faults[0])  # Starts the process that the runs are forked from.
     importing = seconds_for(entries)
     quick = {f.name: taken + importing for f in faults if (taken := seconds_for_opinfo(f))}
