@@ -31,8 +31,7 @@ if TYPE_CHECKING:
     from conformance.cases.device import Device
     from conformance.devices import Adapter
 
-_LONG_CASE = 0.2  # Seconds. A shorter one has had no time to use much memory.
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # With Python's 700, each check would pay for one.
+_LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
 
 _PLANNERS = ("extremes", "modes", "pairwise", "triples")  # Markers. The closest one counts.
 
@@ -346,12 +345,9 @@ class _Tuning:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """glibc keeps the pages of freed tensors for as long as any small object lies past them."""
-        if report.duration > _LONG_CASE:
-            gc.collect(1)
-            if sys.platform == "linux" and (
-                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-            ):
-                trim(0)
+        is_due = report.duration > _LONG_CASE and sys.platform == "linux"
+        if is_due and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -361,7 +357,6 @@ class _Tuning:
             return (yield)
         finally:
             gc.freeze()
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             gc.enable()
 
 
