@@ -92,7 +92,7 @@ wheels:
 	rm -f $(WHEELS)/numpy-*.whl
 	@echo "Copy $(WHEELS), and there: python -m pip install --no-index --find-links FOLDER device-conformance"
 
-# About fifty minutes, on an idle machine.
+# About fifty minutes, on an idle machine. It runs every benchmark, and fails if any misses a target.
 BENCHMARKS ?= accuracy audit serving starting check every_op opinfo scale suites report merge budget
 bench: .venv/.transformers
 	@for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; done; \
