@@ -37,7 +37,7 @@ def results_on_the_cpu(
     run_on_the_cpu(oracle.on_the_cpu(program), scope)
     found = results_in(*evaluate(program.outputs, scope), *(scope[name] for name in written))
     # The CPU can hardly compare complex32.
-    wide = (each.cfloat() if each.dtype == torch.complex32 else each for each in found)
+    wide = (each.to(torch.complex64) if each.dtype == torch.complex32 else each for each in found)
     return [each.detach().resolve_conj().resolve_neg() for each in wide]
 
 
