@@ -68,7 +68,9 @@ def blame_of_trial(trial: Trial, runner: TrialRunner, diagnosis: Diagnosis) -> B
 def _is_made_of_others(trial: Trial, runner: TrialRunner) -> bool:
     """Tells whether the device has no kernel for a call's one op, so that PyTorch calls others."""
     call = trial.call
-    op = torch_private.overload_named(call.oracle.kernel(call.program))
+    name = call.oracle.kernel(call.program)
+    is_of_aten = name.count(".") <= 1 and "::" not in name  # A custom op's has its namespace too.
+    op = torch_private.overload_named(name) if is_of_aten else None
     if not (op and _can_trace(runner) and _kernel_of_pytorch(op, runner.adapter)):
         return False
     return bool(set(_trace(trial.program, runner, judges=False).computing) - {_only_kernel(call)})
