@@ -250,7 +250,6 @@ class Program(NamedTuple):
 
 
 Scope = dict[Any, Any]  # The value of each name, and of each `Place`.
-_STAND_FOR_OTHERS = frozenset((list, tuple, dict, Place, InTorch, Subprogram))
 
 
 def evaluate(value: Any, scope: Scope) -> Any:
@@ -261,8 +260,6 @@ def evaluate(value: Any, scope: Scope) -> Any:
     if kind is Node:
         function, args, kwargs = bind(value, scope)
         return function(*args, **kwargs)
-    if kind not in _STAND_FOR_OTHERS:
-        return value
     if kind is list or kind is tuple:
         return kind([evaluate(item, scope) for item in value])
     if kind is dict:
@@ -271,7 +268,9 @@ def evaluate(value: Any, scope: Scope) -> Any:
         return scope[value]
     if kind is InTorch:
         return operator.attrgetter(value.path)(torch)
-    return _as_function(value, scope)
+    if kind is Subprogram:
+        return _as_function(value, scope)
+    return value
 
 
 def bind(node: Node, scope: Scope) -> tuple[Function, list[Any], dict[str, Any]]:
@@ -318,16 +317,9 @@ def map_arguments(
 
 def arguments_in(value: Any) -> Iterator[Any]:
     """Yields those that `map_arguments` would change, in the same order."""
-    kind = type(value)
-    if kind is list or kind is tuple or kind is dict:
-        for item in value.values() if kind is dict else value:
-            yield from arguments_in(item)
-    elif kind is Node:
-        yield from arguments_in((value.function, *value.args, *value.kwargs.values()))
-    elif kind is Subprogram:
-        yield from arguments_in(value.nodes)
-    else:
-        yield value
+    found: list[Any] = []
+    map_arguments(found.append, value)
+    return iter(found)
 
 
 def make_inputs(

@@ -81,8 +81,6 @@ def leaves_of(value: Any) -> list[Any]:
     """Lists what a result holds, in any pytree, dataclass or module. Dicts go in order of keys."""
     if value is None or isinstance(value, (torch.Tensor, int, float, complex, str, torch.dtype)):
         return [value]
-    if type(value) is list or type(value) is tuple:
-        return [leaf for item in value for leaf in leaves_of(item)]
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
     if isinstance(value, Mapping):
@@ -180,8 +178,7 @@ def assert_same(actual: torch.Tensor, expected: torch.Tensor, on: str | None = N
 
 
 def assert_shape_kept(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        assert_equal("input changed", f"the shape of `{name}`", tuple(tensor.shape), shape)
+    assert_equal("input changed", f"the shape of `{name}`", tuple(tensor.shape), shape)
 
 
 def assert_untouched(
