@@ -102,17 +102,32 @@ def changes(old: Results, new: Results) -> list[Change]:
     for key in (key for key in after if key in before):
         pairs[key[-1]].append((before[key], after[key]))
     inputs = {(each.run.seed, each.run.level, each.run.harness) for each in (old, new)}
-    found = []
-    for subject, measured in pairs.items():
-        then, now = (_sum_up(list(side)) for side in zip(*measured, strict=True))
-        for is_worse, order in (True, 1), (False, -1):
-            if _is_clearly_worse(*(now, then)[::order], on_the_same_inputs=len(inputs) == 1):
-                found.append(Change(subject, then, now, is_worse))
-            elif moved := [pair for pair in measured if _has_left_its_range(*pair[::order])]:
-                # A kernel may lose accuracy on one path only, which the other cases outvote.
-                sides = (_sum_up(list(side)) for side in zip(*moved, strict=True))
-                found.append(Change(subject, next(sides), next(sides), is_worse))
+    is_alike, found = len(inputs) == 1, []
+    for subject, old_and_new in pairs.items():
+        if loss := _loss(old_and_new, on_the_same_inputs=is_alike):
+            then, now = loss
+            found.append(Change(subject, then, now, is_worse=True))
+        new_and_old = [(second, first) for first, second in old_and_new]
+        if gain := _loss(new_and_old, on_the_same_inputs=is_alike):
+            now, then = gain
+            found.append(Change(subject, then, now, is_worse=False))
     return sorted(found, key=lambda change: (-_size(change), change.subject))
+
+
+def _loss(
+    pairs: list[tuple[Measured, Measured]], *, on_the_same_inputs: bool
+) -> tuple[Figures, Figures] | None:
+    """Gives the figures of both sides, if the second is less accurate in all cases or in some."""
+    better, worse = _sum_up_sides(pairs)
+    if _is_clearly_worse(worse, better, on_the_same_inputs=on_the_same_inputs):
+        return better, worse
+    # A kernel may lose accuracy on one path only, which the other cases outvote.
+    moved = [pair for pair in pairs if _has_left_its_range(*pair)]
+    return _sum_up_sides(moved) if moved else None
+
+
+def _sum_up_sides(pairs: list[tuple[Measured, Measured]]) -> tuple[Figures, Figures]:
+    return _sum_up([first for first, _ in pairs]), _sum_up([second for _, second in pairs])
 
 
 def _has_left_its_range(better: Measured, worse: Measured) -> bool:

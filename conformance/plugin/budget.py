@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from conformance.formats.results import FAILING, Budget, Case
+from conformance.gate.inventory import standing_of
 from conformance.plugin.messages import Finished, Turn
 
 OUT_OF_TIME = "the budget has run out"
@@ -80,11 +81,12 @@ class Agenda:
 
     def record(self, finished: Finished) -> None:
         case = finished.case
+        has_passed = standing_of(case) is not None
         if case.seed is None:
-            self._has_passed[case.id] = case.status in ("pass", "deviation")
+            self._has_passed[case.id] = has_passed
             return
         self._repeats += 1
-        if case.status in ("pass", "deviation"):
+        if has_passed:
             self._later_passes.add((case.id, case.seed))
         earlier = self._later_failures.get(case.id)
         if shows_a_bug(case) and not (earlier and (earlier.case.seed or 0) < case.seed):

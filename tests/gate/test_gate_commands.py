@@ -160,7 +160,7 @@ def test_merge_follows_no_path_out_of_a_report_folder(results_of, tmp_path, repr
         (CASES | {"cast/b": "crash"}, {}, 1, "was fail, now crash"),
         (CASES, {"incomplete": "interrupted"}, 1, "incomplete: interrupted"),
         ({"cast/a": "pass"}, {}, 1, "histc/c: pass -> vanished"),
-        ({"cast/a": "pass"}, {"filters": ["-k a"]}, 0, "0 fixes, 3 cases of the old run not in"),
+        ({"cast/a": "pass"}, {"filters": ["-k a"]}, 0, "0 regressions, 0 fixes, 3 cases of"),
         ({"cast/a": "pass"}, {"filters": ["-k a"]}, 0, "Other changes:\n  the new run lacks"),
         (CASES | {"cast/b": "pass"}, {"seed": 1}, 0, "pass, but other inputs may miss the bug"),
     ],
