@@ -16,6 +16,7 @@ from conformance.audit.compiler import ScriptsCompiler, compilers_runner, with_h
 from conformance.audit.ledger import CAPTURED, Entry, Ledger
 from conformance.audit.live_call import LEFT_OUT, has_new_non_finite, on_the_cpu, reading, unjudged
 from conformance.audit.sampling import LARGEST_KEPT, Schedule, rough_sizes
+from conformance.audit.signals import signals_held
 from conformance.devices import probe, torch_private
 from conformance.devices.dynamo_private import Choice, example_of
 from conformance.devices.precision import without_onednn
@@ -111,8 +112,9 @@ def audited(
     graph = Graph(*with_no_tensors(module), compile(), choice, device_type, autocast)
 
     def call(*arguments: Any) -> Any:
-        found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
-        return found.on_call(graph, arguments) if found else graph.compiled(*arguments)
+        with signals_held:
+            found = None if torch_private.is_tracing(tensors_in(arguments)) else auditor()
+            return found.on_call(graph, arguments) if found else graph.compiled(*arguments)
 
     return call
 

@@ -15,6 +15,7 @@ from conformance.audit.job import Job, case_of
 from conformance.audit.live_call import on_the_cpu, unjudged
 from conformance.audit.location import Locator
 from conformance.audit.progress import Progress, Tally
+from conformance.audit.signals import signals_held
 from conformance.cases.checker import Checker
 from conformance.devices import Adapter, following_private
 from conformance.engine.executors import Executor
@@ -46,7 +47,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_judging = False
         self.calls: list[tuple[Entry, Stage]] = []  # Those that are running, the outermost first.
-        self.waiting: list[Callable[[], object]] = []  # These are to run when none is.
 
 
 class Ledger:
@@ -120,16 +120,6 @@ class Ledger:
         self._latest = calls[-1][0]
         self._note(*calls[-2] if len(calls) > 1 else (self._latest, "script"))
         calls.pop()
-        self._run_what_waits()
-
-    def between_calls(self, action: Callable[[], object]) -> None:
-        """Runs it now, or else when this thread's call has ended."""
-        self._thread.waiting.append(action)
-        self._run_what_waits()
-
-    def _run_what_waits(self) -> None:
-        while self._thread.waiting and not self.is_in_a_call:
-            self._thread.waiting.pop(0)()
 
     def record(self, entry: Entry, result: CheckResult) -> None:
         with self.lock:
@@ -139,16 +129,16 @@ class Ledger:
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """Keeps the audit from taking this thread's calls for the script's."""
-        thread, lifted = self._thread, following_private.lift_following()
-        before, thread.is_judging = thread.is_judging, True
-        following_private.switch_profiling(is_on=False)
-        try:
-            yield
-        finally:
-            thread.is_judging = before
-            following_private.switch_profiling(is_on=not before)
-            following_private.put_back(lifted)
-            self._run_what_waits()
+        with signals_held:
+            thread, lifted = self._thread, following_private.lift_following()
+            before, thread.is_judging = thread.is_judging, True
+            following_private.switch_profiling(is_on=False)
+            try:
+                yield
+            finally:
+                thread.is_judging = before
+                following_private.switch_profiling(is_on=not before)
+                following_private.put_back(lifted)
 
     @contextmanager
     def auditing_again(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ from conformance.audit.job import read_job, show_unsaved
 from conformance.audit.ledger import Ledger
 from conformance.audit.progress import Progress
 from conformance.audit.shared_folder import STACK, SharedFolder
-from conformance.audit.signals import handling_signals
+from conformance.audit.signals import handling_signals, signals_held
 from conformance.audit.triton_launches import following_triton
 from conformance.devices import Adapter, following_private, probe, torch_private
 from conformance.devices.torch_private import Op
@@ -88,7 +88,7 @@ class Session:
         # Either of these two may be what imports the other, and the second must be whole.
         self._stack.callback(after_import("torch._dynamo", partial(import_module, _DYNAMO_PRIVATE)))
         self._stack.callback(after_import(_DYNAMO_PRIVATE, self._follow_compilers))
-        enter(handling_signals(self._between_calls))
+        enter(handling_signals())
         enter(following_triton(self.on_call, job.type))
         enter(intercepting(self.on_call, job.type, wraps_tensors=job.wraps_tensors))
 
@@ -97,12 +97,13 @@ class Session:
         self._stack.close()
 
     def on_call(self, op: Op, arguments: dict[str, Any], make_the_call: Callable[[], Any]) -> Any:
-        if (auditors := self._ready()) is None:
-            return make_the_call()
-        if needs_other_ranks(op):
-            self._die_at_once_if_asked()  # No Python code runs while a collective waits.
-            return auditors.collectives.on_call(op, arguments, make_the_call)
-        return auditors.ops.on_call(op, arguments, make_the_call)
+        with signals_held:
+            if (auditors := self._ready()) is None:
+                return make_the_call()
+            if needs_other_ranks(op):
+                self._die_at_once_if_asked()  # No Python code runs while a collective waits.
+                return auditors.collectives.on_call(op, arguments, make_the_call)
+            return auditors.ops.on_call(op, arguments, make_the_call)
 
     def _follow_compilers(self) -> None:
         dynamo_private = import_module(_DYNAMO_PRIVATE)
@@ -123,9 +124,6 @@ class Session:
         """With no reference, the parts of a composite op are all that can be judged."""
         kind = "" if needs_other_ranks(op) else torch_private.kernel_above_modes(op, self._job.type)
         return kind == "autograd" or (kind == "composite" and reference_for(op) is not None)
-
-    def _between_calls(self, action: Callable[[], object]) -> None:
-        self._auditors.ledger.between_calls(action) if self._auditors else action()
 
     def _ready(self) -> _Auditors | None:
         """Gives None for a call that is not the script's, or that comes after the audit's end."""

@@ -228,25 +228,38 @@ def test_a_weight_that_another_thread_updates_blames_no_op(project):
 
 def test_a_signal_handlers_error_reaches_the_script_and_a_daemon_blames_nothing(project):
     script = """
-        import signal, threading, torch
+        import itertools, signal, sys, threading, torch
 
         def give_up(*_):
             raise TimeoutError
 
+        def signal_at(function_call):
+            calls = itertools.count()
+
+            def trace(frame, *_):
+                if frame.f_globals["__name__"].startswith("conformance"):
+                    if next(calls) == function_call:
+                        print("sent")
+                        signal.raise_signal(signal.SIGALRM)
+
+            return trace
+
         signal.signal(signal.SIGALRM, give_up)
-        x = torch.rand(64, 64)
-        for _ in range(10):
+        x = torch.rand(8, 8)
+        for function_call in [*range(120), *range(120, 600, 10)]:
             try:
-                signal.setitimer(signal.ITIMER_REAL, 0.02)
-                while True:
-                    x.softmax(0)
+                sys.settrace(signal_at(function_call))
+                x.softmax(0)
+                sys.settrace(None)
             except TimeoutError:
+                sys.settrace(None)
                 print("gave up", signal.getsignal(signal.SIGALRM) is give_up)
         threading.Thread(target=lambda: [x.exp() for _ in iter(int, 1)], daemon=True).start()
     """
     options = "--device=cpu", "--every-call"
     ran = project.conformance("audit", *options, project.write("net.py", script))
-    assert (ran.status, ran.output.count("gave up True")) == (0, 10), ran.output
+    assert ran.status == 0, ran.output
+    assert ran.output.count("gave up True") == ran.output.count("sent\n") > 120, ran.output
 
 
 def test_a_fork_that_leaves_a_block_keeps_its_calls_and_takes_none_of_the_blocks(project):
