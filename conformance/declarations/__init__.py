@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Set
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -145,12 +146,14 @@ def load_declarations(path: Path) -> Declarations:
     return file.convert(file.parse(), Declarations)
 
 
+@cache
 def short_name(op: str) -> str:
     """Gives the name that OpInfo and ATen share: "gelu", "linalg_det", "uniform" for `uniform_`."""
     name = op.removeprefix("nn.functional.").replace(".", "_").strip("_")
     return "to" if name in ("cast", "copy", "to_copy") else name
 
 
+@cache
 def _op(spelling: str) -> str:
     return re.sub(r"^(torch\.)?((ops\.)?aten(::|\.))?", "", spelling.strip())
 

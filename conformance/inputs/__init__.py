@@ -117,7 +117,7 @@ def random_tensor(
     shape = (shape,) if isinstance(shape, int) else shape
     count = math.prod(shape) * (1 + dtype.is_complex)
     if is_inexact(dtype):
-        values = low + (high - low) * torch.rand(count, dtype=torch.float64)
+        values = torch.rand(count, dtype=torch.float64).mul_(high - low).add_(low)
     else:
         least, most = _whole_range(dtype, low, high)
         values = torch.randint(least, most + 1, (count,))

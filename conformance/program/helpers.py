@@ -119,6 +119,13 @@ def are_identical(first: Any, second: Any) -> bool:
     return list(map(id, results_in(first))) == list(map(id, results_in(second)))
 
 
+def then_zeroed(function: Any, first: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the call, and then overwrites its first tensor, which must have been read by then."""
+    result = function(first, *args, **kwargs)
+    first.zero_()
+    return result
+
+
 def gradients(function: Any, inputs: list[torch.Tensor], upstream: list[Any]) -> Any:
     """Finds each input's gradient, given that of each result, or None for one that has none."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]

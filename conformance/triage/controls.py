@@ -86,6 +86,22 @@ def does_not_repeat_on_the_cpu(trial: Trial) -> bool:
     return on_cpu is not None and on_cpu.has_failed
 
 
+def lacks_a_neighbour(runner: TrialRunner, trial: Trial) -> bool:
+    """Tells whether the ops that a variation puts around a call raise around a mere copy too."""
+    if not (trial.seen.error and any(choice.adds_neighbours for choice in trial.variation)):
+        return False
+    results = (part.example() for part in trial.call.expected.on_device)
+    for values in {t.dtype: t for t in (*results, *trial.call.program.values.values())}.values():
+        program = Program(
+            {_INPUT.name: _plain(values)}, (Node(torch.clone, (_INPUT,), {}, RESULT),)
+        )
+        copy = Call("clone", torch.clone, OpSpec(), program, ReferenceOracle())
+        control = runner.try_to_run(copy, trial.variation)
+        if control and type(control.seen.error) is type(trial.seen.error):
+            return True
+    return False
+
+
 def _canonical_of(call: Call) -> Function | None:
     return call.oracle.canonical if isinstance(call.oracle, ReferenceOracle) else None
 

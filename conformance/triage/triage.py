@@ -72,6 +72,8 @@ class Triage:
             return NotChecked(NO_VALID_CALL, gap=Gap.HARMLESS)
         if controls.does_not_repeat_on_the_cpu(trial):
             return NotChecked("the CPU's own result does not repeat when the call is stretched")
+        if controls.lacks_a_neighbour(self._runner, trial):
+            return NotChecked("the compiler lacks an op that a variation puts around the call")
         trial = self._simplest_like(call, trial, earlier)
         if refused := self._refusals.refused_spelling(call, trial):
             return refused

@@ -33,6 +33,7 @@ from conformance.variations.axis import NO_VALID_CALL, Axis, Context, out_names
 from conformance.variations.dirt import DirtAxis
 from conformance.variations.layouts import TRAITS, VIEWS, broadcastable, destination, lay_out
 from conformance.variations.modes import ModeAxis, TransformAxis
+from conformance.variations.neighbours import AfterwardsAxis, OperandAxis
 from conformance.variations.scale import FarAxis, SizeAxis, StretchAxis
 from conformance.variations.special import SpecialValuesAxis
 from conformance.variations.variation import (
@@ -535,6 +536,8 @@ AXES: tuple[Axis, ...] = (
     ModeAxis(),
     ReadAxis(),
     ReuseAxis(),
+    OperandAxis(),
+    AfterwardsAxis(),
     PrecisionAxis(),
 )
 _BY_SUBJECT = {axis.subject: axis for axis in AXES}

@@ -56,6 +56,10 @@ class PairwisePlanner:
                 picked += [each for each in dirty if TO_OUT in picked or not each.needs_out]
             self._array.end_row()
             variations.append(frozenset(picked))
+        if neighbours := [choice for choice in choices if choice.adds_neighbours]:
+            self._array.start_row(given)
+            variations.append(combined(self._array.choose("neighbours", neighbours)))
+            self._array.end_row()
         return list(filter(None, dict.fromkeys(variations)))
 
     def _form(self, choices: tuple[Choice, ...]) -> list[Choice]:

@@ -33,6 +33,11 @@ class Choice(NamedTuple):
         return self.value in TRAITS
 
     @property
+    def adds_neighbours(self) -> bool:
+        """Tells whether it puts other ops into the call's graph."""
+        return self.subject in ("operands", "afterwards") and not self.is_layout
+
+    @property
     def is_of_an_out(self) -> bool:
         """Its subject is "out" for all of a call's, or as in "out_1", one of several."""
         return self.subject == "out" or self.subject.removeprefix("out_").isdigit()
@@ -85,6 +90,8 @@ def is_coherent(variation: Variation) -> bool:
         return False
     if "route" in subjects and "form" in subjects and TO_OUT not in variation:
         return False  # Only `to` and `copy_` can move a tensor.
+    if len(variation) > 1 and any(choice.adds_neighbours for choice in variation):
+        return False  # They rewrite the plain call, and the other axes would undo that.
     if DIRTY_AROUND in variation and AS_GIVEN in variation:
         return False  # Each input would get a buffer of its own.
     return len(aspects) == len(variation)

@@ -15,6 +15,7 @@ from conformance.suites.device import test_graphs as semantics
 
 X = torch.arange(2.0, 50.0).reshape(6, 8) / 8
 UNPACKED = GRAPH_FEATURES - {"graph_packing"}
+COMPILING = UNPACKED | {"compiles"}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -138,7 +139,7 @@ def gradient(device):
     device.check_gradients(torch.sin, X.clone().requires_grad_())
 
 
-@pytest.mark.parametrize("features", [frozenset(), UNPACKED, GRAPH_FEATURES])
+@pytest.mark.parametrize("features", [frozenset(), UNPACKED, GRAPH_FEATURES, COMPILING])
 def test_a_correct_compiler_passes_whatever_it_offers(features):
     def test(device):
         scaling(device)
@@ -273,3 +274,92 @@ def test_torchscript_can_trace_what_an_adapter_is_given():
         return torch.jit.trace(function, tensors)(*tensors)
 
     assert run(scaling, device_with(traces, frozenset())).case.status == "pass"
+
+
+def wrong_beside(function, *arguments):
+    import os  # A script holds this function's source alone.
+
+    result = function(*arguments)
+    return result + 1 if os.environ["NEIGHBOUR"] in function.__code__.co_names else result
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "variations"),
+    [
+        ("neg", {"operands=computed", "operands=updated", "operands=viewed"}),
+        ("neg_", {"operands=updated", "afterwards=updated"}),
+        ("transpose", {"operands=viewed"}),
+        ("tensor", {"operands=constant"}),
+        ("full", {"operands=filled"}),
+    ],
+)
+def test_a_bug_beside_another_op_fails_in_that_variation_alone(neighbour, variations, monkeypatch):
+    monkeypatch.setenv("NEIGHBOUR", neighbour)
+    ran = run(scaling, device_with(wrong_beside, COMPILING))
+    assert set(ran.case.variations) == variations
+    assert exit_status(ran.script) == 1
+    monkeypatch.setenv("NEIGHBOUR", "no such op")
+    assert exit_status(ran.script) == 0
+
+
+def adds_without_wrapping(function, *arguments):
+    if "to" in function.__code__.co_names:
+        arguments = [each.int() for each in arguments]
+    return function(*arguments)
+
+
+def reads_its_input_late(function, *arguments):
+    called = map(function.__globals__.get, function.__code__.co_names)
+    if any(getattr(each, "__name__", "") == "then_zeroed" for each in called):
+        arguments[0].zero_()
+    return function(*arguments)
+
+
+def drops_a_copy(function, *arguments):
+    return arguments[0].neg_() if "neg_" in function.__code__.co_names else function(*arguments)
+
+
+def returns_the_first_result(function, *arguments):
+    result = function(*arguments)
+    return result if isinstance(result, tuple) else torch.aminmax(*arguments)[0]
+
+
+BYTES = torch.arange(100, 250, 10, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "call", "variation"),
+    [
+        (adds_without_wrapping, (torch.add, BYTES, BYTES.flip(0)), "afterwards=widened"),
+        (reads_its_input_late, (torch.sin, X), "afterwards=overwritten"),
+        (drops_a_copy, (torch.clone, X), "afterwards=updated"),
+        (returns_the_first_result, (torch.aminmax, X), "afterwards=picked"),
+    ],
+)
+def test_a_bug_in_what_follows_a_call_is_caught(compiler, call, variation):
+    def test(device):
+        device.check(*call)
+
+    ran = run(test, device_with(compiler, COMPILING))
+    assert variation in ran.case.variations
+    assert exit_status(ran.script) == 1
+
+
+def lacks_negation(function, *arguments):
+    if {"neg", "neg_"}.intersection(function.__code__.co_names):
+        raise CannotCompile("no lowering")
+    return function(*arguments)
+
+
+def cannot_fuse_a_product(function, *arguments):
+    if {"neg", "mul"}.issubset(function.__code__.co_names):
+        raise CannotCompile("no lowering")
+    return function(*arguments)
+
+
+def test_a_call_is_not_blamed_for_a_neighbour_that_the_compiler_lacks():
+    case = run(scaling, device_with(lacks_negation, COMPILING)).case
+    assert case.status == "pass"
+    assert case.unchecked["the compiler lacks an op that a variation puts around the call"] == 4
+    case = run(scaling, device_with(cannot_fuse_a_product, COMPILING)).case
+    assert "operands=computed" in case.variations

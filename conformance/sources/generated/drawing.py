@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from conformance.program.data import Method, Node, Operator, Ref, Shape
+from conformance.program.data import Method, Node, Operator, Place, Ref, Shape
 from conformance.sources.generated.data import Behaviour, Generated, Step
 from conformance.sources.generated.soundness import Trace, Unsound
 
@@ -18,6 +18,7 @@ Recipe = Callable[["Drawing", Ref], Ref]
 # Short lengths keep a program readable. The long ones leave a tail after a whole vector.
 _SHORT = (2, 3, 4, 4, 5, 6, 8, 8)
 _LONG = (16, 17, 33, 40, 67)
+_FACTORIES = ("full", "arange", "tensor")
 
 
 class Drawing:
@@ -86,11 +87,20 @@ class Drawing:
         ]
         if self.chance(0.55):
             return self.one_of(fitting)
+        if self.chance(0.2):
+            return self.constant_like(value, self.one_of(_FACTORIES) if may_broadcast else "full")
         shape = self.shape(value)
         if may_broadcast and self.chance(0.35):
             kept = shape[self.one_of(range(len(shape) + 1)) :]
             shape = tuple(1 if self.chance(0.3) else size for size in kept)
         return self.input(shape, like.dtype)
+
+    def constant_like(self, value: Ref, factory: str) -> Ref:
+        """Makes a tensor inside the program, which broadcasts to the value's shape."""
+        shape, number = self.shape(value), self.constant(value)
+        arguments = {"full": (shape, number), "arange": shape[-1:], "tensor": (number,)}[factory]
+        options = {"dtype": self.tensor(value).dtype, "device": Place.CARD}
+        return self.add(Behaviour.MOVES, getattr(torch, factory), *arguments, **options)
 
     def input(self, shape: Sequence[int], dtype: torch.dtype, *, scale: float = 1) -> Ref:
         """Floats are multiples of 1/8, which every dtype holds and a script shows in full."""

@@ -185,6 +185,16 @@ def _cast(draw: Drawing, x: Ref, op: str) -> Ref:
     return draw.add(behaviour, "to", x, dtype)
 
 
+@_ops(POINTWISE, "uint8 bitwise_left_shift|bitwise_right_shift")
+def _of_an_integer(draw: Drawing, x: Ref, op: str) -> Ref:
+    """A compiler that works in wider integers must still drop the high bits."""
+    _require(not draw.tensor(x).is_floating_point())
+    if op == "uint8":
+        return draw.add(JUMPS, "to", x, torch.uint8)
+    _require(op == "bitwise_right_shift" or draw.tensor(x).min() >= 0)
+    return draw.add(JUMPS, _function(op), x, draw.one_of((1, 2, 3)))
+
+
 # Reductions.
 
 
@@ -361,6 +371,12 @@ def _same_values(draw: Drawing, x: Ref, op: str) -> Ref:
 @_ops(IDENTITIES, "full_like|zeros_like|ones_like")
 def _filled(draw: Drawing, x: Ref, op: str) -> Ref:
     return draw.add(MOVES, _function(op), x, *([draw.scalar(x)] if op == "full_like" else []))
+
+
+@_ops(IDENTITIES, "full|arange|tensor")
+def _constant(draw: Drawing, x: Ref, op: str) -> Ref:
+    """Leaves the operand aside, so that the next op gets a value that a compiler knows."""
+    return draw.constant_like(x, op)
 
 
 def repeated(draw: Drawing, x: Ref) -> Ref:

@@ -1,0 +1,195 @@
+"""Puts other ops into a call's graph, since a compiler fuses, folds and reorders what it meets."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from conformance.devices import Adapter
+from conformance.ops.table import spec_of
+from conformance.oracles.call import Call
+from conformance.oracles.reference import ReferenceOracle
+from conformance.program import helpers
+from conformance.program.data import (
+    RESULT,
+    Method,
+    Node,
+    Operator,
+    Place,
+    Program,
+    Ref,
+    forward_call,
+    forward_of,
+    map_arguments,
+    with_forward_call,
+)
+from conformance.variations.axis import Axis, Context
+from conformance.variations.variation import Choice
+
+_NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
+# Many devices lack the other dtypes, or hold them in narrower ones.
+_COMMON = (*_NARROW, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
+_LARGEST_CONSTANT = 64  # Elements. A longer literal would make its script hard to read.
+
+
+class OperandAxis(Axis):
+    """The graph makes the call's tensors itself, by ops that round nothing."""
+
+    subject = "operands"
+    needs = ("compiles",)
+    phrases: ClassVar = {
+        "computed": "its tensors come from pointwise ops in the same graph",
+        "viewed": "its tensors are transposed views of what the same graph has computed",
+        "updated": "its tensors have been written in place in the same graph",
+        "constant": "its small tensors are constants of the graph",
+        "filled": "its last tensor is made by `torch.full` in the same graph",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        if call.expected.written or _depends_on_memory(call):
+            return []
+        names = (name for name in self.phrases if self._operands(call.program, name))
+        may_fill = call.expected.takes_any_values
+        return [Choice(self.subject, name) for name in names if may_fill or name != "filled"]
+
+    def changes_values(self, choice: Choice) -> bool:
+        return choice.value == "filled"
+
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
+        operands = self._operands(call.program, choice.value)
+        filled = {name: torch.full_like(t, t.flatten()[0].item()) for name, t in operands.items()}
+        return call.with_program(call.program.with_values(filled))
+
+    def apply(self, program: Program, choice: Choice, context: Context) -> Program:
+        operands = self._operands(program, choice.value)
+
+        def made(name: str) -> Any:
+            return _made(Ref(name), operands[name], choice.value) if name in operands else Ref(name)
+
+        return with_forward_call(program, _with_tensors(forward_call(program), made))
+
+    @staticmethod
+    def _operands(program: Program, how: str) -> dict[str, torch.Tensor]:
+        """Finds the call's tensors that can be made in this way."""
+        names: list[str] = []
+        _with_tensors(forward_call(program), names.append)
+        specs = {name: program.inputs[name] for name in names}
+        found = {
+            name: spec.values
+            for name, spec in specs.items()
+            if spec.place is Place.CARD and not spec.view and _survives_negation(spec.values)
+        }
+        if how in ("constant", "filled"):
+            leaves = forward.parameters if (forward := forward_of(program)) else ()
+            found = {name: t for name, t in found.items() if t.numel() and name not in leaves}
+        match how:
+            case "viewed":
+                return {name: t for name, t in found.items() if t.ndim > 1}
+            case "constant":
+                return {name: t for name, t in found.items() if t.numel() <= _LARGEST_CONSTANT}
+            case "filled":
+                return dict(list(found.items())[-1:])
+        return found
+
+
+def _made(operand: Ref, values: torch.Tensor, how: str) -> Node:
+    negation = _negation_of(values.dtype)
+    negated, options = _method(negation, operand), {"dtype": values.dtype, "device": Place.CARD}
+    match how:
+        case "constant":
+            return Node(torch.tensor, (values.tolist(),), options)
+        case "filled":
+            return Node(torch.full, (tuple(values.shape), values.flatten()[0].item()), options)
+        case "updated":
+            return _method(f"{negation}_", negated)
+        case "viewed":
+            turned = _method("contiguous", _method("transpose", negated, 0, -1))
+            return _method("transpose", _method(negation, turned), 0, -1)
+    return _method(negation, negated)
+
+
+class AfterwardsAxis(Axis):
+    """The graph goes on after the call. The CPU is given all of it, and so settles any aliasing."""
+
+    subject = "afterwards"
+    needs = ("compiles",)
+    phrases: ClassVar = {
+        "updated": "the same graph then negates the result in place",
+        "widened": "the same graph then casts the result to int32",
+        "picked": "the graph returns only the last of its results",
+        "overwritten": "the same graph then overwrites its first tensor",
+    }
+
+    def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
+        if _goes_on(call):  # The shrinker asks about the changed call.
+            return [Choice(self.subject, name) for name in self.phrases]
+        oracle, expected = call.oracle, call.expected
+        is_plain = isinstance(oracle, ReferenceOracle) and oracle.is_the_cpu
+        is_pure = not (expected.written or expected.draws or expected.canonical)
+        if call.is_gradient or _depends_on_memory(call) or not (is_plain and is_pure):
+            return []
+        dtypes, first = [part.dtype for part in expected.parts], call.program.call.args[:1]
+        is_possible = {
+            "updated": len(dtypes) == 1 and dtypes[0] in _COMMON,
+            "widened": len(dtypes) == 1 and dtypes[0] in _NARROW,
+            "picked": len(dtypes) > 1 and not expected.result_names,
+            "overwritten": bool(first) and isinstance(first[0], Ref),
+        }
+        return [Choice(self.subject, name) for name in is_possible if is_possible[name]]
+
+    def changes_values(self, choice: Choice) -> bool:
+        return True
+
+    def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
+        if _goes_on(call):
+            return call
+        node = replace(call.program.call, name="")
+        match choice.value:
+            case "updated":
+                node = _method(f"{_negation_of(call.expected.parts[0].dtype)}_", node)
+            case "widened":
+                node = _method("to", node, torch.int32)
+            case "picked":
+                node = Node(Operator("[]"), (node, -1))
+            case _:
+                node = replace(node, function=helpers.then_zeroed, args=(node.function, *node.args))
+        return call.with_program(call.program.with_call(replace(node, name=RESULT)))
+
+
+def _goes_on(call: Call) -> bool:
+    function = call.program.call.function
+    return isinstance(function, Method | Operator) or function is helpers.then_zeroed
+
+
+def _depends_on_memory(call: Call) -> bool:
+    """A compiler may lay a temporary out as it likes."""
+    specs = call.spec, *map(spec_of, call.expected.aten)
+    return any(spec.reads_storage or spec.needs_its_strides for spec in specs)
+
+
+def _survives_negation(values: torch.Tensor) -> bool:
+    """A device may flush a subnormal number when it negates it."""
+    if values.dtype not in _COMMON or not values.is_floating_point():
+        return values.dtype in _COMMON
+    return not ((values != 0) & (values.abs() < torch.finfo(values.dtype).tiny)).any()
+
+
+def _negation_of(dtype: torch.dtype) -> str:
+    """Names a method that undoes itself, and never overflows."""
+    return "neg" if dtype.is_floating_point else "bitwise_not"
+
+
+def _method(name: str, *args: Any) -> Node:
+    return Node(Method(name), args)
+
+
+def _with_tensors(node: Node, change: Callable[[str], Any]) -> Node:
+    """Changes the tensors that a call is given. Those of a module are left, as it needs leaves."""
+
+    def changed(value: Any) -> Any:
+        return change(value.name) if isinstance(value, Ref) else value
+
+    given = node.args, dict(node.kwargs)
+    args, kwargs = map_arguments(changed, given, stops_at=lambda each: isinstance(each, Node))
+    return replace(node, args=args, kwargs=kwargs)
