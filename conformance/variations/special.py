@@ -24,6 +24,7 @@ _MANY = {
     "large": (100.0, -100.0),  # Its exponential overflows float32.
 }
 _ONE = {"nan": math.nan, "infinity": math.inf, "minus_infinity": -math.inf}
+_ROWS = {"nan_rows": math.nan, "masked_rows": -math.inf}
 _MOST_TENSORS = 3
 
 
@@ -38,6 +39,8 @@ class SpecialValuesAxis(Axis):
         "infinite": "some values are infinite",
         "zero": "some values are zero",
         "large": "some values are as large as 100",
+        "nan_rows": "the first row along each dimension is all NaN",
+        "masked_rows": "the first row along each dimension is all minus infinity",
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
@@ -47,7 +50,8 @@ class SpecialValuesAxis(Axis):
         return [Choice(self.subject, name) for name in _MANY if has_floats]
 
     def extremes(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        return self.of_one_element(call)
+        rows = [Choice(self.subject, name) for name in _ROWS if self.choices(call, adapter)]
+        return [*self.of_one_element(call), *rows]
 
     @classmethod
     def of_one_element(cls, call: Call) -> list[Choice]:
@@ -55,6 +59,8 @@ class SpecialValuesAxis(Axis):
         return [Choice(cls.subject, f"{value}_in_{name}") for name in names for value in _ONE]
 
     def is_possible(self, choice: Choice, call: Call) -> bool:
+        if choice.value in _ROWS:
+            return True
         values = call.program.values[choice.value.partition("_in_")[2]]
         return values.numel() > 1 and bool(values.isfinite().all())
 
@@ -64,6 +70,8 @@ class SpecialValuesAxis(Axis):
     def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         if choice.value in _MANY:
             return _with_many(call, _MANY[choice.value])
+        if choice.value in _ROWS:
+            return _with_rows(call, _ROWS[choice.value])
         value, _, name = choice.value.partition("_in_")
         return _with_one(call, name, _ONE[value])
 
@@ -103,6 +111,15 @@ def _with_many(call: Call, specials: tuple[float, ...]) -> Call:
         for turn, value in enumerate(specials):
             flat[position % 2 + turn * step :: step * 2] = value
     return call.with_program(call.program.with_values(changed))
+
+
+def _with_rows(call: Call, special: float) -> Call:
+    """Whichever dimension the op works along, one of its rows then holds no ordinary number."""
+    name, tensor = next((n, t) for n, t in call.program.values.items() if t.is_floating_point())
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    for dim in range(tensor.ndim):
+        tensor[tuple(slice(None if each == dim else 1) for each in range(tensor.ndim))] = special
+    return call.with_program(call.program.with_values({name: tensor}))
 
 
 def _with_one(call: Call, name: str, special: float) -> Call:

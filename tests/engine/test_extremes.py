@@ -313,3 +313,17 @@ def test_an_empty_call_whose_shape_the_cpu_gets_wrong_is_not_made():
     )
     is_wrong = torch.pixel_unshuffle(torch.empty(0, 2, 2), 2).shape != (0, 1, 1)
     assert SizeAxis().is_possible(Choice("size", "input_dim0_is_0"), call) != is_wrong
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_maximum_that_starts_from_the_least_float_fails_on_a_masked_row(dim):
+    def reference(x):
+        return x.amax(dim)
+
+    def from_the_least_float(x):
+        return x.amax(dim).clamp(min=torch.finfo(x.dtype).min)
+
+    ran = checking(from_the_least_float, reference, rows(3, 4, 5))
+    assert "special=masked_rows" in ran.case.variations
+    assert not any("_in_" in variation for variation in ran.case.variations)
+    assert "expected -inf" in run_script(ran.script)
