@@ -56,7 +56,25 @@ OPTIONS: dict[str, list[dict[str, Any]]] = {
     "softplus": [{"beta": 3}, {"beta": 0.5, "threshold": 2}],
 }
 DIVISIONS = ("floor_divide", "fmod", "remainder", "__rmod__")
-SCALARS = (True, 0, 1, 2, -1, -3, 3, 0.5, -0.5, 2.5, 0.1, 1e-8, 100, 70_000, 2**24 + 1, 2**40 + 1)
+SCALARS = (
+    True,
+    0,
+    1,
+    2,
+    -1,
+    -3,
+    3,
+    5,
+    0.5,
+    -0.5,
+    2.5,
+    0.1,
+    1e-8,
+    100,
+    70_000,
+    2**24 + 1,
+    2**40 + 1,
+)
 
 
 def options_of(op: str) -> list[dict[str, Any]]:

@@ -167,7 +167,9 @@ def shared_bug_in(trial: Trial) -> str:
     Each is known by the call and its variation, and never by its values, which may be garbage.
     """
     call = trial.call
-    if not (call.oracle.is_the_cpu and call.is_valid) or trial.seen.error:
+    # Tracing goes through the same code as a call does, and may raise where that is silent.
+    has_raised = trial.seen.error is not None and trial.kind != "cannot compile"
+    if not (call.oracle.is_the_cpu and call.is_valid) or has_raised:
         return ""
     name, program = getattr(call.function, "__name__", ""), trial.program
     if name in ("linear", "matmul", "linalg_matmul") and "out" in program.inputs:

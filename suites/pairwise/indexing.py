@@ -73,12 +73,15 @@ def index_fill(draw: Draw) -> Arguments:
 
 def _index_grid(draw: Draw, shape: Shape, dim: int, *, distinct: bool) -> Tensor:
     """It may be smaller than the input in any dimension, and longer along `dim`."""
-    kind = draw.one_of("index shape", "same", "smaller", *(() if distinct else ("longer",)))
+    kinds = "same", "smaller", "one of each row", *(() if distinct else ("longer",))
+    kind = draw.one_of("index shape", *kinds)
     if distinct:
         grid = torch.rand(shape).argsort(dim)
     else:
         longer = resized(shape, dim, shape[dim] + 3) if kind == "longer" else shape
         grid = torch.randint(shape[dim], longer)
+    if kind == "one of each row":
+        return grid.narrow(dim, 0, 1).clone()
     smaller = tuple(slice((size + 1) // 2) for size in shape)
     return grid[smaller].clone() if kind == "smaller" else grid
 

@@ -130,6 +130,8 @@ def after_scaled_steps(
         set_gradients(parameters, [scaler.scale(stacked[step]) for stacked in gradients])
         if unscales_first:  # As a trainer that clips must. A fused kernel else does it itself.
             scaler.unscale_(optimizer)
+            # This hides an infinity, so the scaler must remember that it has seen one.
+            torch.nn.utils.clip_grad_value_(parameters, SCALE, foreach=False)
         scaler.step(optimizer)
         scaler.update()
     return parameters_and_state(optimizer)

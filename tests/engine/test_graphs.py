@@ -363,3 +363,19 @@ def test_a_call_is_not_blamed_for_a_neighbour_that_the_compiler_lacks():
     assert case.unchecked["the compiler lacks an op that a variation puts around the call"] == 4
     case = run(scaling, device_with(cannot_fuse_a_product, COMPILING)).case
     assert "operands=computed" in case.variations
+
+
+def cannot_trace_negated_views(function, *arguments):
+    if any(each.is_neg() for each in arguments[3:5]):
+        raise CannotCompile("float division by zero")
+    return function(*arguments)
+
+
+def test_pytorchs_own_bug_is_not_a_compilers_when_it_shows_in_tracing():
+    def test(device):
+        statistics = torch.zeros(8), torch.ones(8)
+        device.check(torch.batch_norm, X, X[0], X[1], *statistics, True, 0.5, 0.125, False)
+
+    case = run(test, device_with(cannot_trace_negated_views)).case
+    assert case.status == "pass"
+    assert any("PyTorch's own bug" in reason for reason in case.unchecked)

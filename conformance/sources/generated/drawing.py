@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,20 +15,32 @@ Item = TypeVar("Item")
 # It adds steps that start from the given value, and names what they give or write to.
 Recipe = Callable[["Drawing", Ref], Ref]
 
-# Short lengths keep a program readable. The long ones leave a tail after a whole vector.
-_SHORT = (2, 3, 4, 4, 5, 6, 8, 8)
-_LONG = (16, 17, 33, 40, 67)
 _FACTORIES = ("full", "arange", "tensor")
+
+
+class Sizes(NamedTuple):
+    """Says how long the axes of new inputs are. Only the last of them may be a long one."""
+
+    # Short lengths keep a program readable. The long ones leave a tail after a whole vector.
+    short: tuple[int, ...] = (2, 3, 4, 4, 5, 6, 8, 8)
+    long: tuple[int, ...] = (16, 17, 33, 40, 67)
+    share_of_long: float = 0.15
 
 
 class Drawing:
     """Every method that adds a step raises `Unsound` if the step would make the program unsound."""
 
     def __init__(
-        self, generator: random.Random, dtype: torch.dtype, *, has_gradients: bool, has_views: bool
+        self,
+        generator: random.Random,
+        dtype: torch.dtype,
+        sizes: Sizes,
+        *,
+        has_gradients: bool,
+        has_views: bool,
     ) -> None:
         """With `has_views`, some inputs are not contiguous."""
-        self.random, self.dtype = generator, dtype
+        self.random, self.dtype, self._sizes = generator, dtype, sizes
         self._has_gradients, self._has_views = has_gradients, has_views
         self.program = Generated(calls=({},))
         self.trace = Trace.of(self.program, {})
@@ -51,13 +63,14 @@ class Drawing:
         return self.random.random() < share
 
     def length(self) -> int:
-        return self.one_of(_LONG if self.chance(0.15) else _SHORT)
+        short, long, share_of_long = self._sizes
+        return self.one_of(long if self.chance(share_of_long) else short)
 
     def new_shape(self) -> Shape:
-        rank = self.one_of((1, 2, 2, 2, 3))
+        rank, short = self.one_of((1, 2, 2, 2, 3)), self._sizes.short
         if rank == 2 and self.chance(0.3):  # A square has the shape of its transpose.
-            return (self.one_of(_SHORT),) * 2
-        return (*(self.one_of(_SHORT) for _ in range(rank - 1)), self.length())
+            return (self.one_of(short),) * 2
+        return (*(self.one_of(short) for _ in range(rank - 1)), self.length())
 
     def tensor(self, value: Ref) -> torch.Tensor:
         """Gives what it holds by now."""

@@ -21,7 +21,7 @@ from conformance.sources.generated.data import (
     with_other_scalars,
     with_other_values,
 )
-from conformance.sources.generated.drawing import Drawing, Recipe
+from conformance.sources.generated.drawing import Drawing, Recipe, Sizes
 from conformance.sources.generated.soundness import Unsound, traces_of
 
 Family = Sequence[Recipe]
@@ -48,6 +48,7 @@ _WITH_SCALARS = _named(
     "scalar_add scalar_mul masked_fill lerp pad full_like elu elu addcmul_ scalar_add_"
     + " clamp rms_norm" * 4
 )
+_COPIES = _named("copy_")
 _ARITHMETIC, _PRODUCTS = _named("add sub mul"), _named("linear matmul addmm")
 
 
@@ -70,9 +71,11 @@ class Theme:
     families: Sequence[Family]
     first: Family = ()  # If there are any, the first step is one of these.
     length: tuple[int, int] = (3, 6)  # The least and the most recipes.
+    sizes: Sizes = Sizes()
     calls: Calls = Calls.ONCE
     has_gradients: bool = False
     has_overlapping_inputs: bool = False
+    has_like_inputs: bool = False  # There are three of one shape, and any may be written to.
     has_near_twins: bool = False  # A recipe is often followed twice, from the same value.
     needs: tuple[Feature, ...] = ()  # Of a graph device.
 
@@ -84,6 +87,22 @@ THEMES = {
     "identities": Theme(first=IDENTITIES, families=(IDENTITIES, WRITES, VIEWS), length=(2, 3)),
     "views": Theme(first=VIEWS, families=(VIEWS, WRITES, WRITES, POINTWISE), length=(3, 5)),
     "updates": Theme(first=WRITES, families=(*[WRITES] * 5, POINTWISE), length=(2, 4)),
+    "exchanges": Theme(
+        families=(*[_COPIES] * 3, WRITES, WRITES, IDENTITIES),
+        length=(2, 4),
+        has_like_inputs=True,
+        needs=("graph_in_place",),
+    ),
+    # Past about a thousand elements, compilers split a reduction or give it a loop.
+    "long": Theme(
+        families=(POINTWISE, POINTWISE, REDUCTIONS, REDUCTIONS, MOVEMENTS, VIEWS),
+        length=(2, 4),
+        sizes=Sizes(short=(1, 2, 3), long=(1031, 2053, 8209), share_of_long=1),
+    ),
+    # Compilers drop an axis of length 1, and with it some of their indexing.
+    "ones": Theme(
+        families=(*_ANY, LAYERS, LAYERS, WRITES), length=(2, 4), sizes=Sizes(short=(1, 1, 1, 2))
+    ),
     "overlaps": Theme(
         families=(WRITES, WRITES, POINTWISE, REDUCTIONS, VIEWS),
         length=(2, 4),
@@ -160,7 +179,11 @@ class Generator:
     def new_drawing(self) -> Drawing:
         theme = self.theme
         draw = Drawing(
-            self.random, self.dtype, has_gradients=theme.has_gradients, has_views=self.takes_views
+            self.random,
+            self.dtype,
+            theme.sizes,
+            has_gradients=theme.has_gradients,
+            has_views=self.takes_views,
         )
         self._add_first_inputs(draw)
         return draw
@@ -210,6 +233,8 @@ class Generator:
                 draw.add(Behaviour.MOVES, torch.clone, first)
         if self.theme.calls is Calls.WITH_OTHER_OVERLAPS:
             draw.input(shape, self.dtype)
+        for _ in range(2 if self.theme.has_like_inputs else 0):
+            draw.input(shape, self.dtype)
         if self.theme.calls in (Calls.WITH_OTHER_SCALARS, Calls.NEARLY_ALIKE):
             floats = (0.0, 0.5, 1.0) if self.theme.calls is Calls.NEARLY_ALIKE else (0.25, 0.5)
             draw.parameter("s", draw.one_of(floats if self.dtype.is_floating_point else (2, 3)))
@@ -225,7 +250,7 @@ class Generator:
 
     def _start(self, draw: Drawing, family: Family) -> Ref:
         """Writes keep to one storage, so that each meets the views and the writes before it."""
-        if family is not WRITES or draw.chance(0.25):
+        if family is not WRITES or self.theme.has_like_inputs or draw.chance(0.25):
             return draw.any_value()
         tensors = draw.trace.tensors
         names = draw.program.parameters if self.writes_inputs else draw.program.values
