@@ -32,6 +32,7 @@ POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS, IDENTITIES, LAYERS, WRITES = (
 )
 _REPEATS: Family = (recipes.repeated,)
 _ANY = (POINTWISE, POINTWISE, POINTWISE, REDUCTIONS, MOVEMENTS, VIEWS)
+_USUAL_SIZES = Sizes()
 _ATTEMPTS_AT_A_STEP = 20
 _MOST_CHANGES = 4  # Dynamo compiles one function at most eight times.
 _ATTEMPTS_AT_A_PROGRAM = 200  # So that a theme which a dtype cannot have ends in an error.
@@ -71,7 +72,7 @@ class Theme:
     families: Sequence[Family]
     first: Family = ()  # If there are any, the first step is one of these.
     length: tuple[int, int] = (3, 6)  # The least and the most recipes.
-    sizes: Sizes = Sizes()
+    sizes: Sizes = _USUAL_SIZES
     calls: Calls = Calls.ONCE
     has_gradients: bool = False
     has_overlapping_inputs: bool = False
