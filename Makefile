@@ -3,7 +3,7 @@ DEVICE ?= npu
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test quick lint selfcheck seeds legal-compilers legal-kernels reach mechanical culprits models audits versions wheels bench
+.PHONY: run test quick lint selfcheck seeds legal-compilers legal-kernels reach mechanical planned culprits models audits versions wheels bench
 
 run: $(READY)
 	$(BIN)/pytest --device=$(DEVICE)
@@ -48,6 +48,10 @@ reach: $(READY)
 # Makes 200 random faults from that record, and reports the share that the suites catch.
 mechanical: reach
 	$(BIN)/python benchmarks/mechanical.py
+
+# Counts the pairs and the triples that the plans really cover.
+planned: $(READY)
+	$(BIN)/python benchmarks/planned.py
 
 # Plants faults in suites and in programs, and reports how often the culprits are their kernels.
 culprits: $(READY)

@@ -74,7 +74,7 @@ class Conditions:
     on_progress: Callable[[], None] = lambda: None  # Called before each call on the device.
     # Told of each call before it is made, with its repro, in case the process dies or hangs.
     journal: Callable[[Failure, str], None] | None = None
-    timeout: float = 60  # How many seconds such a repro waits for the call.
+    timeout: float = 60  # After this many seconds, a call counts as a hang.
 
 
 class CaseRun:
@@ -93,6 +93,7 @@ class CaseRun:
 
         self._runner = TrialRunner(executor_for(adapter), self._before_each_trial)
         self._runner.seconds_to_shrink = conditions.seconds_to_shrink
+        self._runner.pace.timeout = conditions.timeout
         self._runner.traces_kernels = conditions.journal is None  # It may be what crashed.
         # A crash, a debugger and a counterexample each need to know which one call failed.
         packs = "graph_packing" in adapter.features and not (

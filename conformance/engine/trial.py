@@ -85,7 +85,7 @@ class TrialRunner:
         self.traces_kernels = True  # Whether a failing call is made again, to find its kernel.
         self.seconds_to_shrink = math.inf  # For one failure. A run's budget lowers it.
         self._before_each = before_each
-        self._pace = StretchPace()
+        self.pace = StretchPace()
 
     def run(self, call: Call, variation: Variation, cache: InputCache | None = None) -> Trial:
         """Raises `Unjudgeable` or `InvalidCall`, and leaves the device alone, if it cannot."""
@@ -117,7 +117,7 @@ class TrialRunner:
             raise Unjudgeable(self.adapter.other_card_problem)
         if any(spec.far for spec in program.inputs.values()):
             require_memory(self.adapter, program.large_bytes)
-        self._pace.require_time(call, variation, program)
+        self.pace.require_time(call, variation, program)
         return call, program
 
     def observe(
@@ -136,7 +136,7 @@ class TrialRunner:
             program, is_valid=call.is_valid, cache=cache, watched_op=watched_op
         )
         if not seen.error:
-            self._pace.note(call, variation, program, time.perf_counter() - start)
+            self.pace.note(call, variation, program, time.perf_counter() - start)
         self.is_poisoned = seen.is_poisoned
         return seen
 

@@ -20,7 +20,6 @@ from conformance.formats.settings import Settings, report_folder, resolve
 from conformance.formats.workload import Workload, read_workload
 from conformance.gate import Baseline, load_baseline
 from conformance.plugin import options
-from conformance.reports.text import one_line
 
 SUITES = Path(find_spec("conformance.suites").origin).parent  # type: ignore[union-attr, arg-type]
 HAS_STARTED = pytest.StashKey[bool]()
@@ -47,6 +46,8 @@ def usage_errors() -> Iterator[None]:
     try:
         yield
     except SetupError as error:
+        from conformance.reports.text import one_line  # A worker seldom needs the reports.
+
         raise pytest.UsageError(one_line(str(error), 1000)) from None
 
 

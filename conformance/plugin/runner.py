@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import gc
 import importlib
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from conformance.devices import Adapter
 
 _LONG_CASE = 0.02  # Seconds. A shorter one has had no time to use much memory.
+_MANY_MODULES = 200
 
 _PLANNERS = ("extremes", "modes", "pairwise", "triples")  # Markers. The closest one counts.
 
@@ -343,6 +345,24 @@ class Runner:
 class _Tuning:
     """Keeps a worker quick to start, since it starts again after each crash, and small."""
 
+    def __init__(self) -> None:
+        self._frozen_modules = 0
+
+    def pytest_runtest_logstart(self) -> None:
+        """A case may have imported a compiler, which each full collection would walk through."""
+        if len(sys.modules) > self._frozen_modules + _MANY_MODULES:
+            gc.collect()
+            self._freeze()
+
+    def pytest_sessionfinish(self) -> None:
+        self._freeze()  # pytest goes on to make several full collections.
+        if "triton" in sys.modules:  # At exit, it lists each of its frozen objects as a leak.
+            atexit.register(gc.unfreeze)
+
+    def _freeze(self) -> None:
+        gc.freeze()
+        self._frozen_modules = len(sys.modules)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """glibc keeps the pages of freed tensors for as long as any small object lies past them."""
         is_due = report.duration > _LONG_CASE and sys.platform == "linux"
@@ -356,7 +376,7 @@ class _Tuning:
             _import_unrewritten(session.config, "hypothesis.stateful")
             return (yield)
         finally:
-            gc.freeze()
+            self._freeze()
             gc.enable()
 
 

@@ -297,15 +297,18 @@ def first_and_oddest(
     It also gives the row at which the latter starts.
     """
     pairs = list(zip(results, dims, strict=True))
-    distances = torch.zeros(length // period, dtype=torch.float64)
+    furthest, start = 0.0, 0
     for result, dim in pairs:
         assert_equal("shape", f"the length of dimension {dim}", result.shape[dim], length)
         bits = as_integers(result.resolve_conj().resolve_neg())
         if not torch.equal(*(bits.narrow(dim, start, length - period) for start in (0, period))):
             periods = result.unflatten(dim, (-1, period)).movedim(dim, 0)
-            each = [distances_from(periods[0], some) for some in periods.split(2**14)]
-            distances = distances.maximum(torch.cat(each))
-    start = int(distances.argmax()) * period
+            pieces = periods.split(2**14)  # All their distances at once could fill the memory.
+            for at, piece in enumerate(pieces):
+                if at == 0 or not same_values(piece, pieces[at - 1]):
+                    distance, place = distances_from(periods[0], piece).max(0)
+                    if distance > furthest:
+                        furthest, start = float(distance), (at * 2**14 + int(place)) * period
     both = [torch.cat([t.narrow(dim, at, period) for at in (0, start)], dim) for t, dim in pairs]
     return both, start
 

@@ -78,9 +78,13 @@ def bits_of(tensor: torch.Tensor) -> bytes:
 
 
 def from_bytes(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return _sharing(data.copy(), dtype, shape)
+
+
+def _sharing(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     if data.size == 0:
         return torch.empty(shape, dtype=dtype)
-    flat = data.reshape(-1).view(np.uint8).copy()
+    flat = data.reshape(-1).view(np.uint8)
     if dtype in _IN_NUMPY:
         return torch.from_numpy(flat.view(_IN_NUMPY[dtype]).reshape(shape))
     return torch.from_numpy(flat).view(dtype).reshape(shape)
@@ -101,7 +105,7 @@ def numbers(tensor: torch.Tensor) -> Array:
 def from_numbers(values: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """Undoes `numbers`, for values that the dtype can hold."""
     with np.errstate(all="ignore"):
-        return from_bytes(np.asarray(values).astype(numpy_dtype(dtype)), dtype, shape)
+        return _sharing(np.asarray(values).astype(numpy_dtype(dtype), order="C"), dtype, shape)
 
 
 _EXPONENT = np.int64(0x7FF << 52)  # These bits of a float64 hold the power of two below it.

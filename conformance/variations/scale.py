@@ -51,6 +51,7 @@ _FEW_IN_A_ROW = 3  # Elements of one tensor. A call is cut down to this, if it a
 _MOST_BYTES_IN_A_ROW = {16: 1024, 22: 64, 31: 64}  # Of all its tensors, by the power of two.
 _GIGABYTE = 2**30
 _MOST_SECONDS = 10  # Of a stretch. It is far below the usual timeout, so slowness is no hang.
+_SHARE_OF_THE_TIMEOUT = 1 / 3  # A stretch of gigabytes may take this, as its copies alone are slow.
 
 
 def require_memory(adapter: Adapter, needed: int) -> None:
@@ -239,6 +240,7 @@ class StretchPace:
     """Times the stretches of a case, and refuses one that a shorter one shows to be too slow."""
 
     def __init__(self) -> None:
+        self.timeout = 60.0  # Seconds, after which a call counts as a hang.
         # Of the quickest stretch along each dimension. A kernel may loop over one and not another.
         self._seconds_per_byte: dict[Hashable, float] = {}
 
@@ -250,10 +252,13 @@ class StretchPace:
     def require_time(self, call: Call, variation: Variation, program: Program) -> None:
         if program.reserved_bytes:
             pace = self._seconds_per_byte.get(self._key(call, variation), 0)
-            if program.reserved_bytes * pace > _MOST_SECONDS:
+            seconds = program.reserved_bytes * pace
+            if program.reserved_bytes < _GIGABYTE and seconds > _MOST_SECONDS:
                 raise Unjudgeable(
                     "a shorter stretch shows that the device is too slow for a long one"
                 )
+            if seconds > max(self.timeout * _SHARE_OF_THE_TIMEOUT, _MOST_SECONDS):
+                raise Unjudgeable("a stretch past 2^31 elements needs a longer --call-timeout")
 
     @staticmethod
     def _key(call: Call, variation: Variation) -> Hashable:

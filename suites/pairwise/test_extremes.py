@@ -21,7 +21,7 @@ MODEL_KEYS = """add mul div where masked_fill pow cat mm addmm bmm baddbmm matmu
     F.group_norm F.batch_norm F.scaled_dot_product_attention F.cross_entropy F.conv1d F.conv2d
     F.conv_transpose2d F.max_pool2d F.avg_pool2d F.adaptive_avg_pool2d F.pad:constant
     F.interpolate:bilinear2d""".replace("F.", "nn.functional.").split()
-_TRIPLE_ROWS = {"test_triples": 120, "test_more_triples": 1200}
+_TRIPLE_ROWS = {"test_triples": 480, "test_more_triples": 1200}
 _EMPTY_EVERY = 5  # An empty call shows nothing of its other choices, so it has an array of its own.
 
 

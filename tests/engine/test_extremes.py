@@ -3,6 +3,8 @@
 import itertools
 import random
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn import functional
 from conformance.cases.case_run import CaseRun, Conditions
 from conformance.devices import Adapter
 from conformance.devices.torch_private import Intercept
+from conformance.errors import Unjudgeable
 from conformance.formats.results import Case
 from conformance.inputs.covering import TripleArray
 from conformance.oracles.call import call_of
@@ -103,6 +106,28 @@ def test_the_oddest_period_is_the_wrong_one_and_not_one_that_rounds_otherwise():
     result[5000] = 1.01
     (folded,), _ = helpers.first_and_oddest([result], (0,), len(result), 7)
     assert folded.max() == result[5000]
+
+
+def test_the_oddest_period_is_found_piece_by_piece(monkeypatch):
+    result, measured = torch.ones(7 * 10 * 2**14), []
+    result[7 * 3 * 2**14 :] = 1.5
+    result[-9] = 3
+    distances_from = helpers.distances_from
+    monkeypatch.setattr(
+        helpers, "distances_from", lambda *given: measured.append(1) or distances_from(*given)
+    )
+    (folded,), start = helpers.first_and_oddest([result], (0,), len(result), 7)
+    assert (folded.max(), start, len(measured)) == (3, len(result) - 14, 3)
+
+
+@pytest.mark.parametrize(("timeout", "is_refused"), [(30, True), (120, False)])
+def test_a_stretch_of_gigabytes_gets_a_share_of_the_timeout(timeout, is_refused):
+    pace, call = scale.StretchPace(), SimpleNamespace(is_gradient=False)
+    variation = frozenset([Choice("stretch", "x_dim0_past_2^31")])
+    pace.timeout = timeout
+    pace.note(call, variation, SimpleNamespace(reserved_bytes=2**22), 20 / 2**10)
+    with pytest.raises(Unjudgeable, match="--call-timeout") if is_refused else nullcontext():
+        pace.require_time(call, variation, SimpleNamespace(reserved_bytes=2**32))
 
 
 def test_a_dimension_that_only_seems_independent_blames_nobody():
