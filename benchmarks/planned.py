@@ -43,7 +43,7 @@ def programs() -> None:
 
 
 def kernels() -> None:
-    """Which triples are valid is unknown, so those that the exhaustive level meets stand for all."""
+    """Which triples are valid is unknown, so those of the exhaustive level stand for all."""
     met: dict[str, set[Hashable]] = defaultdict(set)
     end_row = TripleArray.end_row
 

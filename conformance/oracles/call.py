@@ -39,6 +39,8 @@ from conformance.program.data import (
 from conformance.program.helpers import results_in
 from conformance.torchapi.dtypes import name_of
 
+NO_TIME_FOR_OPS = "there was no time to try each of its ops alone"
+
 
 class Outcome(Enum):
     """Says what became of a call that was made to look into a failure."""
@@ -46,7 +48,8 @@ class Outcome(Enum):
     FAILS = auto()  # In the same way.
     FAILS_OTHERWISE = auto()
     PASSES = auto()
-    UNKNOWN = auto()  # The call is not valid, or cannot be judged, or time is up.
+    UNKNOWN = auto()  # The call is not valid, or cannot be judged.
+    NOT_TRIED = auto()  # Time is up.
 
 
 class Budget(NamedTuple):

@@ -27,6 +27,7 @@ from conformance.program.data import (
     View,
 )
 from conformance.variations.layouts import decoys
+from conformance.variations.neighbours import for_one_tensor
 from conformance.variations.scale import Stretch
 from conformance.variations.variation import AS_GIVEN, DIRTY_AROUND, WIDENED, Choice, Variation
 
@@ -91,12 +92,14 @@ def lacks_a_neighbour(runner: TrialRunner, trial: Trial) -> bool:
     if not (trial.seen.error and any(choice.adds_neighbours for choice in trial.variation)):
         return False
     results = (part.example() for part in trial.call.expected.on_device)
-    for values in {t.dtype: t for t in (*results, *trial.call.program.values.values())}.values():
+    tensors = *results, *trial.call.program.values.values()
+    # A tensor's dtype and shape decide which neighbours it gets.
+    for values in {(each.dtype, each.shape): each for each in tensors}.values():
         program = Program(
             {_INPUT.name: _plain(values)}, (Node(torch.clone, (_INPUT,), {}, RESULT),)
         )
         copy = Call("clone", torch.clone, OpSpec(), program, ReferenceOracle())
-        control = runner.try_to_run(copy, trial.variation)
+        control = runner.try_to_run(copy, for_one_tensor(trial.variation))
         if control and type(control.seen.error) is type(trial.seen.error):
             return True
     return False

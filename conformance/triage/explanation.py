@@ -215,8 +215,10 @@ class Shrinker:
 
     def attempt(self, call: Call | None) -> Outcome:
         """Runs another call in the failed trial's variation."""
-        if call is None or time.monotonic() > self._deadline:
+        if call is None:
             return Outcome.UNKNOWN
+        if time.monotonic() > self._deadline:
+            return Outcome.NOT_TRIED
         failed = self._failed
         try:
             if failed.variation and not is_offered(call, failed.variation, self._runner.adapter):

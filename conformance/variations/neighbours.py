@@ -12,20 +12,22 @@ from conformance.oracles.call import Call
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.data import (
-    RESULT,
     Method,
     Node,
     Operator,
     Place,
     Program,
     Ref,
+    TensorSpec,
+    evaluate,
     forward_call,
     forward_of,
     map_arguments,
     with_forward_call,
+    without_unused_inputs,
 )
 from conformance.variations.axis import Axis, Context
-from conformance.variations.variation import Choice
+from conformance.variations.variation import Choice, Variation
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 # Many devices lack the other dtypes, or hold them in narrower ones.
@@ -43,18 +45,19 @@ class OperandAxis(Axis):
         "viewed": "its tensors are transposed views of what the same graph has computed",
         "updated": "its tensors have been written in place in the same graph",
         "constant": "its small tensors are constants of the graph",
-        "filled": "its last tensor is made by `torch.full` in the same graph",
+        "filled_first": "its first tensor is made by `torch.full` in the same graph",
+        "filled_last": "its last tensor is made by `torch.full` in the same graph",
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
         if call.expected.written or _depends_on_memory(call):
             return []
         names = (name for name in self.phrases if self._operands(call.program, name))
-        may_fill = call.expected.takes_any_values
-        return [Choice(self.subject, name) for name in names if may_fill or name != "filled"]
+        choices = (Choice(self.subject, name) for name in names)
+        return [c for c in choices if call.expected.takes_any_values or not self.changes_values(c)]
 
     def changes_values(self, choice: Choice) -> bool:
-        return choice.value == "filled"
+        return choice.value.startswith("filled")
 
     def change_values(self, call: Call, choice: Choice, adapter: Adapter) -> Call:
         operands = self._operands(call.program, choice.value)
@@ -62,12 +65,18 @@ class OperandAxis(Axis):
         return call.with_program(call.program.with_values(filled))
 
     def apply(self, program: Program, choice: Choice, context: Context) -> Program:
-        operands = self._operands(program, choice.value)
-
-        def made(name: str) -> Any:
-            return _made(Ref(name), operands[name], choice.value) if name in operands else Ref(name)
-
-        return with_forward_call(program, _with_tensors(forward_call(program), made))
+        made, uploads = dict[str, Node](), dict[str, TensorSpec]()
+        for name, values in self._operands(program, choice.value).items():
+            negated: Node | Ref = _method(_negation_of(values.dtype), Ref(name))
+            # A bug may cancel in two negations. Only a gradient needs the first in the graph.
+            if name not in _leaves_of(program):
+                uploads[f"negated_{name}"] = TensorSpec.contiguous(
+                    evaluate(negated, {name: values})
+                )
+                negated = Ref(f"negated_{name}")
+            made[name] = _made(negated, values, choice.value)
+        call = _with_tensors(forward_call(program), lambda name: made.get(name, Ref(name)))
+        return without_unused_inputs(with_forward_call(program.with_inputs(uploads), call))
 
     @staticmethod
     def _operands(program: Program, how: str) -> dict[str, torch.Tensor]:
@@ -80,29 +89,35 @@ class OperandAxis(Axis):
             for name, spec in specs.items()
             if spec.place is Place.CARD and not spec.view and _survives_negation(spec.values)
         }
-        if how in ("constant", "filled"):
-            leaves = forward.parameters if (forward := forward_of(program)) else ()
+        if how.startswith(("constant", "filled")):
+            leaves = _leaves_of(program)
             found = {name: t for name, t in found.items() if t.numel() and name not in leaves}
         match how:
             case "viewed":
                 return {name: t for name, t in found.items() if t.ndim > 1}
             case "constant":
                 return {name: t for name, t in found.items() if t.numel() <= _LARGEST_CONSTANT}
-            case "filled":
-                return dict(list(found.items())[-1:])
+            case "filled_first":
+                return dict(list(found.items())[:1])
+            case "filled_last":
+                return dict(list(found.items())[1:][-1:])
         return found
 
 
-def _made(operand: Ref, values: torch.Tensor, how: str) -> Node:
-    negation = _negation_of(values.dtype)
-    negated, options = _method(negation, operand), {"dtype": values.dtype, "device": Place.CARD}
+def _leaves_of(program: Program) -> tuple[str, ...]:
+    return forward.parameters if (forward := forward_of(program)) else ()
+
+
+def _made(negated: Node | Ref, values: torch.Tensor, how: str) -> Node:
+    """Makes these values in the graph, given a tensor that holds their negation."""
+    negation, options = _negation_of(values.dtype), {"dtype": values.dtype, "device": Place.CARD}
     match how:
         case "constant":
             return Node(torch.tensor, (values.tolist(),), options)
-        case "filled":
+        case "filled_first" | "filled_last":
             return Node(torch.full, (tuple(values.shape), values.flatten()[0].item()), options)
         case "updated":
-            return _method(f"{negation}_", negated)
+            return _method(f"{negation}_", _method("clone", negated))
         case "viewed":
             turned = _method("contiguous", _method("transpose", negated, 0, -1))
             return _method("transpose", _method(negation, turned), 0, -1)
@@ -117,7 +132,8 @@ class AfterwardsAxis(Axis):
     phrases: ClassVar = {
         "updated": "the same graph then negates the result in place",
         "widened": "the same graph then casts the result to int32",
-        "picked": "the graph returns only the last of its results",
+        "picked_first": "the graph returns only the first of its results",
+        "picked_last": "the graph returns only the last of its results",
         "overwritten": "the same graph then overwrites its first tensor",
     }
 
@@ -133,7 +149,8 @@ class AfterwardsAxis(Axis):
         is_possible = {
             "updated": len(dtypes) == 1 and dtypes[0] in _COMMON,
             "widened": len(dtypes) == 1 and dtypes[0] in _NARROW,
-            "picked": len(dtypes) > 1 and not expected.result_names,
+            "picked_first": len(dtypes) > 1 and not expected.result_names,
+            "picked_last": len(dtypes) > 1 and not expected.result_names,
             "overwritten": bool(first) and isinstance(first[0], Ref),
         }
         return [Choice(self.subject, name) for name in is_possible if is_possible[name]]
@@ -150,11 +167,19 @@ class AfterwardsAxis(Axis):
                 node = _method(f"{_negation_of(call.expected.parts[0].dtype)}_", node)
             case "widened":
                 node = _method("to", node, torch.int32)
-            case "picked":
-                node = Node(Operator("[]"), (node, -1))
+            case "picked_first" | "picked_last":
+                node = Node(Operator("[]"), (node, 0 if choice.value == "picked_first" else -1))
             case _:
                 node = replace(node, function=helpers.then_zeroed, args=(node.function, *node.args))
-        return call.with_program(call.program.with_call(replace(node, name=RESULT)))
+        assert isinstance(call.oracle, ReferenceOracle)
+        oracle = replace(call.oracle, allows_rewriting=True)
+        return replace(call, program=call.program.with_call(node), oracle=oracle)
+
+
+def for_one_tensor(variation: Variation) -> Variation:
+    """Gives the variation that puts the same ops around a call of a single tensor."""
+    last, first = (Choice(OperandAxis.subject, name) for name in ("filled_last", "filled_first"))
+    return frozenset([first]) if last in variation else variation
 
 
 def _goes_on(call: Call) -> bool:
@@ -169,10 +194,11 @@ def _depends_on_memory(call: Call) -> bool:
 
 
 def _survives_negation(values: torch.Tensor) -> bool:
-    """A device may flush a subnormal number when it negates it."""
+    """A device may flush a subnormal number, and negate as `0 - x`, which never gives -0.0."""
     if values.dtype not in _COMMON or not values.is_floating_point():
         return values.dtype in _COMMON
-    return not ((values != 0) & (values.abs() < torch.finfo(values.dtype).tiny)).any()
+    is_tiny = values.abs() < torch.finfo(values.dtype).tiny
+    return not (is_tiny & ((values != 0) | values.signbit())).any()
 
 
 def _negation_of(dtype: torch.dtype) -> str:

@@ -146,6 +146,7 @@ class _Candidates:
         self._choices = choices
         clean = (combined(choice) for choice in choices if choice.subject != "dirty")
         self.singles = [*clean, *dict.fromkeys(all_dirty(choices))]
+        self.neighbours = [combined(choice) for choice in choices if choice.adds_neighbours]
         # Each of these reaches code of its own, whatever the sizes and the dtype.
         subjects = {"form", "incoming", "route", "precision"}
         self.other_kernels = [v for v in self.singles if {c.subject for c in v} <= subjects]
@@ -219,6 +220,7 @@ class SamplingPlanner:
         self._effort = _EFFORT["smoke" if self._samples else level]
         self._by_input = by_input  # A drawn example must get the same ones when it is replayed.
         self._kinds: set[Hashable] = set()
+        self._turns = itertools.count()
         self._cycles: dict[tuple[Choice, ...], tuple[ShuffledCycle, ShuffledCycle]] = {}
 
     def plan(self, call: Call, choices: tuple[Choice, ...]) -> list[Variation]:
@@ -239,7 +241,11 @@ class SamplingPlanner:
             if (kind := _kind_of(call, choices)) not in self._kinds:
                 self._kinds.add(kind)
                 return self._for_a_first_call(call, candidates, singles, pairs)
-        return [*islice(singles, effort.later_singles), *islice(pairs, effort.later_pairs)]
+        later = [*islice(singles, effort.later_singles), *islice(pairs, effort.later_pairs)]
+        # A later call often has other options, and neighbours are in no pair.
+        if candidates.neighbours and not self._by_input:
+            later.append(candidates.neighbours[next(self._turns) % len(candidates.neighbours)])
+        return list(dict.fromkeys(later)) if candidates.neighbours else later
 
     def _for_a_first_call(
         self, call: Call, candidates: _Candidates, singles: ShuffledCycle, pairs: ShuffledCycle

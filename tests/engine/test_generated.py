@@ -1,5 +1,6 @@
 """Generated programs: what may be drawn, and what a failure shrinks to."""
 
+import math
 import random
 
 import pytest
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, V = Ref("x"), Ref("v")
 
 
-def checking(theme, count, handler=None, features=GRAPH_FEATURES, **fields):
+def checking(theme, count, handler=None, features=GRAPH_FEATURES, seconds=math.inf, **fields):
     """On a graph device, each of whose ATen calls goes to `handler`, with the ops before it."""
 
     class Graph(Adapter):
@@ -51,7 +52,9 @@ def checking(theme, count, handler=None, features=GRAPH_FEATURES, **fields):
 
     adapter = Graph(name="graph", type="cpu", features=features, **fields)
     case = Case(id="programs/case", suite="programs", op="programs", status="skipped")
-    running = CaseRun(case, adapter, Conditions(level="standard", seed=0))
+    running = CaseRun(
+        case, adapter, Conditions(level="standard", seed=0, seconds_to_shrink=seconds)
+    )
     running.run(lambda: test(running.device), test, {"device": running.device})
     return running.case
 
@@ -104,6 +107,9 @@ def test_a_failure_of_one_op_says_so():
         return result + 1 if op == "mul" and result.is_floating_point() else result
 
     assert checking("chains", 12, wrong_product).failure.diagnosis == "fails with `mul` alone"
+    hurried = checking("chains", 12, wrong_product, seconds=0).failure
+    assert hurried.diagnosis == "there was no time to try each of its ops alone"
+    assert not hurried.is_between_ops
 
 
 def test_an_op_that_the_device_lacks_is_a_refusal():

@@ -10,6 +10,7 @@ from conformance.cases.case_run import CaseRun, Conditions
 from conformance.declarations import Declarations, Unsupported
 from conformance.devices import Adapter, CannotCompile
 from conformance.devices.adapter import GRAPH_FEATURES
+from conformance.devices.torch_private import Intercept
 from conformance.formats.results import Case
 from conformance.suites.device import test_graphs as semantics
 
@@ -286,11 +287,11 @@ def wrong_beside(function, *arguments):
 @pytest.mark.parametrize(
     ("neighbour", "variations"),
     [
-        ("neg", {"operands=computed", "operands=updated", "operands=viewed"}),
+        ("neg", {"operands=computed", "operands=viewed"}),
         ("neg_", {"operands=updated", "afterwards=updated"}),
         ("transpose", {"operands=viewed"}),
         ("tensor", {"operands=constant"}),
-        ("full", {"operands=filled"}),
+        ("full", {"operands=filled_first"}),
     ],
 )
 def test_a_bug_beside_another_op_fails_in_that_variation_alone(neighbour, variations, monkeypatch):
@@ -324,6 +325,18 @@ def returns_the_first_result(function, *arguments):
     return result if isinstance(result, tuple) else torch.aminmax(*arguments)[0]
 
 
+def hoists_a_negation(function, *arguments):
+    import dis
+
+    negations = sum(each.argval == "neg" for each in dis.get_instructions(function))
+    return -arguments[0].amax(0) if negations == 1 else function(*arguments)
+
+
+def swaps_a_constant(function, *arguments):
+    has_one_first = len(arguments) == 1 and "input" not in function.__code__.co_varnames
+    return 1 / function(*arguments) if has_one_first else function(*arguments)
+
+
 BYTES = torch.arange(100, 250, 10, dtype=torch.uint8)
 
 
@@ -333,10 +346,12 @@ BYTES = torch.arange(100, 250, 10, dtype=torch.uint8)
         (adds_without_wrapping, (torch.add, BYTES, BYTES.flip(0)), "afterwards=widened"),
         (reads_its_input_late, (torch.sin, X), "afterwards=overwritten"),
         (drops_a_copy, (torch.clone, X), "afterwards=updated"),
-        (returns_the_first_result, (torch.aminmax, X), "afterwards=picked"),
+        (returns_the_first_result, (torch.aminmax, X), "afterwards=picked_last"),
+        (hoists_a_negation, (torch.amax, X, 0), "operands=computed"),
+        (swaps_a_constant, (torch.div, X, X.flip(0)), "operands=filled_first"),
     ],
 )
-def test_a_bug_in_what_follows_a_call_is_caught(compiler, call, variation):
+def test_a_bug_between_a_call_and_its_neighbour_is_caught(compiler, call, variation):
     def test(device):
         device.check(*call)
 
@@ -351,6 +366,16 @@ def lacks_negation(function, *arguments):
     return function(*arguments)
 
 
+def lacks_full(function, *arguments):
+    if "full" in function.__code__.co_names:
+        raise CannotCompile("no lowering")
+    return function(*arguments)
+
+
+def with_a_bias(device):
+    device.check(torch.add, X, X[0])
+
+
 def cannot_fuse_a_product(function, *arguments):
     if {"neg", "mul"}.issubset(function.__code__.co_names):
         raise CannotCompile("no lowering")
@@ -361,6 +386,9 @@ def test_a_call_is_not_blamed_for_a_neighbour_that_the_compiler_lacks():
     case = run(scaling, device_with(lacks_negation, COMPILING)).case
     assert case.status == "pass"
     assert case.unchecked["the compiler lacks an op that a variation puts around the call"] == 4
+    for test in (with_a_bias, lambda device: device.check(torch.add, X[0], X)):
+        assert run(test, device_with(lacks_negation, COMPILING)).case.status == "pass"
+    assert run(with_a_bias, device_with(lacks_full, COMPILING)).case.status == "pass"
     case = run(scaling, device_with(cannot_fuse_a_product, COMPILING)).case
     assert "operands=computed" in case.variations
 
@@ -379,3 +407,23 @@ def test_pytorchs_own_bug_is_not_a_compilers_when_it_shows_in_tracing():
     case = run(test, device_with(cannot_trace_negated_views)).case
     assert case.status == "pass"
     assert any("PyTorch's own bug" in reason for reason in case.unchecked)
+
+
+def negates_by_subtracting(function, *arguments):
+    def handler(op, *args, **kwargs):
+        result = op(*args, **kwargs)
+        return result.add_(0.0) if "neg" in str(op) else result
+
+    with Intercept(handler):
+        return function(*arguments)
+
+
+def test_a_neighbour_that_loses_the_sign_of_a_zero_blames_no_other_op():
+    def test(device):
+        for zero in (0.0, -0.0):
+            device.check(torch.flip, torch.tensor([[zero, 1.0], [2.0, zero]]), (0,))
+            device.check(torch.flip, torch.tensor([zero, 1.0]).half(), (0,))
+
+    case = run(test, device_with(negates_by_subtracting, COMPILING)).case
+    assert not [each for each in case.variations if "operands=" in each or "afterwards=" in each]
+    assert case.checks > 50
