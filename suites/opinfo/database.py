@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -97,7 +98,9 @@ class Entry:
         """They are drawn from torch's default generator, and so follow from the case's seed."""
         make = (further and self._info.reference_inputs_func) or self._info.sample_inputs_func
         _seed_every_generator()
-        return self._unpacked(make(self._info, "cpu", dtype, requires_grad))
+        # Torch's own imports sympy, which would add an eighth to the time of running one case.
+        with mock.patch("torch.broadcast_shapes", np.broadcast_shapes):
+            return self._unpacked(make(self._info, "cpu", dtype, requires_grad))
 
     def invalid_calls(self) -> list[Sample]:
         _seed_every_generator()
