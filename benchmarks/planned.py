@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -50,11 +51,13 @@ def kernels() -> None:
     def noting(array: TripleArray, *, is_valid: bool = True) -> None:
         choices = list(array._ids)
         row = sorted(repr(choices[at]) for at in array._row) if is_valid else []
-        test = os.environ["PYTEST_CURRENT_TEST"].partition("::")[2].removesuffix(" (call)")
+        name = os.environ["PYTEST_CURRENT_TEST"].partition("::")[2]
+        test = re.sub(r"-\d(?=\])| \(call\)", "", name)  # All the parts of a test count as one.
         met[test].update(itertools.combinations(row, 3))
         end_row(array, is_valid=is_valid)
 
-    cases = [f"--case=pairwise/{t}[op={op}]" for op in KERNELS for t in ("triples", "more_triples")]
+    cases = [f"--case=pairwise/more_triples[op={op}]" for op in KERNELS]
+    cases += [f"--case=pairwise/triples[op={op},part={at}]" for op in KERNELS for at in range(4)]
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(TripleArray, "end_row", noting):
         if pytest.main([*PYTEST[2:], "-qq", "-n0", f"--report-dir={folder}", *cases]):
             sys.exit("the run did not pass")

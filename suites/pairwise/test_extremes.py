@@ -21,7 +21,7 @@ MODEL_KEYS = """add mul div where masked_fill pow cat mm addmm bmm baddbmm matmu
     F.group_norm F.batch_norm F.scaled_dot_product_attention F.cross_entropy F.conv1d F.conv2d
     F.conv_transpose2d F.max_pool2d F.avg_pool2d F.adaptive_avg_pool2d F.pad:constant
     F.interpolate:bilinear2d""".replace("F.", "nn.functional.").split()
-_TRIPLE_ROWS = {"test_triples": 480, "test_more_triples": 1200}
+_TRIPLE_ROWS = {"test_triples": 120, "test_more_triples": 1200}
 _EMPTY_EVERY = 5  # An empty call shows nothing of its other choices, so it has an array of its own.
 
 
@@ -62,8 +62,10 @@ def test_extremes(device: Device, op: str, dtype: torch.dtype) -> None:
 
 
 @pytest.mark.triples
-def test_triples(device: Device, op: str) -> None:
-    _cover_triples(device, op, "test_triples")
+@pytest.mark.parametrize("part", range(4))
+def test_triples(device: Device, op: str, part: int) -> None:
+    """It comes in parts, so that a run with a budget can leave the later ones for last."""
+    _cover_triples(device, op, "test_triples", part)
 
 
 @pytest.mark.triples
@@ -71,8 +73,8 @@ def test_more_triples(device: Device, op: str) -> None:
     _cover_triples(device, op, "test_more_triples")
 
 
-def _cover_triples(device: Device, key: str, test: str) -> None:
-    op, arrays = op_of(key), [TripleArray(f"{test} {key} {each}") for each in (False, True)]
+def _cover_triples(device: Device, key: str, test: str, part: int = 0) -> None:
+    op, arrays = op_of(key), [TripleArray(f"{test} {key} {each} {part}") for each in (False, True)]
     for row in range(_TRIPLE_ROWS[test]):
         is_empty = row % _EMPTY_EVERY == _EMPTY_EVERY - 1
         array = arrays[is_empty]
