@@ -18,6 +18,7 @@ _NEED_CONTIGUOUS |= {"median", "nanmedian", "native_group_norm", "native_group_n
 _NEED_CONTIGUOUS |= {"batch_norm_backward", "native_batch_norm_backward"}
 _NEED_CONTIGUOUS |= {"linalg_lu_solve", "linalg_solve_triangular", "baddbmm", "nansum"}
 _NEED_CONTIGUOUS |= {"_cummax_helper", "_cummin_helper", "cummax", "cummin"}
+_MISREAD_AN_EXPANDED_INDEX = {"gather", "scatter_add", "scatter_reduce"}
 _ANTIALIASED = {"_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"}
 NEED_FLOAT32 = {"erf", "linspace", "_adaptive_avg_pool3d", "adaptive_avg_pool3d", "baddbmm"}
 NEED_FLOAT32 |= {"_convolution", "convolution", "convolution_backward"}
@@ -134,6 +135,8 @@ class _Call:
             for tensor in self.written:
                 memory.refuse_self_overlap(tensor)
             detached += [t for t in tensors_in([*self.args, *self.written]) if not t.is_cpu]
+        if name_of(self.op) in _MISREAD_AN_EXPANDED_INDEX and 0 in self.args[2].stride():
+            detached += [] if self.args[2].is_cpu else [self.args[2]]
         return detached
 
     def on_cpu(self, detached: list[torch.Tensor]) -> Any:
