@@ -39,8 +39,6 @@ from conformance.program.data import (
 from conformance.program.helpers import results_in
 from conformance.torchapi.dtypes import name_of
 
-NO_TIME_FOR_OPS = "there was no time to try each of its ops alone"
-
 
 class Outcome(Enum):
     """Says what became of a call that was made to look into a failure."""

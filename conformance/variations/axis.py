@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import ClassVar, NamedTuple
 
 from conformance.devices import Adapter, Feature
+from conformance.ops.table import spec_of
 from conformance.oracles.call import Call
 from conformance.program.building import OUT
 from conformance.program.data import Program
@@ -66,6 +67,12 @@ class Axis:
 
     def describe(self, choice: Choice) -> str:
         return self.phrases[choice.value]
+
+
+def depends_on_memory(call: Call) -> bool:
+    """Tells whether an op of the call takes only some strides, or reads around its tensors."""
+    specs = call.spec, *map(spec_of, call.expected.aten)
+    return any(spec.reads_storage or spec.needs_its_strides for spec in specs)
 
 
 def out_names(count: int) -> list[str]:

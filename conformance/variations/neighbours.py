@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import torch
 
 from conformance.devices import Adapter
-from conformance.ops.table import spec_of
 from conformance.oracles.call import Call
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
@@ -26,7 +25,7 @@ from conformance.program.data import (
     with_forward_call,
     without_unused_inputs,
 )
-from conformance.variations.axis import Axis, Context
+from conformance.variations.axis import Axis, Context, depends_on_memory
 from conformance.variations.variation import Choice, Variation
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
@@ -50,7 +49,8 @@ class OperandAxis(Axis):
     }
 
     def choices(self, call: Call, adapter: Adapter) -> Iterable[Choice]:
-        if call.expected.written or _depends_on_memory(call):
+        # A compiler may lay a temporary out as it likes.
+        if call.expected.written or depends_on_memory(call):
             return []
         names = (name for name in self.phrases if self._operands(call.program, name))
         choices = (Choice(self.subject, name) for name in names)
@@ -143,7 +143,7 @@ class AfterwardsAxis(Axis):
         oracle, expected = call.oracle, call.expected
         is_plain = isinstance(oracle, ReferenceOracle) and oracle.is_the_cpu
         is_pure = not (expected.written or expected.draws or expected.canonical)
-        if call.is_gradient or _depends_on_memory(call) or not (is_plain and is_pure):
+        if call.is_gradient or depends_on_memory(call) or not (is_plain and is_pure):
             return []
         dtypes, first = [part.dtype for part in expected.parts], call.program.call.args[:1]
         is_possible = {
@@ -185,12 +185,6 @@ def for_one_tensor(variation: Variation) -> Variation:
 def _goes_on(call: Call) -> bool:
     function = call.program.call.function
     return isinstance(function, Method | Operator) or function is helpers.then_zeroed
-
-
-def _depends_on_memory(call: Call) -> bool:
-    """A compiler may lay a temporary out as it likes."""
-    specs = call.spec, *map(spec_of, call.expected.aten)
-    return any(spec.reads_storage or spec.needs_its_strides for spec in specs)
 
 
 def _survives_negation(values: torch.Tensor) -> bool:

@@ -39,7 +39,7 @@ from conformance.program.data import (
     run_nodes,
 )
 from conformance.torchapi.dtypes import STANDARD_DTYPES
-from conformance.variations.axis import NO_VALID_CALL, Axis, Context
+from conformance.variations.axis import NO_VALID_CALL, Axis, Context, depends_on_memory
 from conformance.variations.layouts import FarLayout, decoys, lay_out
 from conformance.variations.variation import Choice, Variation
 
@@ -70,10 +70,10 @@ def _has_memory(adapter: Adapter, needed: int) -> bool:
 
 def _has_plain_tensors(call: Call) -> bool:
     """Tells whether its tensors may have any size and place that the CPU takes."""
-    specs = map(spec_of, call.expected.aten)
-    is_fussy = any(each.needs_its_strides or each.reads_storage for each in (call.spec, *specs))
+    if depends_on_memory(call):
+        return False
     inputs = call.program.inputs.values()
-    return not is_fussy and all(not s.view and s.values.dtype in STANDARD_DTYPES for s in inputs)
+    return all(not s.view and s.values.dtype in STANDARD_DTYPES for s in inputs)
 
 
 def _axes_of(call: Call) -> Iterator[TensorAxis]:

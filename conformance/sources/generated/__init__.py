@@ -15,15 +15,7 @@ from conformance.devices import Adapter, Feature
 from conformance.devices.torch_private import storage_id
 from conformance.errors import Gap, Unjudgeable, unknown
 from conformance.ops.spec import OpSpec
-from conformance.oracles.call import (
-    NO_TIME_FOR_OPS,
-    Attempt,
-    Budget,
-    Call,
-    Diagnosis,
-    Outcome,
-    Stage,
-)
+from conformance.oracles.call import Attempt, Budget, Call, Diagnosis, Outcome, Stage
 from conformance.oracles.reference import ReferenceOracle
 from conformance.program import helpers
 from conformance.program.data import (
@@ -163,7 +155,7 @@ class GeneratedCall(Call):
             part = first.get(Outcome.FAILS) or first[Outcome.FAILS_OTHERWISE]
             return Diagnosis(f"fails with {_join_names(failing)} alone", part=part)
         if ops[Outcome.NOT_TRIED]:
-            return Diagnosis(NO_TIME_FOR_OPS)
+            return Diagnosis("there was no time to try each of its ops alone")
         passing, unknown_ops = ops[Outcome.PASSES], ops[Outcome.UNKNOWN]
         parts = [f"passes with {_join_names(passing, 'or')} alone"] if passing else []
         parts += [f"{_join_names(unknown_ops)} cannot be judged alone"] if unknown_ops else []
